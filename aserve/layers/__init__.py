@@ -1,0 +1,1 @@
+"""The parts that models are described with. Each reads its own tensors from the checkpoint."""

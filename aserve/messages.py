@@ -1,0 +1,153 @@
+"""What crosses between the event loop and the engine thread. Messages never change once sent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for probability zero, which JSON cannot spell."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to pick a request's tokens. The sender has validated every value."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 0.0  # Exactly zero is greedy; otherwise at least 1e-6.
+    top_k: int = 0  # Zero keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()  # The engine knows no other end of sequence.
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Which logprobs to report beside those of the generated tokens."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    prompt_start: int | None = None  # Prompt tokens after this position are scored.
+
+
+class Grammar(Protocol):
+    """One request's position in a grammar. The engine thread owns it; if a call raises, only that request fails."""
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        """Set bit `id % 32` of word `id // 32` for each token that may come next, and clear the others."""
+
+    def advance(self, token: int) -> bool:
+        """Consume a token, and say whether it ended the output."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt and one sample. Prompt plus budget fits `EngineInfo.max_request_tokens`."""
+
+    key: int  # Made by the server and never reused.
+    prompt: Sequence[int]
+    sampling: Sampling
+    scoring: Scoring | None = None
+    grammar: Grammar | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    requests: tuple[Request, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    """Ends requests. Keys that have already finished are ignored."""
+
+    keys: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FlushCache:
+    """Empties the prefix cache unless a request is live. Each is answered by one `CacheFlushed`, in order."""
+
+
+Command = Submit | Abort | FlushCache
+
+
+class TokenScore(NamedTuple):
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first.
+    requested: tuple[tuple[int, float], ...] = ()  # For `Scoring.token_ids`, in their order.
+
+
+class Prefill(NamedTuple):
+    """What became of the prompt."""
+
+    cached_tokens: int
+    queue_seconds: float
+    scores: tuple[TokenScore, ...] = ()
+
+
+class Finish(NamedTuple):
+    reason: Literal["stop", "length", "abort", "error"]
+    message: str = ""  # The cause of an error.
+    retractions: int = 0
+
+
+class Output(NamedTuple):
+    """One request's share of a step. Exactly one output of each request has `finish`, and it is the last."""
+
+    key: int
+    tokens: tuple[int, ...]  # On a "stop" the last one is the token that matched.
+    scores: tuple[TokenScore, ...] = ()  # One per token, if the request has a `Scoring`.
+    prefill: Prefill | None = None  # On the first output, unless the request ended before its prompt was done.
+    finish: Finish | None = None
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_tokens: int = 0  # Cache slots that live requests hold.
+    busy_seconds: float = 0.0  # Since the start, time in which the device was executing steps.
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    outputs: Sequence[Output]
+    load: Load
+
+
+@dataclass(frozen=True, slots=True)
+class CacheFlushed:
+    flushed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """The first event of an engine that started: it is warm and takes commands."""
+
+    context_length: int
+    max_total_tokens: int
+    max_running_requests: int
+    plan: Mapping[str, object]  # What really runs, as JSON values.
+    memory: Mapping[str, float]  # The budget in GiB.
+
+    @property
+    def max_request_tokens(self) -> int:
+        return min(self.context_length, self.max_total_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineFailed:
+    """The last event of an engine that could not start or has died. Live requests get no further output."""
+
+    error: Exception
+
+
+Event = EngineInfo | StepResult | CacheFlushed | EngineFailed

@@ -1,0 +1,1 @@
+"""Checkpoints, and the description of each model family."""

@@ -1,0 +1,83 @@
+"""Finds a checkpoint and reads everything in it except the weights."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from transformers import CONFIG_MAPPING
+
+from aserve.errors import StartError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # As the user gave it.
+    revision: str | None
+    folder: Path
+    config: Any  # A transformers config, with its defaults filled in and its spellings unified.
+    generation_config: Mapping[str, Any]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        """Those of the two config files. The tokenizer may name one more."""
+        found: set[int] = set()
+        for ids in (getattr(self.config, "eos_token_id", None), self.generation_config.get("eos_token_id")):
+            found.update(ids if isinstance(ids, list) else [ids])
+        return frozenset(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)
+
+
+def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+    folder = find_folder(name, revision)
+    generation_file = folder / "generation_config.json"
+    generation_config = read_json(generation_file) if generation_file.exists() else {}
+    return Checkpoint(name, revision, folder, _read_config(folder / "config.json"), generation_config)
+
+
+def find_folder(name: str, revision: str | None = None, patterns: list[str] | None = None) -> Path:
+    """A local folder as it is, or a hub model's folder with its configs and tokenizer, or else `patterns`, fetched."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise StartError(f"{name} is a file; name the folder that holds the checkpoint.")
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns or _SMALL_FILES))
+    except HFValidationError:
+        raise StartError(f"The folder {name} does not exist.") from None
+    except (OSError, httpx.HTTPError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise StartError(f"{name} is not a folder, and the hub did not provide it: {cause}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # From bytes, json detects byte-order marks and UTF-16.
+    except OSError as error:
+        raise StartError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _read_config(path: Path) -> Any:
+    stored = read_json(path)
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise StartError(f"{path} has the model_type {model_type!r}, which aserve does not support.")
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(stored)
+    except Exception as error:  # The config classes validate with errors of many types.
+        raise StartError(f"{path} is invalid: {' '.join(str(error).split())}") from error

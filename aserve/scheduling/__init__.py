@@ -1,0 +1,1 @@
+"""Which requests run next, and where their KV lives. Nothing here imports torch."""

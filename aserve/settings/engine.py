@@ -1,0 +1,57 @@
+"""The settings that the engine thread reads. None means that the engine chooses."""
+
+from dataclasses import dataclass
+
+from aserve.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str = option("Checkpoint folder, or a name on the Hugging Face hub.", aliases=["model_path"])
+    revision: str | None = option("Branch, tag or commit of a hub model.", None)
+    load_format: str = option(
+        "Weight files to read; dummy draws random weights.", "auto", choices=["auto", "safetensors", "pt", "dummy"]
+    )
+    dtype: str = option(
+        "Type of weights and activations; auto takes the checkpoint's.",
+        "auto",
+        choices=["auto", "bfloat16", "float16", "half", "float32", "float"],
+    )
+    device: str = option("cuda, cuda:N or cpu; auto takes the GPU if there is one.", "auto")
+    random_seed: int | None = option("Seeds dummy weights and requests without a seed.", None, aliases=["seed"])
+    context_length: int | None = option(
+        "Most tokens of prompt plus output; the model's by default.", None, aliases=["max_model_len"], minimum=2
+    )
+
+    mem_fraction_static: float | None = option(
+        "Share of the free memory for weights plus KV pool; by default all that the measured peak leaves.",
+        None,
+        aliases=["mem_fraction"],
+        minimum=0.0,
+        maximum=1.0,
+    )
+    max_total_tokens: int | None = option("Cap on the KV pool, in tokens.", None, minimum=1)
+    max_running_requests: int | None = option(
+        "Most requests in one batch; 512 on a GPU, 64 on the CPU.", None, aliases=["max_num_seqs"], minimum=1
+    )
+    chunked_prefill_size: int | None = option(
+        "Most prompt tokens in one step; 8192 on a GPU, 512 on the CPU. -1 never splits a prompt.", None, minimum=-1
+    )
+    page_size: int = option("Tokens in a page of the KV pool, a power of two. Prefixes match in pages.", 16, minimum=1)
+    disable_radix_cache: bool = option("Never reuse the KV of an earlier prompt.", False)
+    disable_overlap_schedule: bool = option("Finish each step before planning the next.", False)
+
+    attention_backend: str = option("Attention kernels.", "auto", choices=["auto", "flashinfer", "triton", "torch"])
+    disable_flashinfer: bool = option("Never use FlashInfer.", False)
+    enable_flashinfer_mla: bool = option("Prefer FlashInfer for latent attention.", False)
+    disable_cuda_graph: bool = option("Launch every kernel eagerly.", False, aliases=["enforce_eager"])
+    disable_decode_cuda_graph: bool = option("Run decode steps eagerly.", False)
+    disable_prefill_cuda_graph: bool = option("Run steps that hold prompt tokens eagerly.", False)
+    cuda_graph_max_bs: int | None = option(
+        "Largest decode batch with a graph; larger ones run eagerly.",
+        None,
+        aliases=["cuda_graph_max_bs_decode"],
+        minimum=1,
+    )
+    enable_torch_compile: bool = option("Compile the model's blocks with Inductor.", False)
+    torch_compile_max_bs: int = option("Largest decode batch that runs compiled.", 32, minimum=1)

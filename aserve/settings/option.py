@@ -1,0 +1,18 @@
+"""A setting is a dataclass field that also describes its flag."""
+
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    aliases: Sequence[str] = ()  # Other snake_case spellings, for flags and keyword arguments alike.
+    choices: Sequence[str] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+
+
+def option(help: str, default: Any = MISSING, **rules: Any) -> Any:
+    return field(default=default, metadata={"option": Option(help, **rules)})
