@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from transformers import CONFIG_MAPPING
@@ -55,8 +54,8 @@ def find_folder(name: str, revision: str | None = None, patterns: list[str] | No
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns or _SMALL_FILES))
     except HFValidationError:
         raise StartError(f"The folder {name} does not exist.") from None
-    except (OSError, httpx.HTTPError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except Exception as error:  # The hub's HTTP library, and so its errors, differ between releases.
+        cause = str(error).strip().partition("\n")[0]
         raise StartError(f"{name} is not a folder, and the hub did not provide it: {cause}") from error
 
 
