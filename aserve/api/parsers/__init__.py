@@ -1,0 +1,30 @@
+"""Splits a chat reply into reasoning, content and tool calls as it streams, and forces calls through a grammar.
+
+    dialect = ReplyFormat.choose(template_text, tool_call_parser, reasoning_parser)  # Once per model.
+    plan = dialect.plan(rendered_prompt, ToolUse(tools, "required"), grammar)        # Once per request.
+    parser = plan.parser()                                                           # Once per sample.
+    pieces = parser.feed(text) ... parser.finish()
+
+Generate under `plan.grammar`, and leave `plan.kept_tokens` in the decoded text even when special tokens are skipped.
+Joined, the pieces are the same however the text was split.
+"""
+
+from aserve.api.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
+from aserve.api.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from aserve.api.parsers.plan import ReplyFormat, ReplyPlan, Tool, ToolUse
+from aserve.api.parsers.reply import ReplyParser
+
+__all__ = [
+    "REASONING_PARSERS",
+    "TOOL_CALL_PARSERS",
+    "CallArguments",
+    "CallStart",
+    "Content",
+    "Piece",
+    "Reasoning",
+    "ReplyFormat",
+    "ReplyParser",
+    "ReplyPlan",
+    "Tool",
+    "ToolUse",
+]

@@ -1,0 +1,32 @@
+"""What a reply is made of. No piece has empty text."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    """A call to one of the request's tools. `index` counts calls from 0."""
+
+    index: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """More of the latest call's JSON object. Every call gets some, `{}` if the model wrote none."""
+
+    index: int
+    text: str
+
+
+Piece = Reasoning | Content | CallStart | CallArguments

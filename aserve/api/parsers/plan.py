@@ -1,0 +1,179 @@
+"""Decides, for a model and then for a request, how replies are parsed and which grammar they follow."""
+
+import json
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self
+
+from aserve.api.grammar import GrammarSpec
+from aserve.api.parsers import formats
+from aserve.api.parsers.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from aserve.api.parsers.reply import ReplyParser, Thinking
+from aserve.errors import RequestError, StartError
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any] | None = None  # A JSON schema.
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """A request's tools, and what it asks of them."""
+
+    tools: Sequence[Tool] = ()
+    choice: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None  # Forces exactly one call, to this tool, whatever `choice` is.
+    parallel: bool = True  # If false, the reply has at most one call.
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPlan:
+    grammar: GrammarSpec | None
+    """Replaces the request's own grammar."""
+    kept_tokens: frozenset[str]
+    """Markers that the parser must see, though the tokenizer may count them as special."""
+    parser: Callable[[], ReplyParser]
+    """Makes the parser of one sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyFormat:
+    """How one model writes its replies. The two names are resolved: never `auto`."""
+
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    tool_format: ToolFormat | None = None
+
+    @classmethod
+    def choose(
+        cls, template: str | None, tool_call_parser: str | None = None, reasoning_parser: str | None = None
+    ) -> Self:
+        """Each name is a parser's, `none`, or `auto` or None to go by the template's text. Raises StartError."""
+        template = template or ""
+        tools = _resolve(
+            "--tool-call-parser", tool_call_parser, formats.TOOL_CALL_PARSERS, formats.detect_tool_call_parser(template)
+        )
+        reasoning = _resolve(
+            "--reasoning-parser", reasoning_parser, formats.REASONING_PARSERS, formats.detect_reasoning_parser(template)
+        )
+        return cls(tools, reasoning, formats.tool_format(tools, template) if tools else None)
+
+    def new_call_id(self) -> str:
+        """An id that the model's template accepts when the call comes back in the history."""
+        digits = secrets.token_hex(12)
+        return digits[:9] if self.tool_format and self.tool_format.short_ids else f"call_{digits}"
+
+    def plan(
+        self,
+        prompt: str,
+        use: ToolUse | None = None,
+        grammar: GrammarSpec | None = None,
+        *,
+        separate_reasoning: bool = True,
+        continued: str | None = None,
+    ) -> ReplyPlan:
+        """Plan the reply to a rendered prompt. Raises RequestError.
+
+        `grammar` is the request's own. It binds the answer after any thinking block, unless the answer is a call.
+        `continued` is the text of the assistant's turn that the prompt leaves open, if it leaves one.
+        """
+        use = use or ToolUse()
+        tools = _callable_tools(use)
+        forced = use.name is not None or use.choice == "required"
+        parallel = use.parallel and use.name is None
+        spelling = (self.tool_format or (formats.PLAIN_JSON if forced else None)) if tools else None
+        thinking = self._thinking(prompt, continued)
+
+        if spelling and forced:
+            grammar = GrammarSpec("structural_tag", json.dumps({"format": _calls(spelling, tools, parallel)}))
+        elif spelling and grammar:
+            grammar = replace(grammar, alternative=json.dumps(_calls(spelling, tools, parallel)))
+        if grammar and thinking != "none" and not _spells_thinking(grammar, forced):
+            grammar = replace(grammar, prelude=json.dumps(_thinking_block(thinking)))
+
+        kept = (spelling.tokens if spelling else ()) + ((THINK_OPEN, THINK_CLOSE) if thinking != "none" else ())
+        names = frozenset(tool.name for tool in tools)
+        parser = partial(ReplyParser, thinking, separate_reasoning, spelling, names, parallel)
+        return ReplyPlan(grammar, frozenset(kept), parser)
+
+    def _thinking(self, prompt: str, continued: str | None) -> Thinking:
+        if self.reasoning_parser is None:
+            return "none"
+        if continued:
+            return "open" if continued.rfind(THINK_OPEN) > continued.rfind(THINK_CLOSE) else "none"
+        # Only the end counts: the messages may hold these tags too.
+        ending = prompt[-64:].rstrip()
+        if ending.endswith(THINK_CLOSE):
+            return "none"
+        return "open" if ending.endswith(THINK_OPEN) or self.reasoning_parser in formats.ALWAYS_THINKING else "optional"
+
+
+def _resolve(flag: str, name: str | None, known: Sequence[str], detected: str | None) -> str | None:
+    if name in (None, "auto"):
+        return detected
+    if name != "none" and name not in known:
+        raise StartError(f"{flag} must be auto, none or one of {', '.join(known)}, not {name!r}.")
+    return None if name == "none" else name
+
+
+def _callable_tools(use: ToolUse) -> Sequence[Tool]:
+    if use.name is not None:
+        if named := [tool for tool in use.tools if tool.name == use.name]:
+            return named[:1]
+        raise RequestError(f"tool_choice names {use.name!r}, which is not one of the tools.")
+    if use.choice == "required" and not use.tools:
+        raise RequestError("tool_choice requires a call, but no tools are given.")
+    return () if use.choice == "none" else use.tools
+
+
+def _spells_thinking(grammar: GrammarSpec, forced: bool) -> bool:
+    """Whether the request's grammar describes the thinking block itself."""
+    return not forced and grammar.kind not in ("json_schema", "choice") and THINK_CLOSE in grammar.text
+
+
+def _thinking_block(thinking: Thinking) -> dict[str, Any]:
+    begin = "" if thinking == "open" else THINK_OPEN
+    thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": THINK_CLOSE}
+    block = {"type": "sequence", "elements": [thought, {"type": "regex", "pattern": r"\n{0,2}"}]}
+    return block if thinking == "open" else {"type": "optional", "content": block}
+
+
+def _calls(spelling: ToolFormat, tools: Sequence[Tool], parallel: bool) -> dict[str, Any]:
+    tags = [
+        {
+            "type": "tag",
+            "begin": spelling.before_name + json.dumps(tool.name, ensure_ascii=False)[1:-1] + spelling.after_name,
+            "content": {"type": "json_schema", "json_schema": _arguments_schema(tool)},
+            "end": spelling.after_call,
+        }
+        for tool in tools
+    ]
+    calls = {
+        "type": "tags_with_separator",
+        "tags": tags,
+        "separator": spelling.separator,
+        "at_least_one": True,
+        "stop_after_first": not parallel,
+    }
+    return {"type": "tag", "begin": spelling.opening, "content": calls, "end": spelling.closing}
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise RequestError(f"The parameters of tool {tool.name!r} must be a schema of type object.")
+    # JSON Schema admits undeclared keys by default, but a function does not.
+    declared, required = schema.get("properties"), schema.get("required", [])
+    is_flat = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    if (
+        is_flat
+        and isinstance(declared, dict)
+        and isinstance(required, list)
+        and all(str(k) in declared for k in required)
+    ):
+        schema.setdefault("additionalProperties", False)
+    return schema
