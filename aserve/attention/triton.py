@@ -1,0 +1,54 @@
+"""Our own kernels. They take any head shape and read lengths on the device, so every kind of step can be captured."""
+
+from torch import Tensor
+
+from aserve.attention.base import Attend, AttentionSpec, Backend, Batch, Limits
+from aserve.kernels.decode_attention import DecodeAttention
+from aserve.kernels.launch import interpreting
+from aserve.kernels.prefill_attention import prefill_attention
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    captures_decode = True
+    captures_prefill = True
+
+    @classmethod
+    def refusal(cls, spec: AttentionSpec, limits: Limits) -> str | None:
+        return None if limits.device.type == "cuda" or interpreting() else "it needs a GPU"
+
+    def bind(self, batch: Batch) -> Attend:
+        spec = self.spec
+        step = (batch.page_table, batch.rows, batch.positions, batch.chunk_bounds)
+        max_chunks = batch.max_chunks
+        decode = None
+        if batch.max_decodes:
+            decode = DecodeAttention(
+                *step,
+                batch.sharing,
+                batch.max_decodes,
+                heads=spec.heads,
+                kv_heads=spec.kv_heads,
+                key_width=spec.key_width,
+                value_width=spec.value_width,
+                latent=spec.latent,
+                dtype=spec.dtype,
+                window=spec.window,
+            )
+
+        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+            keys, values = spec.split(cache)
+            out = queries.new_empty((queries.shape[0], spec.heads, spec.value_width))
+            if decode is not None:
+                decode.run(out, queries, keys, values, spec.scale, spec.softcap)
+            if max_chunks:
+                prefill_attention(
+                    *(out, queries, keys, values, *step, max_chunks),
+                    scale=spec.scale,
+                    window=spec.window,
+                    softcap=spec.softcap,
+                    latent=spec.latent,
+                )
+            return out
+
+        return attend

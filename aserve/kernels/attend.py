@@ -1,0 +1,107 @@
+"""The inner step of both attention kernels: a tile of queries meets one block of paged keys and values.
+
+Keys and values are [pages, heads, page size, width] with any page and head strides. A key is read in two parts whose
+padded widths are powers of two, so that any width works. In a latent cache the value is the key's first part.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.launch import power_of_two
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row which has met only masked keys stays free of NaN.
+
+
+class HeadShape(NamedTuple):
+    """The kernels' compile-time description of a head."""
+
+    main: int
+    main_block: int
+    tail: int
+    tail_block: int
+    value: int
+    value_block: int
+    latent: bool
+
+
+def head_shape(key_width: int, value_width: int, latent: bool) -> HeadShape:
+    main = value_width if latent else min(max(1 << (key_width.bit_length() - 1), 16), key_width)
+    tail = key_width - main
+    main_block, tail_block, value_block = (max(power_of_two(width), 16) for width in (main, tail, value_width))
+    return HeadShape(main, main_block, tail, tail_block, value_width, value_block, latent)
+
+
+def block_bytes(shape: HeadShape, element_size: int) -> int:
+    """Shared memory for one token's key and value."""
+    tail = shape.tail_block if shape.tail else 0
+    return (shape.main_block + tail + (0 if shape.latent else shape.value_block)) * element_size
+
+
+def cache_strides(keys: Tensor, values: Tensor) -> tuple[int, ...]:
+    return (*keys.stride()[:3], *values.stride()[:3])
+
+
+@triton.jit
+def load_part(starts: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + column, wanted[:, None] & ((column < WIDTH) | (WIDTH == BLOCK)), 0.0)
+
+
+@triton.jit
+def attend_block(
+    state: tl.tuple,
+    query: tl.tuple,
+    cache: tl.tuple,
+    key_position: tl.tensor,
+    present: tl.tensor,
+    visible: tl.tensor,
+    scale: float,
+    SOFTCAP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    VALUE: tl.constexpr,
+    LATENT: tl.constexpr,
+) -> tl.tuple:
+    """Advances the online softmax `state`: weighted values, each row's best score in base 2, and its total weight.
+
+    Keys that are not `present` are never read. `visible` is None where every query sees every key.
+    """
+    mixed, best, total = state
+    query_main, query_tail = query
+    pages, keys, key_page_stride, key_stride, values, value_page_stride, value_stride = cache
+    page = tl.load(pages + key_position // PAGE_SIZE, present, 0).to(tl.int64)
+    key_starts = keys + page * key_page_stride + key_position % PAGE_SIZE * key_stride
+    key_main = load_part(key_starts, present, MAIN, query_main.shape[1])
+    scores = tl.dot(query_main, tl.trans(key_main), input_precision="ieee")
+    if TAIL > 0:
+        key_tail = load_part(key_starts + MAIN, present, TAIL, query_tail.shape[1])
+        scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+    if SOFTCAP is not None:
+        scores = 1.0 - 2.0 / (tl.exp2(scores * (2.0 * LOG2_E * scale / SOFTCAP)) + 1.0)  # tanh
+        scale = SOFTCAP
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_best = tl.maximum(best, tl.max(scores, 1) * (scale * LOG2_E))
+    weights = tl.exp2(scores * (scale * LOG2_E) - new_best[:, None])
+    decay = tl.exp2(best - new_best)
+    if LATENT:
+        value = key_main
+    else:
+        value_starts = values + page * value_page_stride + key_position % PAGE_SIZE * value_stride
+        value = load_part(value_starts, present, VALUE, mixed.shape[1])
+    mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+    return mixed, new_best, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr) -> tl.tuple:
+    return (
+        tl.zeros((ROWS, VALUE_BLOCK), tl.float32),
+        tl.full((ROWS,), NO_SCORE, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+    )

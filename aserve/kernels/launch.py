@@ -1,0 +1,86 @@
+"""What every kernel launch shares: facts about the chip, dependent launch, and hiding from torch.compile."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+P = ParamSpec("P")
+
+
+class Chip(NamedTuple):
+    capability: int  # 80 for an A100, 90 for an H100.
+    processors: int
+    shared_bytes: int  # The most that one program may use.
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+@functools.cache
+def chip(device: torch.device) -> Chip:
+    if interpreting():
+        return Chip(capability=0, processors=4, shared_bytes=99 << 10)
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(device.index or 0)
+    return Chip(driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def chained(device: torch.device) -> dict[str, Any]:
+    """Launch arguments that let a kernel start while the one before it still runs, where the chip can.
+
+    Such a kernel takes `CHAINED`, and each of its programs must call `await_inputs` before it writes anything or reads
+    an activation. Weights and the step's layout may be read earlier.
+    """
+    return {"CHAINED": True, "launch_pdl": True} if chip(device).capability >= 90 else {"CHAINED": False}
+
+
+@triton.jit
+def release_next(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts moving each pointer's line into L2. Only for chained kernels: the interpreter has no assembly."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
+    )
+
+
+# Triton's own versions of these two cost microseconds when called from Python.
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def opaque(*written: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Makes a function that only writes into the named arguments a custom op while torch.compile traces it."""
+
+    def decorate(function: Callable[P, None]) -> Callable[P, None]:
+        torch.library.custom_op(f"aserve::{function.__name__}", function, mutates_args=written)
+        operator = getattr(torch.ops.aserve, function.__name__).default
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> None:
+            (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+        return call
+
+    return decorate

@@ -1,0 +1,150 @@
+"""Everything between the QKV projection and attention: head norms, rotation by halves, and the cache write."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.launch import await_inputs, ceil_div, chained, opaque, power_of_two, release_next
+from aserve.kernels.norm import reference_rms_norm
+
+_HEADS_PER_PROGRAM = 16
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    gains: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """Writes keys and values into `cache` [pages, 2, heads, page size, width] and returns the queries.
+
+    `angles` holds each position's cosines, then its sines. `gains` [2, width] are the query's and the key's norm.
+    """
+    _, _, kv_heads, _, width = cache.shape
+    queries = qkv.new_empty((qkv.shape[0], qkv.shape[1] // width - 2 * kv_heads, width))
+    store = triton_rotate_and_store if qkv.is_cuda else reference_rotate_and_store
+    store(queries, qkv, cache, page_table, rows, positions, angles, gains, eps)
+    return queries
+
+
+def reference_rotate_and_store(
+    queries: Tensor,
+    qkv: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    gains: Tensor | None,
+    eps: float,
+) -> None:
+    _, _, kv_heads, page_size, width = cache.shape
+    heads = queries.shape[1]
+    turned, values = qkv.unflatten(1, (-1, width)).split([heads + kv_heads, kv_heads], dim=1)
+    turned = turned.float()
+    if gains is not None:
+        parts = turned.split([heads, kv_heads], dim=1)
+        turned = torch.cat(
+            [reference_rms_norm(parts[0], gains[0], eps), reference_rms_norm(parts[1], gains[1], eps)], 1
+        )
+    cos, sin = angles[positions, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = turned.split([half, half, width - 2 * half], dim=-1)
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(qkv.dtype)
+    queries.copy_(turned[:, :heads])
+    cache[page_table[rows, positions // page_size], :, :, positions % page_size] = torch.stack(
+        [turned[:, heads:], values], dim=1
+    )
+
+
+@opaque("queries", "cache")
+def triton_rotate_and_store(
+    queries: Tensor,
+    qkv: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    gains: Tensor | None,
+    eps: float,
+) -> None:
+    tokens, heads, width = queries.shape
+    _, _, kv_heads, page_size, _ = cache.shape
+    half = angles.shape[1] // 2
+    grid = (tokens, ceil_div(heads + 2 * kv_heads, _HEADS_PER_PROGRAM))
+    _rotate_and_store[grid](
+        *(queries, qkv, cache, page_table, rows, positions, angles, gains, eps, page_table.stride(0)),
+        *(heads, kv_heads, width, page_size, half, power_of_two(half), power_of_two(width), _HEADS_PER_PROGRAM),
+        **chained(qkv.device),
+    )
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _rotate_and_store(
+    queries: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    page_table: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    angles: tl.tensor,
+    gains: tl.tensor,
+    eps: float,
+    table_stride: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+    WIDTH_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    release_next(CHAINED)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]  # Query heads, key heads, value heads.
+    column = tl.arange(0, HALF_BLOCK)[None, :]
+    is_head = head < HEADS + 2 * KV_HEADS
+    is_value = head >= HEADS + KV_HEADS
+    inside = is_head & (column < HALF)
+
+    position = tl.load(positions + token)
+    page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
+    cos = tl.load(angles + position * 2 * HALF + column, column < HALF, 0.0)
+    sin = tl.load(angles + position * 2 * HALF + HALF + column, column < HALF, 0.0)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
+    query = queries + (token * HEADS + head) * WIDTH
+    slot = cache + ((page * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + position % PAGE_SIZE) * WIDTH
+    if gains is not None:
+        tl.static_assert(2 * HALF == WIDTH)
+        gain = gains + (head >= HEADS) * WIDTH + column
+        first_gain, second_gain = tl.load(gain, inside, 0.0), tl.load(gain + HALF, inside, 0.0)
+
+    await_inputs(CHAINED)
+    first = tl.load(source + column, inside, 0.0).to(tl.float32)
+    second = tl.load(source + HALF + column, inside, 0.0).to(tl.float32)
+    x, y = first, second
+    if gains is not None:
+        shrink = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / WIDTH + eps)
+        x, y = x * shrink * first_gain, y * shrink * second_gain
+    _store_heads(query, slot, column, tl.where(is_value, first, x * cos - y * sin), head < HEADS, inside)
+    _store_heads(query, slot, HALF + column, tl.where(is_value, second, y * cos + x * sin), head < HEADS, inside)
+    if 2 * HALF < WIDTH:
+        rest = 2 * HALF + tl.arange(0, WIDTH_BLOCK)[None, :]
+        unturned = is_head & (rest < WIDTH)
+        _store_heads(query, slot, rest, tl.load(source + rest, unturned), head < HEADS, unturned)
+
+
+@triton.jit
+def _store_heads(
+    query: tl.tensor, slot: tl.tensor, column: tl.tensor, value: tl.tensor, is_query: tl.tensor, inside: tl.tensor
+) -> None:
+    tl.store(query + column, value, inside & is_query)
+    tl.store(slot + column, value, inside & ~is_query)

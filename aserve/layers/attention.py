@@ -1,0 +1,57 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import AttentionSpec, Batch
+from aserve.kernels.rope import rotate_and_store
+from aserve.layers.linear import Linear
+from aserve.layers.norm import RMSNorm
+from aserve.layers.scope import Scope
+
+
+def head_width(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+class Attention:
+    """Grouped-query attention with rotary positions."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: Any,
+        angles: Tensor,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        head_norms: bool = False,
+        fused: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> None:
+        heads, width = config.num_attention_heads, head_width(config)
+        kv_heads = config.num_key_value_heads or heads
+        parts = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
+        self.qkv = Linear(scope, config.hidden_size, {"qkv_proj": sum(parts.values())} if fused else parts, qkv_bias)
+        self.output = Linear(scope, heads * width, {"o_proj": config.hidden_size}, output_bias)
+        self.angles = angles
+        self.eps = config.rms_norm_eps
+        self.gains = None
+        if head_norms:
+            self.gains = torch.stack([RMSNorm(scope / name, width, self.eps).gain for name in ("q_norm", "k_norm")])
+        if window is not None and window >= scope.context_length:
+            window = None
+        spec = AttentionSpec(heads, kv_heads, width, width, scope.dtype, scale or width**-0.5, window, softcap)
+        self.cache = scope.cache(spec)
+
+    def __call__(
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        storage = self.cache.storage
+        queries = rotate_and_store(
+            self.qkv(x, norm), storage, batch.page_table, batch.rows, batch.positions, self.angles, self.gains, self.eps
+        )
+        mixed = batch.attend[self.cache.group](queries, storage)
+        return self.output(mixed.flatten(1), residual=residual, scale=scale)

@@ -1,0 +1,52 @@
+import logging
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aserve.kernels.linear import project
+from aserve.layers.norm import RMSNorm
+from aserve.layers.scope import Scope
+
+logger = logging.getLogger(__name__)
+
+_TABLE = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+
+
+class Vocabulary:
+    """The way in and the way out of the model: the embedding table and the head, which may be one tensor."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: Any,
+        embed_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_softcap: float | None = None,
+    ) -> None:
+        self.embed_scale = embed_scale
+        self.logit_scale = logit_scale
+        self.logit_softcap = logit_softcap
+        shape = (config.vocab_size, config.hidden_size)
+        if not config.tie_word_embeddings:
+            self.table, self.head = scope.read(_TABLE, *shape), scope.read(_HEAD, *shape)
+            return
+        only_head = scope.has(_HEAD) and not scope.has(_TABLE)
+        self.table = self.head = scope.read(_HEAD if only_head else _TABLE, *shape)
+        if scope.has(_HEAD) and not only_head:
+            head = scope.read(_HEAD, *shape)
+            if not torch.equal(head, self.table):
+                logger.warning("The config ties %s to the embedding, but the stored one differs and is used.", _HEAD)
+                self.head = head
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded = F.embedding(tokens, self.table)
+        return embedded if self.embed_scale == 1.0 else embedded.mul_(self.embed_scale)
+
+    def logits(self, hidden: Tensor, norm: RMSNorm) -> Tensor:
+        """In float32: rounding logits to 16 bits would cost more accuracy than all the layers before."""
+        scale = self.logit_scale / (self.logit_softcap or 1.0)
+        logits = project(hidden, self.head, gain=norm.gain, eps=norm.eps, scale=scale, dtype=torch.float32)
+        return logits if self.logit_softcap is None else logits.tanh_().mul_(self.logit_softcap)

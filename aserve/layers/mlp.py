@@ -1,0 +1,28 @@
+from torch import Tensor
+
+from aserve.errors import StartError
+from aserve.layers.linear import Linear
+from aserve.layers.norm import RMSNorm
+from aserve.layers.scope import Scope
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+
+
+def kernel_activation(name: str) -> str:
+    """From a config's spelling to the kernels'."""
+    if name not in _ACTIVATIONS:
+        raise StartError(f"The activation {name!r} is not supported; aserve knows {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+class GatedMLP:
+    def __init__(
+        self, scope: Scope, hidden: int, width: int, activation: str, *, bias: bool = False, fused: bool = False
+    ) -> None:
+        self.activation = kernel_activation(activation)
+        parts = {"gate_up_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
+        self.gate_up = Linear(scope, hidden, parts, bias)
+        self.down = Linear(scope, width, {"down_proj": hidden}, bias)
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        return self.down(self.gate_up(x, norm, activation=self.activation), residual=residual, scale=scale)

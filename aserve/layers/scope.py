@@ -1,0 +1,61 @@
+"""Where a layer under construction gets its tensors and declares its cache."""
+
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import AttentionSpec
+
+
+class Weights(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str, out: Tensor) -> None:
+        """Fills `out`, or raises StartError if the tensor is missing or has another shape."""
+
+
+@dataclass
+class LayerCache:
+    spec: AttentionSpec
+    group: int  # The index of `spec` among the model's distinct ones, and so in `Batch.attend`.
+    storage: Tensor  # The engine replaces it once the pool's size is known.
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A prefix of tensor names. `scope / "mlp"` is the scope below it."""
+
+    weights: Weights
+    device: torch.device
+    dtype: torch.dtype
+    context_length: int
+    prefix: str = ""
+    caches: list[LayerCache] = field(default_factory=list)
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    @property
+    def specs(self) -> list[AttentionSpec]:
+        return list(dict.fromkeys(cache.spec for cache in self.caches))
+
+    def has(self, name: str) -> bool:
+        return self.weights.has(self.prefix + name)
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def read_into(self, name: str, out: Tensor) -> None:
+        self.weights.read(self.prefix + name, out)
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        out = self.empty(*shape, dtype=dtype)
+        self.read_into(name, out)
+        return out
+
+    def cache(self, spec: AttentionSpec) -> LayerCache:
+        specs = self.specs
+        self.caches.append(LayerCache(spec, specs.index(spec) if spec in specs else len(specs), self.empty(0)))
+        return self.caches[-1]

@@ -1,0 +1,71 @@
+"""The block and the stack that every family is made of."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from aserve.attention.base import Batch
+from aserve.layers.embedding import Vocabulary
+from aserve.layers.norm import RMSNorm
+from aserve.layers.scope import Scope
+
+Layer = Callable[[Tensor, Batch], Tensor]
+
+
+class Mixer(Protocol):
+    def __call__(
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    def __call__(
+        self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor: ...
+
+
+class Block:
+    """Two pre-norm residual branches."""
+
+    def __init__(
+        self, scope: Scope, config: Any, attention: Mixer, mlp: FeedForward, branch_scale: float = 1.0
+    ) -> None:
+        self.attention = attention
+        self.mlp = mlp
+        self.branch_scale = branch_scale
+        self.attention_norm = RMSNorm(scope / "input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        hidden = self.attention(hidden, batch, self.attention_norm, hidden, self.branch_scale)
+        return self.mlp(hidden, self.mlp_norm, hidden, self.branch_scale)
+
+
+class Decoder:
+    def __init__(
+        self,
+        scope: Scope,
+        config: Any,
+        block: Callable[[Scope, int], Layer],
+        *,
+        norm_offset: float = 0.0,
+        embed_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_softcap: float | None = None,
+    ) -> None:
+        self.vocabulary = Vocabulary(scope, config, embed_scale, logit_scale, logit_softcap)
+        self.blocks = [block(scope / "model" / "layers" / index, index) for index in range(config.num_hidden_layers)]
+        self.norm = RMSNorm(scope / "model" / "norm", config.hidden_size, config.rms_norm_eps, norm_offset)
+        self.caches = scope.caches
+        self.specs = scope.specs
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The residual stream after the last block, [tokens, hidden]."""
+        hidden = self.vocabulary.embed(batch.tokens)
+        for block in self.blocks:
+            hidden = block(hidden, batch)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.vocabulary.logits(hidden, self.norm)

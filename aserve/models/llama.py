@@ -1,0 +1,47 @@
+"""Llama, and the families that differ from it only in their attention's options."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aserve.layers.attention import Attention, head_width
+from aserve.layers.mlp import GatedMLP
+from aserve.layers.rope import rotary_angles
+from aserve.layers.scope import Scope
+from aserve.models.decoder import Block, Decoder
+
+
+def llama(scope: Scope, config: Any) -> Decoder:
+    bias = config.attention_bias
+    return _decoder(scope, config, lambda _: None, config.mlp_bias, qkv_bias=bias, output_bias=bias)
+
+
+def mistral(scope: Scope, config: Any) -> Decoder:
+    return _decoder(scope, config, lambda _: config.sliding_window)
+
+
+def qwen2(scope: Scope, config: Any) -> Decoder:
+    return _decoder(scope, config, lambda index: layer_window(config, index), qkv_bias=True)
+
+
+def qwen3(scope: Scope, config: Any) -> Decoder:
+    bias = config.attention_bias
+    return _decoder(
+        scope, config, lambda index: layer_window(config, index), qkv_bias=bias, output_bias=bias, head_norms=True
+    )
+
+
+def layer_window(config: Any, index: int) -> int | None:
+    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
+
+
+def _decoder(
+    scope: Scope, config: Any, window: Callable[[int], int | None], mlp_bias: bool = False, **options: Any
+) -> Decoder:
+    angles = rotary_angles(scope, config, head_width(config))
+
+    def block(scope: Scope, index: int) -> Block:
+        attention = Attention(scope / "self_attn", config, angles, window=window(index), **options)
+        mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=mlp_bias)
+        return Block(scope, config, attention, mlp)
+
+    return Decoder(scope, config, block)

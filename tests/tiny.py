@@ -1,0 +1,55 @@
+"""Tiny random checkpoints, and what transformers makes of them."""
+
+import torch
+import transformers
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+_COMMON = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,  # The default is so small that it hides faults.
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+FAMILIES = {
+    "llama": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 10000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+    "mistral": {"sliding_window": 24, "head_dim": 24},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1, "num_key_value_heads": 1},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+}
+
+
+def save_tiny_model(folder, family="llama", **overrides):
+    config = transformers.AutoConfig.for_model(family, **{**_COMMON, **FAMILIES[family], **overrides})
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        for name, tensor in model.state_dict().items():
+            if "norm" in name or "bias" in name:
+                tensor.add_(0.2 * torch.randn_like(tensor))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@torch.no_grad()
+def oracle_logprobs(model, tokens):
+    """[positions, vocabulary]; row i is the distribution of token i + 1."""
+    ids = torch.tensor([list(tokens)], device=model.device)
+    return model(ids, use_cache=False).logits[0].float().log_softmax(-1).cpu()
