@@ -1,5 +1,7 @@
 """Tiny random checkpoints, and what transformers makes of them."""
 
+import copy
+
 import torch
 import transformers
 
@@ -19,6 +21,13 @@ _COMMON = {
     "pad_token_id": None,
 }
 
+
+def longrope(pairs, **more):
+    """Both lists are the same, since transformers switches between them by length and aserve by its settings."""
+    factors = [1.0 + 0.4 * pair for pair in range(pairs)]
+    return {"rope_type": "longrope", "rope_theta": 10000.0, "short_factor": factors, "long_factor": factors, **more}
+
+
 FAMILIES = {
     "llama": {
         "rope_parameters": {
@@ -33,11 +42,24 @@ FAMILIES = {
     "mistral": {"sliding_window": 24, "head_dim": 24},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1, "num_key_value_heads": 1},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "gemma2": {
+        "head_dim": 32,
+        "sliding_window": 24,
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 3.0,
+    },
+    "phi3": {
+        "hidden_size": 96,
+        "sliding_window": 40,
+        "original_max_position_embeddings": 32,
+        "rope_parameters": longrope(pairs=12),
+    },
 }
 
 
 def save_tiny_model(folder, family="llama", **overrides):
-    config = transformers.AutoConfig.for_model(family, **{**_COMMON, **FAMILIES[family], **overrides})
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy({**_COMMON, **FAMILIES[family], **overrides}))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")

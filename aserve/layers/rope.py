@@ -45,6 +45,8 @@ def rotary_angles(scope: Scope, config: Any, width: int) -> Tensor:
             frequencies, magnitude = _longrope(config, frequencies, scope.context_length)
         case unknown:
             raise StartError(f"The RoPE type {unknown!r} is not supported.")
+    if scope.device.type == "meta":  # Arithmetic there would import torch's compiler, which takes seconds.
+        return scope.empty(scope.context_length, width, dtype=torch.float32)
     positions = torch.arange(scope.context_length, dtype=torch.float32, device=scope.device)
     angles = torch.outer(positions, frequencies.to(scope.device))
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(magnitude)

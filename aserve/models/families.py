@@ -5,12 +5,14 @@ from typing import Any
 
 from aserve.errors import StartError
 from aserve.layers.scope import Scope
-from aserve.models import llama
+from aserve.models import gemma2, llama, phi3
 from aserve.models.decoder import Decoder
 
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
+    "gemma2": gemma2.gemma2,
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "phi3": phi3.phi3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
 }
