@@ -37,14 +37,15 @@ class ReplyParser:
         self._parallel = parallel
         self._surplus = False  # The call being read is one too many, and is dropped.
         self._cursor = Cursor()
+        self._gave_up_at = 0  # Where the text last proved not to be a call.
         self._pieces: list[Piece] = []
         self._held_space = ""
-        self._trims = thinking != "none" or tool_format is not None
+        self._has_markers = thinking != "none" or tool_format is not None
         self._reading = self._reply(thinking, separate_reasoning)
 
     def feed(self, text: str) -> list[Piece]:
         """Take more text, and return the pieces that are now certain."""
-        if not self._trims:
+        if not self._has_markers:
             return [Content(text)] if text else []
         self._cursor.text += text
         next(self._reading, None)
@@ -63,10 +64,12 @@ class ReplyParser:
         if self._format.may_open_bare:
             yield from self._calls()
         while trigger := (yield from cursor.until(self._format.triggers, self._content)):
-            cursor.position -= len(trigger)
+            start = cursor.position = cursor.position - len(trigger)
             if not (yield from self._calls()):
-                self._content(trigger)
-                cursor.position += len(trigger)
+                # Reading all of it again for triggers would be quadratic when a model repeats one.
+                longest = max(map(len, self._format.triggers))
+                cursor.position = max(start + len(trigger), self._gave_up_at - longest)
+                self._content(cursor.text[start : cursor.position])
         self._add(Content(self._held_space))
 
     def _thinking(self, is_open: bool, separate: bool) -> Reading[None]:
@@ -95,7 +98,7 @@ class ReplyParser:
             else:
                 called = marked and (yield from self._call_by_name())
             if not called:
-                cursor.position = start
+                self._gave_up_at, cursor.position = cursor.position, start
                 return found
             found = True
             yield from cursor.skip(*spelling.trailers)
@@ -130,9 +133,9 @@ class ReplyParser:
                 return False
             value = yield from self._whole_value()
             if key == "name":
-                name = _decode(value)
-                if not isinstance(name, str) or name not in self._names:
+                if not isinstance(decoded := _decode(value), str) or decoded not in self._names:
                     return False
+                name = decoded
             elif key in _ARGUMENT_KEYS and not (arguments := _as_object_text(value)):
                 return False
         # The arguments came before the name, came as a string, or never came.
