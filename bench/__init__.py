@@ -1,0 +1,1 @@
+"""Measurements of aserve. Run each from the repository's root, as `python -m bench.NAME --help`."""
