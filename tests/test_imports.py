@@ -1,0 +1,85 @@
+"""Imports run one way, and the light parts stay light."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED = {"settings", "messages", "errors"}
+# Each part may import those listed, whatever they may import, and the shared ones.
+BELOW = {
+    "__main__": {"cli"},
+    "cli": {"__init__"},
+    "__init__": {"app", "client", "process"},
+    "process": set(),
+    "app": {"client", "actors"},
+    "client": {"actors"},
+    "actors": {"api", "engine"},
+    "api": set(),
+    "engine": {"scheduling", "models"},
+    "scheduling": set(),
+    "models": {"layers"},
+    "layers": {"attention"},
+    "attention": {"kernels"},
+    "kernels": set(),
+} | {part: set() for part in SHARED}
+PARTS = {path.stem for path in (ROOT / "aserve").iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
+
+
+def reachable(part):
+    return {part}.union(*map(reachable, BELOW[part]))
+
+
+def modules_of(part):
+    return sorted([*ROOT.glob(f"aserve/{part}.py"), *ROOT.glob(f"aserve/{part}/**/*.py")])
+
+
+def imported_parts(path):
+    """Including imports inside functions and those made only for type checking."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        for top, _, rest in (name.partition(".") for name in names):
+            if top == "aserve":
+                yield part if (part := rest.partition(".")[0]) in PARTS else "__init__"
+
+
+def loaded_by(*arguments):
+    """What a new interpreter prints, and the top-level packages that it imports."""
+    command = [sys.executable, "-X", "importtime", *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    return result.stdout, {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+
+
+def test_every_part_has_a_place():
+    assert not PARTS - set(BELOW)
+
+
+@pytest.mark.parametrize("part", BELOW)
+def test_imports_run_one_way(part):
+    allowed = reachable(part) | SHARED
+    upward = [(path.name, other) for path in modules_of(part) for other in imported_parts(path) if other not in allowed]
+    assert not upward
+
+
+def test_scheduling_needs_no_torch():
+    modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in modules_of("scheduling")]
+    _, packages = loaded_by("-c", f"import {', '.join(modules)}")
+    assert "aserve" in packages
+    assert not packages & {"torch", "triton", "transformers"}
+
+
+def test_help_needs_neither_torch_nor_transformers():
+    output, packages = loaded_by("-m", "aserve", "--help")
+    assert "--model" in output
+    assert "aserve" in packages
+    assert not packages & {"torch", "triton", "transformers"}
