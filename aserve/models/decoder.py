@@ -59,6 +59,7 @@ class Decoder:
         self.norm = RMSNorm(scope / "model" / "norm", config.hidden_size, config.rms_norm_eps, norm_offset)
         self.caches = scope.caches
         self.specs = scope.specs
+        self.width: int = config.hidden_size
 
     def __call__(self, batch: Batch) -> Tensor:
         """The residual stream after the last block, [tokens, hidden]."""

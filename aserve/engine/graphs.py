@@ -1,0 +1,45 @@
+"""CUDA graphs for padded sizes, all in one memory pool."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+
+
+def decode_sizes(largest: int) -> list[int]:
+    return _up_to(largest, [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32)])
+
+
+def prefill_sizes(largest: int) -> list[int]:
+    return _up_to(largest, [16, 32, *range(64, 1280, 64), *range(1280, largest, 128)])
+
+
+def _up_to(largest: int, sizes: list[int]) -> list[int]:
+    return [size for size in sizes if size < largest] + [largest] if largest else []
+
+
+class Graphs:
+    """One graph for each of several sizes of the same work. None may return a tensor: their memory overlaps."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def capture(self, size: int, work: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> None:
+        work()  # Kernels compile and load on first use, which a capture cannot record.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # A host may use the GPU on other threads.
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        self._graphs[size] = graph
+        self._sizes = sorted(self._graphs)
+
+    def fit(self, size: int) -> int | None:
+        """The smallest captured size that holds `size`."""
+        index = bisect_left(self._sizes, size)
+        return self._sizes[index] if index < len(self._sizes) else None
+
+    def replay(self, size: int) -> None:
+        self._graphs[size].replay()

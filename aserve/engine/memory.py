@@ -1,0 +1,79 @@
+"""Divides memory between the weights, the steps and the KV pool."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from aserve.engine.plan import Plan
+from aserve.errors import StartError
+from aserve.settings.engine import EngineSettings
+
+GIB = 1 << 30
+_GRAPH_BYTES = GIB // 4  # What the driver keeps for the graphs themselves.
+_SPARE_BYTES = GIB * 3 // 4  # For fragmentation, and kernels that libraries load later.
+_CPU_POOL_BYTES = 4 * GIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    free: int  # Before the weights were loaded.
+    weights: int
+    steps: int
+    pool: int
+    pages: int
+
+    def describe(self) -> dict[str, float]:
+        sizes = {"free": self.free, "weights": self.weights, "steps": self.steps, "kv_pool": self.pool}
+        return {name: round(size / GIB, 2) for name, size in sizes.items()}
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    available = int(meminfo["MemAvailable"].split()[0]) << 10
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if os.access(container_limit, os.R_OK) and (limit := container_limit.read_text().strip()).isdecimal():
+        return min(available, int(limit))
+    return available
+
+
+def check_weights_fit(plan: Plan, free: int) -> None:
+    if plan.weight_bytes >= free:
+        raise StartError(
+            f"The weights need {plan.weight_bytes / GIB:.1f} GiB but {plan.limits.device} has {free / GIB:.1f} GiB "
+            "free; use a smaller model or a narrower --dtype."
+        )
+
+
+def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int) -> Budget:
+    """`peak` is what the largest step took on top of the weights."""
+    limits, fraction = plan.limits, settings.mem_fraction_static
+    steps = peak
+    if plan.decode_graph_size or plan.prefill_graph_size:
+        steps += peak + _GRAPH_BYTES  # Graphs cannot share the memory of eager steps.
+    if fraction is not None:
+        pool = int(fraction * free) - weights
+    elif limits.device.type == "cuda":
+        pool = free - weights - steps - _SPARE_BYTES
+    else:
+        pool = min((free - weights) // 2, _CPU_POOL_BYTES if settings.max_total_tokens is None else free)
+
+    page_bytes = plan.token_bytes * limits.page_size
+    pages = min(pool // page_bytes - 1, limits.max_requests * -(-limits.context_length // limits.page_size))
+    if pages < 1:
+        remedy = "use a smaller model or --chunked-prefill-size" if fraction is None else "raise --mem-fraction-static"
+        raise StartError(
+            f"{weights / GIB:.1f} GiB of weights leave no room for a KV pool in {free / GIB:.1f} GiB; {remedy}."
+        )
+    if settings.max_total_tokens is not None:
+        pages = min(pages, -(-settings.max_total_tokens // limits.page_size))
+    pool = (pages + 1) * page_bytes
+    if weights + pool + steps > free:
+        raise StartError(
+            f"--mem-fraction-static {fraction} leaves less than the {steps / GIB:.1f} GiB that steps need; "
+            f"use {int(100 * (free - steps) / free) / 100} or less."
+        )
+    return Budget(free, weights, steps, pool, pages)

@@ -1,0 +1,121 @@
+"""Resolves settings, checkpoint and machine into what will run, before any weight is read."""
+
+import secrets
+from dataclasses import dataclass
+
+import torch
+
+from aserve.attention.base import AttentionSpec, Limits
+from aserve.attention.choice import Choice, choose_backend
+from aserve.errors import StartError
+from aserve.layers.rope import trained_context
+from aserve.models.checkpoint import Checkpoint
+from aserve.models.families import find_family
+from aserve.models.loader import outline_model
+from aserve.settings.engine import EngineSettings
+
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+_MAX_GRAPH_TOKENS = 2560  # Longer steps keep the GPU busy for more time than launching them takes.
+_MAX_REQUESTS = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    limits: Limits
+    dtype: torch.dtype
+    seed: int
+    weight_bytes: int
+    token_bytes: int  # Of KV, over all layers.
+    prefill_budget: int
+    attention: dict[AttentionSpec, Choice]  # In the order of the model's cache groups.
+    decode_graph_size: int  # The largest step of each kind that is captured; 0 for none.
+    prefill_graph_size: int
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.prefill_budget + self.limits.max_requests
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "device": str(self.limits.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "context_length": self.limits.context_length,
+            "max_running_requests": self.limits.max_requests,
+            "chunked_prefill_size": self.prefill_budget,
+            "random_seed": self.seed,
+            "attention": [f"{choice.backend.name} {choice.note}".strip() for choice in self.attention.values()],
+            "decode_graph_size": self.decode_graph_size,
+            "prefill_graph_size": self.prefill_graph_size,
+        }
+
+
+def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
+    find_family(checkpoint.config)
+    device = _device(settings.device)
+    on_gpu = device.type == "cuda"
+    dtype = _dtype(settings, checkpoint, on_gpu)
+    context_length = _context_length(settings, checkpoint)
+    max_requests = settings.max_running_requests or (512 if on_gpu else 64)
+    if max_requests > _MAX_REQUESTS:
+        raise StartError(f"--max-running-requests is at most {_MAX_REQUESTS}; further requests wait in the queue.")
+    if settings.page_size.bit_count() != 1:
+        raise StartError(f"--page-size must be a power of two, not {settings.page_size}.")
+    if settings.chunked_prefill_size == 0:
+        raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
+    budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
+    budget = context_length if budget < 0 else budget
+
+    limits = Limits(device, settings.page_size, max_requests, context_length)
+    outline, weight_bytes = outline_model(checkpoint, dtype, context_length)
+    attention = {spec: choose_backend(settings, spec, limits) for spec in outline.specs}
+    backends = [choice.backend for choice in attention.values()]
+    graphs = on_gpu and not settings.disable_cuda_graph
+    decode_graphs = graphs and not settings.disable_decode_cuda_graph and all(b.captures_decode for b in backends)
+    prefill_graphs = graphs and not settings.disable_prefill_cuda_graph and all(b.captures_prefill for b in backends)
+    return Plan(
+        limits=limits,
+        dtype=dtype,
+        seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
+        weight_bytes=weight_bytes,
+        token_bytes=sum(cache.spec.token_bytes for cache in outline.caches),
+        prefill_budget=budget,
+        attention=attention,
+        decode_graph_size=min(settings.cuda_graph_max_bs or max_requests, max_requests) if decode_graphs else 0,
+        prefill_graph_size=min(_MAX_GRAPH_TOKENS, budget + max_requests) if prefill_graphs else 0,
+    )
+
+
+def _device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if name != "auto" and (kind != "cuda" or not (number or "0").isdecimal()):
+        raise StartError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}.")
+    index = int(number or 0)
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        raise StartError(f"PyTorch finds no GPU {index} on this machine; use --device cpu or another GPU.")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartError(
+            f"{torch.cuda.get_device_name(index)} is older than the A100, the oldest GPU that aserve's kernels run on; use --device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def _dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool) -> torch.dtype:
+    if settings.dtype != "auto":
+        return _DTYPES[settings.dtype]
+    stored = str(checkpoint.config.dtype).removeprefix("torch.")
+    return _DTYPES.get(stored, torch.float32) if on_gpu else torch.float32  # Most CPUs only emulate 16-bit products.
+
+
+def _context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
+    trained = trained_context(checkpoint.config)
+    if settings.context_length is not None and settings.context_length > trained:
+        raise StartError(f"--context-length {settings.context_length} exceeds the model's {trained} positions.")
+    return settings.context_length or trained

@@ -1,0 +1,186 @@
+"""Executes step plans on the device, without waiting for it."""
+
+import itertools
+from array import array
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import Batch
+from aserve.engine.adjust import adjust_logits, needs_adjustment
+from aserve.engine.flight import Flight, Lane
+from aserve.engine.graphs import Graphs, decode_sizes, prefill_sizes
+from aserve.engine.plan import Plan
+from aserve.engine.scoring import SLICE_ROWS, Scores, wants_alternatives
+from aserve.engine.staging import Shape, Staging, upload
+from aserve.kernels.sampling import sample
+from aserve.messages import Request, Sampling, Scoring
+from aserve.models.decoder import Decoder
+from aserve.scheduling.sequence import Sequence
+from aserve.scheduling.step import MAX_CHUNKS, PromptSlice, StepPlan
+
+
+class Runner:
+    """A step is a forward pass into `_hidden`, then the head and the sampler on some of its rows.
+
+    Each half is a graph where one fits. They are separate so that a long prompt pays the head for one row only.
+    """
+
+    def __init__(self, plan: Plan, model: Decoder) -> None:
+        self._plan = plan
+        self._model = model
+        limits = plan.limits
+        self._device = limits.device
+        self._backends = [choice.backend(spec, limits) for spec, choice in plan.attention.items()]
+        self._staging = Staging(plan)
+        self._lanes = itertools.cycle([Lane(self._device, self._staging.size, limits.max_requests) for _ in range(2)])
+        self._hidden = torch.zeros((plan.max_step_tokens, model.width), dtype=plan.dtype, device=self._device)
+        self._results = torch.zeros((limits.max_requests, 2), dtype=torch.int32, device=self._device)
+        self._decode_graphs, self._prefill_graphs, self._sample_graphs = Graphs(), Graphs(), Graphs()
+        self._captured_batches: dict[Shape, Batch] = {}
+        self._particular_rows: set[int] = set()  # Their requests need more than the captured sampler does.
+
+    def allocate_cache(self, pages: int) -> None:
+        """Page 0 comes on top: padding writes there."""
+        # Untouched memory costs a CPU nothing. Kernels of other libraries may read past a request's last token.
+        allocate = torch.zeros if self._device.type == "cuda" else torch.empty
+        for cache in self._model.caches:
+            shape = cache.spec.cache_shape(pages + 1, self._plan.limits.page_size)
+            cache.storage = allocate(shape, dtype=cache.spec.dtype, device=self._device)
+
+    def launch(self, step: StepPlan) -> Flight:
+        """If the flight comes back with `logits`, call `sample_late` once the step before has been committed."""
+        flight = Flight(step, next(self._lanes))
+        for sequence in step.admitted:
+            request = sequence.request
+            particular = needs_adjustment(request) or wants_alternatives(request.scoring)
+            (self._particular_rows.add if particular else self._particular_rows.discard)(sequence.row)
+        late = not self._particular_rows.isdisjoint(step.rows)
+        count = len(step.sampled)
+        sample_graph = None if late or not count else self._sample_graphs.fit(count)
+        shape, graphs = self._shape(step)
+
+        flight.lane.mark_start()
+        self._staging.send(step, shape, sample_graph or count, flight.lane.inputs)
+        batch = self._plan_attention(step, shape)
+        if shape.captured:
+            graphs.replay(shape.tokens)
+        else:
+            self._forward(batch, shape)
+        for prompt in step.scored:
+            self._score_prompt(flight, prompt)
+        if late and count:
+            flight.logits = self._logits(count)
+            return flight
+        if sample_graph:
+            self._sample_graphs.replay(sample_graph)
+        elif count:
+            self._sample(count)
+        self._send_results(flight)
+        return flight
+
+    def sample_late(self, flight: Flight) -> None:
+        logits, flight.logits, sampled = flight.logits, None, flight.plan.sampled
+        assert logits is not None
+        flight.errors = adjust_logits(logits, sampled)
+        sample(self._results, self._staging.last_tokens, logits, self._staging.samples(len(sampled))[1])
+        wanted = [index for index, sequence in enumerate(sampled) if wants_alternatives(sequence.request.scoring)]
+        for first in range(0, len(wanted), SLICE_ROWS):
+            indices = wanted[first : first + SLICE_ROWS]
+            requests = [sampled[index].request for index in indices]
+            rows = upload(indices, torch.int64, self._device)
+            heat = upload([[request.sampling.temperature or 1.0] for request in requests], logits.dtype, self._device)
+            scorings = [request.scoring or Scoring() for request in requests]
+            flight.alternatives.append((indices, Scores(logits[rows].div_(heat), self._results[rows, 0], scorings)))
+        self._send_results(flight)
+
+    def rehearse(self, decodes: int, prompt_tokens: int, particular: bool = False) -> None:
+        """Runs a step on the scratch page, to compile its kernels and to claim the memory that it needs."""
+        flight = self.launch(self._scratch_step(decodes, prompt_tokens, particular))
+        if flight.logits is not None:
+            self.sample_late(flight)
+        flight.lane.wait()
+
+    def capture_graphs(self, check_cancelled: Callable[[], None]) -> None:
+        """Largest first, so that smaller graphs reuse its memory."""
+        plan = self._plan
+        if not (plan.decode_graph_size or plan.prefill_graph_size):
+            return
+        pool, lane = torch.cuda.graph_pool_handle(), next(self._lanes)
+
+        def capture(graphs: Graphs, step: StepPlan, shape: Shape) -> None:
+            check_cancelled()
+            self._staging.send(step, shape, len(step.sampled), lane.inputs)
+            graphs.capture(shape.tokens, partial(self._forward, self._plan_attention(step, shape), shape), pool)
+            torch.cuda.current_stream().synchronize()  # Before the lane is written again.
+
+        for size in reversed(prefill_sizes(plan.prefill_graph_size)):
+            capture(self._prefill_graphs, self._scratch_step(0, min(size, 16)), self._prefill_shape(size))
+        for size in reversed(decode_sizes(plan.decode_graph_size)):
+            capture(self._decode_graphs, self._scratch_step(size, 0), Shape(size, size, 0, True))
+            self._sample_graphs.capture(size, partial(self._sample, size), pool)
+
+    def _shape(self, step: StepPlan) -> tuple[Shape, Graphs]:
+        tokens, chunks = len(step.tokens), len(step.rows) - step.decodes
+        graphs = self._prefill_graphs if chunks else self._decode_graphs
+        size = graphs.fit(tokens)
+        if size is None:
+            return Shape(tokens, step.decodes, chunks, False), graphs
+        return self._prefill_shape(size) if chunks else Shape(size, size, 0, True), graphs
+
+    def _prefill_shape(self, size: int) -> Shape:
+        return Shape(size, min(size, self._plan.limits.max_requests), min(size, MAX_CHUNKS), True)
+
+    def _plan_attention(self, step: StepPlan, shape: Shape) -> Batch:
+        batch = self._captured_batches.get(shape) or self._staging.batch(step, shape)
+        if shape.captured:
+            self._captured_batches[shape] = batch
+        batch.layout = step
+        for backend in self._backends:
+            backend.plan(batch)
+        return batch
+
+    def _forward(self, batch: Batch, shape: Shape) -> None:
+        self._staging.begin(batch, shape)
+        batch.attend = [backend.bind(batch) for backend in self._backends]
+        self._hidden[: shape.tokens].copy_(self._model(batch))
+        batch.attend = ()
+
+    def _logits(self, count: int) -> Tensor:
+        return self._model.logits(self._hidden.index_select(0, self._staging.samples(count)[0]))
+
+    def _sample(self, count: int) -> None:
+        sample(self._results, self._staging.last_tokens, self._logits(count), self._staging.samples(count)[1])
+
+    def _score_prompt(self, flight: Flight, prompt: PromptSlice) -> None:
+        scoring = prompt.sequence.request.scoring or Scoring()
+        hidden = self._hidden[prompt.offset : prompt.offset + len(prompt.targets)]
+        targets = upload(prompt.targets, torch.int64, self._device)
+        for rows, tokens in zip(hidden.split(SLICE_ROWS), targets.split(SLICE_ROWS), strict=True):
+            scores = Scores(self._model.logits(rows), tokens, [scoring] * len(tokens))
+            flight.prompt_scores.append((prompt.sequence, scores))
+
+    def _send_results(self, flight: Flight) -> None:
+        flight.lane.results.copy_(self._results, non_blocking=True)
+        flight.lane.mark_end()
+
+    def _scratch_step(self, decodes: int, prompt_tokens: int, particular: bool = False) -> StepPlan:
+        limits = self._plan.limits
+        whole, rest = divmod(prompt_tokens, limits.context_length)
+        chunks = ([limits.context_length] * whole + [rest] * bool(rest))[:MAX_CHUNKS]
+        counts = [1] * decodes + chunks
+        sequence = Sequence(Request(0, [0], Sampling(1, seed=0), Scoring(top=1) if particular else None))
+        samples = max(decodes, 1)
+        return StepPlan(
+            decodes=decodes,
+            rows=[0] * len(counts),
+            starts=[0] * len(counts),
+            counts=counts,
+            pages=[[0] * -(-count // limits.page_size) for count in counts],
+            tokens=array("i", [0]) * sum(counts),
+            admitted=[sequence],
+            sampled=[sequence] * samples,
+            sample_offsets=[0] * samples,
+        )

@@ -1,0 +1,86 @@
+"""From a plan to a warm runner: weights, the measured peak, the pool, then graphs."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import torch
+
+from aserve.engine.graphs import decode_sizes, prefill_sizes
+from aserve.engine.memory import Budget, check_weights_fit, divide_memory, free_bytes
+from aserve.engine.plan import Plan
+from aserve.engine.runner import Runner
+from aserve.errors import StartError
+from aserve.models.checkpoint import Checkpoint
+from aserve.models.loader import load_model
+from aserve.settings.engine import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+
+def start_runner(
+    settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
+) -> tuple[Runner, Budget]:
+    device = plan.limits.device
+    logger.info("Plan: %s", plan.describe())
+    began = time.monotonic()
+    free = _free_after_collecting(device)
+    check_weights_fit(plan, free)
+    model = load_model(
+        checkpoint,
+        device=device,
+        dtype=plan.dtype,
+        context_length=plan.limits.context_length,
+        load_format=settings.load_format,
+        seed=plan.seed,
+        weight_bytes=plan.weight_bytes,
+        check_cancelled=check_cancelled,
+    )
+    loaded = time.monotonic()
+    weights, peak = plan.weight_bytes, 0
+    if device.type == "cuda":
+        weights = max(free - _free_after_collecting(device), weights)
+    try:
+        runner = Runner(plan, model)
+        if device.type == "cuda":
+            runner.allocate_cache(0)
+            # The allocator keeps what a step took, so what is free afterwards tells its peak.
+            runner.rehearse(plan.limits.max_requests, plan.prefill_budget, particular=True)
+            peak = max(free - weights - free_bytes(device), 0)
+        budget = divide_memory(settings, plan, free, weights, peak)
+        runner.allocate_cache(budget.pages)
+        runner.capture_graphs(check_cancelled)
+        _warm_eager_steps(runner, plan, check_cancelled)
+    except torch.OutOfMemoryError:
+        raise StartError(
+            "The GPU's memory ran out while warming up; lower --mem-fraction-static, --chunked-prefill-size or "
+            "--max-running-requests."
+        ) from None
+    logger.info(
+        "Memory: of %(free).1f GiB free, %(weights).1f for weights, %(steps).1f for steps and %(kv_pool).1f for a KV "
+        "pool of %(tokens)d tokens.",
+        {**budget.describe(), "tokens": budget.pages * plan.limits.page_size},
+    )
+    logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
+    return runner, budget
+
+
+def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], None]) -> None:
+    """Sizes that no graph covers may use kernel variants of their own, and none may compile once traffic flows."""
+    if plan.limits.device.type == "cpu":
+        runner.rehearse(1, 2)
+        return
+    for size in decode_sizes(plan.limits.max_requests):
+        if size > plan.decode_graph_size:
+            check_cancelled()
+            runner.rehearse(size, 0)
+    if not plan.prefill_graph_size:
+        for size in prefill_sizes(min(plan.prefill_budget, 2048)):
+            check_cancelled()
+            runner.rehearse(0, size)
+
+
+def _free_after_collecting(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return free_bytes(device)

@@ -1,0 +1,196 @@
+"""Decides each step: who decodes, who gets prompt chunks, who is admitted and who is retracted.
+
+Steps run on one stream in the order they were planned. So a page or a row may be handed on while a step that uses it
+is still running, and a prompt's pages enter the prefix tree as soon as the step that fills them is planned.
+"""
+
+import time
+from collections import OrderedDict
+
+from aserve.scheduling.pages import PagePool
+from aserve.scheduling.radix import RadixTree
+from aserve.scheduling.sequence import Sequence
+from aserve.scheduling.sharing import group_by_prefix
+from aserve.scheduling.step import MAX_CHUNKS, PENDING, PromptSlice, StepPlan
+
+_HEADROOM_TOKENS = 64  # Admission leaves each running request this much to grow, so that it is not undone at once.
+
+
+class Planner:
+    def __init__(
+        self,
+        *,
+        pages: int,
+        page_size: int,
+        max_requests: int,
+        prefill_budget: int,
+        split_prompts: bool = True,
+        reuse_prefixes: bool = True,
+    ) -> None:
+        self._page_size = page_size
+        self._prefill_budget = prefill_budget
+        self._split_prompts = split_prompts
+        self._reuse_prefixes = reuse_prefixes
+        self._tree = RadixTree(page_size)
+        self.pool = PagePool(pages, self._tree)
+        self._free_rows = list(range(max_requests, 0, -1))
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.running: dict[int, Sequence] = {}  # Oldest first.
+        self._grouped_decodes: list[Sequence] = []
+        self._grouping: tuple[list[Sequence], list[tuple[int, int, int]]] = ([], [])
+
+    @property
+    def used_tokens(self) -> int:
+        return (self.pool.size - self.pool.available) * self._page_size
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence.request.key] = sequence
+
+    def find(self, key: int) -> Sequence | None:
+        return self.running.get(key) or self.waiting.get(key)
+
+    def finish(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        if sequence.row:
+            self._release(sequence)
+        else:
+            del self.waiting[sequence.request.key]
+
+    def plan(self) -> StepPlan | None:
+        plan = StepPlan()
+        decodes, prefills = self._sort_running(plan)
+        self._add_decodes(plan, decodes)
+        budget = self._prefill_budget
+        for sequence in prefills:
+            budget -= self._add_chunk(plan, sequence, budget)
+        if self.waiting:
+            self._admit(plan, budget)
+        return plan if plan.rows else None
+
+    def _sort_running(self, plan: StepPlan) -> tuple[list[Sequence], list[Sequence]]:
+        """Those that decode, with room for their next token, and those still in their prompt."""
+        decodes, prefills = [], []
+        for sequence in list(self.running.values()):
+            known = len(sequence.tokens)
+            if not sequence.row or known + sequence.in_flight >= sequence.max_length:
+                continue
+            if sequence.computed < known - 1 or sequence.computed < sequence.prompt_length:
+                prefills.append(sequence)
+            elif sequence.computed < len(sequence.pages) * self._page_size or self._grow(plan, sequence):
+                decodes.append(sequence)
+        return decodes, prefills
+
+    def _grow(self, plan: StepPlan, sequence: Sequence) -> bool:
+        """Retracts the youngest until a page is free. The oldest always advances, since it fits the pool alone."""
+        while not self.pool.available:
+            youngest = next(reversed(self.running.values()))
+            self._release(youngest)
+            youngest.retractions += 1
+            self.add(youngest)
+            self.waiting.move_to_end(youngest.request.key, last=False)
+            if youngest is sequence:
+                return False
+        sequence.pages.append(self.pool.allocate())
+        plan.page_edits += (sequence.row, len(sequence.pages) - 1, sequence.pages[-1])
+        return True
+
+    def _add_decodes(self, plan: StepPlan, decodes: list[Sequence]) -> None:
+        if decodes != self._grouped_decodes:
+            self._grouped_decodes = decodes
+            self._grouping = group_by_prefix(decodes, self.pool.holders, self._page_size)
+        decodes, plan.sharing = self._grouping
+        plan.decodes = len(decodes)
+        plan.rows = [sequence.row for sequence in decodes]
+        plan.starts = [sequence.computed for sequence in decodes]
+        plan.counts = [1] * len(decodes)
+        plan.pages = [sequence.pages for sequence in decodes]
+        plan.tokens.fromlist([PENDING if sequence.in_flight else sequence.tokens[-1] for sequence in decodes])
+        plan.sampled = decodes.copy()
+        plan.sample_offsets = list(range(len(decodes)))
+        for sequence in decodes:
+            sequence.computed += 1
+            sequence.in_flight += 1
+
+    def _admit(self, plan: StepPlan, budget: int) -> None:
+        """First come, first served: nothing passes a request that does not fit yet, so none starves."""
+        if not self._free_rows:
+            return
+        headroom = sum(self._headroom(sequence, len(sequence.pages)) for sequence in self.running.values())
+        while self.waiting and self._free_rows and budget and len(plan.rows) - plan.decodes < MAX_CHUNKS:
+            sequence = next(iter(self.waiting.values()))
+            if sequence.in_flight:  # It was retracted, and its last token has yet to land.
+                return
+            length = len(sequence.tokens)
+            cached = self._tree.match(sequence.tokens, min(length - 1, sequence.next_to_score))
+            pages = self._pages_for(length)
+            headroom += self._headroom(sequence, pages)
+            if pages - len(cached) + self.pool.count_idle(cached) + headroom > self.pool.available:
+                return
+            if not self._split_prompts and length - len(cached) * self._page_size > budget:
+                return
+            self._start(plan, sequence, cached, pages)
+            budget -= self._add_chunk(plan, sequence, budget)
+
+    def _start(self, plan: StepPlan, sequence: Sequence, cached: list[int], pages: int) -> None:
+        """All of a prompt's pages are taken at once, so a chunked prompt never waits for memory."""
+        self.running[sequence.request.key] = self.waiting.pop(sequence.request.key)
+        self.pool.hold(cached)
+        sequence.row = self._free_rows.pop()
+        sequence.pages = cached + [self.pool.allocate() for _ in range(pages - len(cached))]
+        sequence.shared_pages = len(cached)
+        sequence.computed = len(cached) * self._page_size
+        if not sequence.retractions:
+            sequence.cached_tokens = sequence.computed
+            sequence.queue_seconds = time.monotonic() - sequence.arrived_at
+        plan.admitted.append(sequence)
+        for index, page in enumerate(sequence.pages):
+            plan.page_edits += (sequence.row, index, page)
+
+    def _add_chunk(self, plan: StepPlan, sequence: Sequence, budget: int) -> int:
+        start, offset = sequence.computed, len(plan.tokens)
+        end = sequence.computed = min(len(sequence.tokens), start + budget)
+        plan.rows.append(sequence.row)
+        plan.starts.append(start)
+        plan.counts.append(end - start)
+        plan.pages.append(sequence.pages)
+        plan.tokens += sequence.tokens[start:end]
+        if end == len(sequence.tokens):
+            plan.sampled.append(sequence)
+            plan.sample_offsets.append(len(plan.tokens) - 1)
+            sequence.in_flight += 1
+        first, stop = sequence.next_to_score, min(end, sequence.prompt_length - 1)
+        if first < stop:
+            targets = sequence.tokens[first + 1 : stop + 1].tolist()
+            plan.scored.append(PromptSlice(sequence, offset + first - start, targets))
+            sequence.next_to_score = stop if stop < sequence.prompt_length - 1 else sequence.max_length
+        self._share(sequence, adopt=False)
+        return end - start
+
+    def _release(self, sequence: Sequence) -> None:
+        self._share(sequence, adopt=True)
+        self.pool.release(sequence.pages)
+        self._free_rows.append(sequence.row)
+        del self.running[sequence.request.key]
+        sequence.row, sequence.pages = 0, []
+
+    def _share(self, sequence: Sequence, adopt: bool) -> None:
+        """Puts full pages into the tree. Where it has an equal page already, a request that is leaving adopts that."""
+        if not self._reuse_prefixes:
+            return
+        pages = sequence.pages
+        for index in range(sequence.shared_pages, min(sequence.computed, len(sequence.tokens)) // self._page_size):
+            page = self._tree.insert(sequence.tokens, pages, index)
+            if page != pages[index]:
+                if not adopt:
+                    return
+                self.pool.hold([page])
+                self.pool.release([pages[index]])
+                pages[index] = page
+            sequence.shared_pages = index + 1
+
+    def _headroom(self, sequence: Sequence, pages: int) -> int:
+        reach = min(sequence.max_length - 1, len(sequence.tokens) + _HEADROOM_TOKENS)
+        return max(self._pages_for(reach) - pages, 0)
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)

@@ -1,0 +1,36 @@
+import time
+from array import array
+
+from aserve.messages import Request, TokenScore
+
+
+class Sequence:
+    """A live request. Only the engine thread sees it."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt)  # The prompt, and the output that has reached the host.
+        self.prompt_length = len(self.tokens)
+        # A request that only scores its prompt samples once like any other; the token is dropped.
+        self.max_length = self.prompt_length + max(request.sampling.max_new_tokens, 1)
+        self.in_flight = 0  # Tokens that launched steps will sample.
+        self.finished = False
+        self.seed = request.sampling.seed  # Drawn at admission if the request has none.
+
+        self.row = 0  # Of the device's tables; 0 while it waits.
+        self.pages: list[int] = []
+        self.shared_pages = 0  # How many of the first pages are in the prefix tree.
+        self.computed = 0  # Positions whose KV is written once every launched step has run.
+
+        prompt_start = request.scoring.prompt_start if request.scoring else None
+        self.next_to_score = self.max_length if prompt_start is None else prompt_start
+        self.prompt_scores: list[TokenScore] = []
+
+        self.arrived_at = time.monotonic()
+        self.queue_seconds = 0.0
+        self.cached_tokens = 0
+        self.retractions = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
