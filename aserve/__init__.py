@@ -1,0 +1,44 @@
+"""A small, fast, embeddable LLM inference server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from aserve.errors import AserveError, EngineError, RequestError, StartError
+
+if TYPE_CHECKING:
+    from aserve.api.python import Completion, Logprob, ToolCall
+    from aserve.app import ENGINE_KEY, create_app
+    from aserve.client import Engine
+    from aserve.process import tune_process
+
+__version__ = "0.1.0"
+__all__ = [
+    "ENGINE_KEY",
+    "AserveError",
+    "Completion",
+    "Engine",
+    "EngineError",
+    "Logprob",
+    "RequestError",
+    "StartError",
+    "ToolCall",
+    "create_app",
+    "tune_process",
+]
+
+# Imported on first use, so that `aserve --help` answers at once.
+_MODULES = {
+    "Completion": "aserve.api.python",
+    "Logprob": "aserve.api.python",
+    "ToolCall": "aserve.api.python",
+    "ENGINE_KEY": "aserve.app",
+    "create_app": "aserve.app",
+    "Engine": "aserve.client",
+    "tune_process": "aserve.process",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'aserve' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,58 @@
+"""The samples of one call, and the mailbox through which their output reaches its reader."""
+
+import asyncio
+from collections.abc import Sequence
+
+from aserve.api.job import Delta, Sample
+from aserve.messages import Request
+
+
+class Generation:
+    """Output merges into one delta per sample until it is taken, so a slow reader gets fewer and larger events."""
+
+    def __init__(self, samples: Sequence[Sample], requests: Sequence[Request], interval: float, arrived: float) -> None:
+        self.samples = samples
+        self.requests = requests
+        self.interval = interval  # Tokens that make a delta worth a wake-up; infinite for a whole reply.
+        self.arrived = arrived
+        self.unfinished = len(samples)
+        self.pending: dict[int, Delta] = {}
+        self.ready = False
+        self._error: Exception | None = None
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self.admitted: asyncio.Future[None] = self._loop.create_future()
+
+    @property
+    def exhausted(self) -> bool:
+        return not (self.unfinished or self.pending or self._error)
+
+    async def take(self) -> list[Delta]:
+        """Wait for output. An error is raised once all the output before it has been taken."""
+        while not self.ready:
+            if self._error:
+                if self.pending:
+                    break
+                raise self._error
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        deltas = list(self.pending.values())
+        self.pending.clear()
+        self.ready = False
+        return deltas
+
+    async def whole(self) -> list[Delta]:
+        """All the output, as one delta for each sample."""
+        deltas = await self.take()
+        if self._error:
+            raise self._error
+        return sorted(deltas, key=lambda delta: delta.sample.index)
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def fail(self, error: Exception) -> None:
+        if self.unfinished and not self._error:
+            self._error = error
+            self.wake()

@@ -1,0 +1,208 @@
+"""The scheduler admits and aborts requests, bridges to the engine thread, and watches over it."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from aserve.actors.base import Actor
+from aserve.actors.detokenizer import Close, Detokenizer, Open
+from aserve.actors.generation import Generation
+from aserve.api.errors import Unavailable
+from aserve.api.metrics import Metrics
+from aserve.api.served import Served
+from aserve.errors import EngineError, RequestError
+from aserve.messages import Abort, CacheFlushed, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
+
+if TYPE_CHECKING:
+    from aserve.engine.thread import EngineThread
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_LOG_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Admit:
+    """Answered through `Generation.admitted`."""
+
+    generation: Generation
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The reader is done or gone. Whatever still runs is aborted."""
+
+    generation: Generation
+
+
+@dataclass(frozen=True, slots=True)
+class AbortByName:
+    rid_prefix: str
+
+
+@dataclass(frozen=True, slots=True)
+class Flush:
+    flushed: asyncio.Future[bool]
+
+
+Message = Admit | Release | AbortByName | Flush | Abort | Event
+
+
+class Scheduler(Actor[Message]):
+    """Exists before the engine does, to receive its first event; `attach` completes it."""
+
+    def __init__(self) -> None:
+        super().__init__(self._on_own_failure)
+        self.first_event: asyncio.Future[EngineInfo | EngineFailed] = self._loop.create_future()
+        self.refusal: str | None = "The server is starting."  # Why no request is admitted.
+        self.failure: EngineError | None = None
+        self.is_frozen = False
+        self.ended = asyncio.Event()
+        self.idle = asyncio.Event()  # No request is in the engine.
+        self.idle.set()
+        self._generations: set[Generation] = set()
+        self._rids: set[str] = set()
+        self._live: set[int] = set()
+        self._flushes: deque[asyncio.Future[bool]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._logged = time.monotonic()
+
+    def attach(self, thread: "EngineThread", served: Served, info: EngineInfo) -> None:
+        self._thread, self._settings, self._info = thread, served.settings, info
+        self.metrics = Metrics(served.name, info.max_total_tokens)
+        self._detokenizer = Detokenizer(served, self.metrics, self.post, self._on_own_failure)
+        if not self.ended.is_set():
+            self.refusal = None
+
+    @property
+    def has_readers(self) -> bool:
+        return any(generation.unfinished for generation in self._generations)
+
+    def receive(self, message: Message) -> None:
+        match message:
+            case StepResult():
+                self._on_step(message)
+            case Admit(generation):
+                self._admit(generation)
+            case Release(generation):
+                self._release(generation)
+            case Abort():
+                self._abort(message.keys)
+            case AbortByName(prefix):
+                pairs = (pair for g in self._generations for pair in zip(g.samples, g.requests, strict=True))
+                self._abort(tuple(request.key for sample, request in pairs if sample.rid.startswith(prefix)))
+            case Flush(flushed):
+                self._flushes.append(flushed)
+                if self.ended.is_set():
+                    self._answer_flush(False)
+                else:
+                    self._thread.send(FlushCache())
+            case CacheFlushed(flushed):
+                self._answer_flush(flushed)
+            case EngineInfo() | EngineFailed() if not self.first_event.done():
+                self.first_event.set_result(message)
+            case EngineFailed(error):
+                self._fail(f"The engine has stopped: {' '.join(str(error).split()) or repr(error)}")
+
+    def end(self, cause: str) -> None:
+        """Fail whatever waits, and admit nothing more."""
+        if self.ended.is_set():
+            return
+        self.refusal = cause
+        self.ended.set()
+        self.idle.set()
+        self._live.clear()
+        if self._timer:
+            self._timer.cancel()
+        if not self.first_event.done():
+            self.first_event.set_result(EngineFailed(Unavailable(cause)))
+        for generation in self._generations:
+            generation.fail(Unavailable(cause))
+        while self._flushes:
+            self._answer_flush(False)
+
+    def _on_step(self, step: StepResult) -> None:
+        self._detokenizer.post(step)
+        self._live.difference_update([output.key for output in step.outputs if output.finish])
+        self.metrics.load, self.metrics.live = step.load, len(self._live)
+        if not self._live:
+            self.idle.set()
+
+    def _admit(self, generation: Generation) -> None:
+        if generation.admitted.cancelled():
+            return
+        if error := self._objection(generation):
+            generation.admitted.set_exception(error)
+            return
+        self._generations.add(generation)
+        self._rids.update(sample.rid for sample in generation.samples)
+        self._live.update(request.key for request in generation.requests)
+        self.metrics.live = len(self._live)
+        self.idle.clear()
+        self._detokenizer.post(Open(generation))
+        self._thread.send(Submit(tuple(generation.requests)))
+        generation.admitted.set_result(None)
+        if self._timer is None:
+            self._arm_timer()
+
+    def _objection(self, generation: Generation) -> Exception | None:
+        if self.refusal:
+            return Unavailable(self.refusal)
+        load, limit = self.metrics.load, self._settings.max_queued_requests
+        # Once requests wait, the batch is as large as it can be; until then it may still grow.
+        places = load.running if load.waiting else self._info.max_running_requests
+        if len(self._live) + len(generation.requests) > places + limit:
+            return Unavailable(f"The request queue is full (--max-queued-requests is {limit}); try again later.")
+        own: set[str] = set()
+        for sample in generation.samples:
+            if sample.rid in self._rids or sample.rid in own:
+                return RequestError(f"The rid {sample.rid!r} is already in use.")
+            own.add(sample.rid)
+        return None
+
+    def _release(self, generation: Generation) -> None:
+        if generation in self._generations:
+            self._abort(tuple(request.key for request in generation.requests))
+            self._detokenizer.post(Close(generation))
+            self._generations.remove(generation)
+            self._rids.difference_update(sample.rid for sample in generation.samples)
+
+    def _abort(self, keys: tuple[int, ...]) -> None:
+        if live := self._live.intersection(keys):
+            self._thread.send(Abort(tuple(live)))
+
+    def _answer_flush(self, flushed: bool) -> None:
+        if self._flushes and not (future := self._flushes.popleft()).done():
+            future.set_result(flushed)
+
+    def _arm_timer(self) -> None:
+        self.metrics.open_window()
+        self._timer = self._loop.call_later(min(_TICK_SECONDS, self._settings.watchdog_timeout), self._tick)
+
+    def _tick(self) -> None:
+        """Runs only while there is work, and once more to bring the rates to zero."""
+        self._timer = None
+        self.metrics.close_window()
+        limit = self._settings.watchdog_timeout
+        if self._thread.stalled_seconds() > limit:
+            self.is_frozen = True
+            self._fail(f"The engine is frozen: one step has taken more than {limit:g} s (--watchdog-timeout).")
+        elif self._live or self.metrics.tokens_per_second or self.metrics.idle_share < 1:
+            if time.monotonic() - self._logged >= _LOG_SECONDS:
+                self._logged = time.monotonic()
+                logger.info(self.metrics.summary())
+            self._arm_timer()
+
+    def _on_own_failure(self, error: Exception) -> None:
+        logger.error("An actor failed.", exc_info=error)
+        self._fail(f"The server has failed: {error!r}.")
+
+    def _fail(self, cause: str) -> None:
+        if not self.ended.is_set():
+            logger.error(cause)
+            self.failure = EngineError(cause)
+            self.end(cause)

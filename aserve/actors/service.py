@@ -1,0 +1,169 @@
+"""One model from start to close, and the pipeline through which every dialect generates."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
+
+from aserve.actors.generation import Generation
+from aserve.actors.scheduler import AbortByName, Admit, Flush, Release, Scheduler
+from aserve.api.errors import Unavailable
+from aserve.api.job import Job
+from aserve.api.metrics import Metrics
+from aserve.api.request_log import log_start
+from aserve.api.requests import RequestMaker
+from aserve.api.served import Served, load_served
+from aserve.errors import StartError
+from aserve.messages import EngineFailed, EngineInfo, Event
+from aserve.settings import Settings
+
+if TYPE_CHECKING:
+    from aserve.engine.thread import EngineThread
+    from aserve.models.checkpoint import Checkpoint
+
+T = TypeVar("T")
+
+_ABORT_SECONDS = 5.0  # Time for the engine to let go of requests that nobody reads any more.
+
+
+class Service:
+    served: Served
+    info: EngineInfo
+    maker: RequestMaker
+    metrics: Metrics
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.has_started = False
+        self._scheduler: Scheduler | None = None
+        self._thread: EngineThread | None = None
+        self._closing: asyncio.Future[None] | None = None
+
+    async def start(self) -> None:
+        if self._scheduler:
+            raise StartError("An engine starts only once; make a new one.")
+        scheduler = self._scheduler = Scheduler()
+        try:
+            checkpoint, thread = await _in_thread(lambda: _make_engine(self.settings, scheduler.post_from_thread))
+            if scheduler.ended.is_set():
+                raise StartError("The engine was closed while it started.")
+            self._thread = thread
+            thread.start()
+            self.served = await _in_thread(lambda: load_served(self.settings, checkpoint))
+            event = await scheduler.first_event
+            if isinstance(event, EngineFailed):
+                if isinstance(event.error, StartError):
+                    raise event.error
+                cause = " ".join(str(event.error).split())
+                raise StartError(f"The engine could not start: {type(event.error).__name__}: {cause}") from event.error
+        except BaseException:
+            await self.close()
+            raise
+        self.info = event
+        self.maker = RequestMaker(self.served, event)
+        scheduler.attach(thread, self.served, event)
+        self.metrics = scheduler.metrics
+        self.has_started = True
+
+    async def drain(self) -> None:
+        """Refuse new requests, give the live ones until the deadline, and fail the rest."""
+        if scheduler := self._scheduler:
+            scheduler.refusal = scheduler.refusal or "The server is shutting down."
+            await _wait(scheduler.idle, self.settings.shutdown_timeout)
+            scheduler.end("The server has shut down.")
+
+    async def close(self) -> None:
+        if not self._scheduler:
+            return
+        self._scheduler.end("The server has shut down.")
+        if self.has_started:
+            self.maker.close()
+        if self._thread and not self._closing:
+            self._closing = _in_thread(self._thread.close)
+        if self._closing and not self._scheduler.is_frozen:  # A frozen thread ends if and when its step does.
+            await asyncio.shield(self._closing)
+
+    async def wait_closed(self) -> None:
+        scheduler = self._started()
+        await scheduler.ended.wait()
+        if scheduler.failure:
+            raise scheduler.failure
+
+    @property
+    def is_serving(self) -> bool:
+        return self.has_started and not self._started().refusal
+
+    def check_started(self) -> None:
+        self._started()
+
+    def check_serving(self) -> None:
+        if refusal := self._started().refusal:
+            raise Unavailable(refusal)
+
+    @contextlib.asynccontextmanager
+    async def generate(self, jobs: Sequence[Job], interval: float, arrived: float = 0.0) -> AsyncIterator[Generation]:
+        """Entering checks and admits the jobs. Leaving aborts whatever still runs."""
+        scheduler, arrived = self._started(), arrived or time.monotonic()
+        samples, requests = await self.maker.make(jobs)
+        generation = Generation(samples, requests, interval, arrived)
+        scheduler.post(Admit(generation))
+        try:
+            await generation.admitted
+            for sample, request in zip(samples, requests, strict=True):
+                log_start(self.settings, sample, request)
+            yield generation
+        finally:
+            scheduler.post(Release(generation))
+
+    def abort(self, rid_prefix: str) -> None:
+        self._started().post(AbortByName(rid_prefix))
+
+    async def flush_cache(self, timeout: float) -> bool:
+        """Empty the prefix cache as soon as no request runs, and say whether that happened in time."""
+        scheduler = self._started()
+        if not await _wait(scheduler.idle, timeout if scheduler.has_readers else max(timeout, _ABORT_SECONDS)):
+            return False
+        flushed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        scheduler.post(Flush(flushed))
+        return await flushed
+
+    def _started(self) -> Scheduler:
+        if not self._scheduler:
+            raise Unavailable("The engine has not been started.")
+        if not self.has_started:
+            raise Unavailable(self._scheduler.refusal)
+        return self._scheduler
+
+
+def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Checkpoint", "EngineThread"]:
+    from aserve.models.checkpoint import open_checkpoint  # These imports take seconds.
+
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    from aserve.engine.thread import EngineThread
+
+    return checkpoint, EngineThread(settings, checkpoint, emit)
+
+
+def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike an executor's thread, this one never keeps the process from exiting."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="aserve-lifecycle", daemon=True).start()
+    return asyncio.wrap_future(result)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    return False

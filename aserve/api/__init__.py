@@ -1,0 +1,1 @@
+"""The dialects that clients speak, and the one form of request and output behind them."""

@@ -1,0 +1,121 @@
+"""OpenAI's /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from orjson import dumps
+
+from aserve.api.conversation import read_conversation, read_tool_use
+from aserve.api.fields import Fields
+from aserve.api.job import Delta
+from aserve.api.openai import OpenAICall
+from aserve.api.options import read_options, read_top_logprobs
+from aserve.api.served import Served
+from aserve.api.turn import Span, Turn, joined
+from aserve.errors import RequestError
+from aserve.messages import Scoring, TokenScore
+
+_UNSUPPORTED = {"chat_template": "a template in the request", "echo": "echo in a chat", "documents": "documents"}
+_BARE_CHUNK = (
+    b'%b{"index":%d,"delta":{"content":%b,"reasoning_content":null,"reasoning":null},'
+    b'"logprobs":null,"finish_reason":null,"matched_stop":null}]}\n\n'
+)
+
+
+class ChatCompletions(OpenAICall):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: Fields, served: Served) -> None:
+        super().__init__(body, served)
+        body.refuse(_UNSUPPORTED)
+        if set(body.strings("modalities")) - {"text"}:
+            raise body.invalid("modalities", "only text")
+        self._tokenizer = served.need_tokenizer("A chat")
+        conversation = read_conversation(body)
+        top = read_top_logprobs(body, "top_logprobs", served)
+        if top and not body.flag("logprobs"):
+            raise RequestError("top_logprobs needs logprobs to be true.")
+        scoring = Scoring(top) if body.flag("logprobs") else None
+        options = read_options(body, served, None, served.chat_defaults)
+        use = read_tool_use(body, conversation)
+        self._turn = Turn(served, self.rid, conversation, use, options, scoring, body.flag("separate_reasoning", True))
+        self.jobs = [self._turn.job]
+        self._streams_reasoning = body.flag("stream_reasoning", True)
+        self._held_reasoning: dict[int, str] = {}
+        self.is_bare &= scoring is None and self._streams_reasoning
+
+    def reasoning_tokens(self) -> int:
+        return self._turn.reasoning_tokens
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        spans = self._turn.read(delta)
+        calls = [_call(span) for span in spans if span.kind == "call"]
+        message = _message(joined(spans, "content") or (None if calls else ""), joined(spans, "reasoning"))
+        return {
+            **self.common_fields(delta),
+            "message": {"role": "assistant", **message, "tool_calls": calls or None},
+            "logprobs": self._logprobs(delta.scores) if delta.sample.job.scoring else None,
+            "finish_reason": self._turn.finish_reason(delta),
+        }
+
+    def events(self, delta: Delta) -> bytes:
+        spans, is_first = self._turn.read(delta), delta.total == len(delta.tokens)
+        if self.is_bare and not (is_first or delta.ending) and len(spans) == 1 and spans[0].kind == "content":
+            return _BARE_CHUNK % (self.chunk_start, delta.sample.index, dumps(spans[0].text))
+        if not self._streams_reasoning:
+            spans = self._hold_reasoning(delta, spans)
+        changes = [_change(span) for span in spans]
+        fields = self.common_fields(delta)
+        plain = {"index": delta.sample.index, "logprobs": None, "finish_reason": None, "matched_stop": None}
+        details = {name: value for name, value in fields.items() if name not in plain}
+        if delta.scores:
+            details["logprobs"] = self._logprobs(delta.scores)
+        if details and not changes:
+            changes = [_message(None)]
+        choices: list[dict[str, Any]] = [{**plain, "delta": change} for change in changes]
+        if choices:
+            choices[0] |= details
+        if is_first:
+            choices.insert(0, {**plain, "delta": {"role": "assistant", **_message("")}})
+        if delta.ending:
+            ending = {"finish_reason": self._turn.finish_reason(delta), "matched_stop": delta.ending.matched}
+            choices.append({**plain, "delta": _message(None), **ending})
+        return b"".join(map(self.chunk, choices))
+
+    def _hold_reasoning(self, delta: Delta, spans: list[Span]) -> list[Span]:
+        """The reasoning goes out in one piece, once it has ended."""
+        reasoning = self._held_reasoning.pop(delta.sample.index, "") + joined(spans, "reasoning")
+        answer = [span for span in spans if span.kind != "reasoning"]
+        if answer or delta.ending:
+            return [Span("reasoning", reasoning), *answer] if reasoning else answer
+        self._held_reasoning[delta.sample.index] = reasoning
+        return []
+
+    def _logprobs(self, scores: Sequence[TokenScore]) -> dict[str, Any]:
+        content = [
+            {**self._entry(score.token, score.logprob), "top_logprobs": [self._entry(*pair) for pair in score.top]}
+            for score in scores
+        ]
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        data = self._tokenizer.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+
+def _message(content: str | None, reasoning: str | None = None) -> dict[str, Any]:
+    """SGLang's clients read the first spelling of reasoning, vLLM's the second."""
+    return {"content": content, "reasoning_content": reasoning or None, "reasoning": reasoning or None}
+
+
+def _change(span: Span) -> dict[str, Any]:
+    if span.kind == "call":
+        return {**_message(None), "tool_calls": [_call(span)]}
+    return _message(span.text) if span.kind == "content" else _message(None, span.text)
+
+
+def _call(span: Span) -> dict[str, Any]:
+    function = {"name": span.name, "arguments": span.text}
+    return {"index": span.call_index, "id": span.call_id, "type": "function", "function": function}

@@ -1,0 +1,109 @@
+"""OpenAI's /v1/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from orjson import dumps
+
+from aserve.api.fields import Fields
+from aserve.api.job import Delta, Job, Sample
+from aserve.api.openai import OpenAICall
+from aserve.api.options import read_options, read_prompts, read_top_logprobs
+from aserve.api.served import Served
+from aserve.api.text import TextDecoder
+from aserve.api.tokenizer import Tokenizer
+from aserve.messages import Scoring, TokenScore
+
+_DEFAULT_BUDGET = 16
+_BARE_CHUNK = b'%b{"index":%d,"text":%b,"logprobs":null,"finish_reason":null,"matched_stop":null}]}\n\n'
+
+
+class _LogprobColumns:
+    """One choice's logprobs as parallel arrays, with each token's place in the choice's text."""
+
+    def __init__(self, tokenizer: Tokenizer, sample: Sample) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = TextDecoder(tokenizer, sample.job.options.text)
+        self._offset = 0
+
+    def of_prompt(self, sample: Sample, echoed: str) -> dict[str, list[Any]]:
+        columns = self.of(sample.prompt[: 1 + len(sample.prefill.scores)], [None, *sample.prefill.scores])
+        added = max(self._offset - len(echoed), 0)  # SentencePiece puts a space before the text.
+        columns["text_offset"] = [max(offset - added, 0) for offset in columns["text_offset"]]
+        self._offset = len(echoed)
+        return columns
+
+    def of(self, tokens: Sequence[int], scores: Sequence[TokenScore | None]) -> dict[str, list[Any]]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.step(token))
+        return {
+            "tokens": [self._name(token) for token in tokens],
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [score and self._alternatives(score) for score in scores],
+            "text_offset": offsets,
+        }
+
+    def _alternatives(self, score: TokenScore) -> dict[str, float]:
+        by_name: dict[str, float] = {}
+        for token, logprob in score.top:
+            by_name.setdefault(self._name(token), logprob)  # Of two tokens that read alike, the better one.
+        return by_name
+
+    def _name(self, token: int) -> str:
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class Completions(OpenAICall):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: Fields, served: Served) -> None:
+        super().__init__(body, served)
+        body.require("prompt")
+        prompts, is_batch = read_prompts(body, "prompt", served)
+        options = read_options(body, served, _DEFAULT_BUDGET)
+        self._echo = body.flag("echo")
+        if self._echo:
+            served.need_tokenizer("echo")
+        scoring = None
+        if body.get("logprobs", False) is not False:
+            served.need_tokenizer("logprobs")
+            scoring = Scoring(read_top_logprobs(body, "logprobs", served), prompt_start=0 if self._echo else None)
+        add_special_tokens = body.flag("add_special_tokens", True)
+        self.jobs = [
+            Job(f"{self.rid}_{index}" if is_batch else self.rid, prompt, options, scoring, add_special_tokens)
+            for index, prompt in enumerate(prompts)
+        ]
+        self.with_token_ids |= served.tokenizer is None
+        self.is_bare &= not (self._echo or scoring or self.with_token_ids)
+        self._columns: dict[int, _LogprobColumns] = {}
+
+    def events(self, delta: Delta) -> bytes:
+        if self.is_bare and delta.ending is None:
+            return _BARE_CHUNK % (self.chunk_start, delta.sample.index, dumps("".join(delta.pieces)))
+        return self.chunk(self.choice(delta))
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        sample = delta.sample
+        echoes = self._echo and delta.total == len(delta.tokens)
+        echoed = self._prompt_text(sample) if echoes else ""
+        choice = {"text": echoed + delta.text, **self.common_fields(delta)}
+        if sample.job.scoring:
+            if sample.index not in self._columns:
+                self._columns[sample.index] = _LogprobColumns(self.served.need_tokenizer("logprobs"), sample)
+            columns = self._columns[sample.index]
+            before = columns.of_prompt(sample, echoed) if echoes else {}
+            after = columns.of(delta.tokens, delta.scores)
+            choice["logprobs"] = {name: before.get(name, []) + column for name, column in after.items()}
+        return choice
+
+    def _prompt_text(self, sample: Sample) -> str:
+        if isinstance(sample.job.prompt, str):
+            return sample.job.prompt
+        return self.served.need_tokenizer("echo").decode(sample.prompt, sample.job.options.text.skip_special_tokens)

@@ -1,0 +1,157 @@
+"""Reads a request's JSON, and refuses a wrong value by its name."""
+
+import json
+import reprlib
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from aserve.errors import RequestError
+
+_FLOAT32_MAX = 3.4e38
+
+
+def parse_body(body: bytes) -> "Fields":
+    try:
+        encoding = json.detect_encoding(body)
+        values = orjson.loads(body if encoding == "utf-8" else body.decode(encoding))
+    except ValueError as error:  # orjson also refuses NaN, infinity and lone surrogates.
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    return Fields(values)
+
+
+def invalid(name: str, expected: str, value: object) -> RequestError:
+    return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
+
+
+def check_ids(name: str, ids: Any, vocab_size: int) -> list[int]:
+    """The list itself, if it holds only token ids. A valid list is never walked in Python."""
+    if not isinstance(ids, list):
+        raise invalid(name, "a list of token ids", ids)
+    try:
+        packed = np.frombuffer(array("I", ids), np.uintc)
+        if not ids or (packed.max() < vocab_size and (packed.min() > 1 or bool not in set(map(type, ids)))):
+            return ids
+    except (TypeError, OverflowError):
+        pass
+    wrong = next(token for token in ids if type(token) is not int or not 0 <= token < vocab_size)
+    raise invalid(f"Each token id in {name}", f"an integer from 0 to {vocab_size - 1}", wrong)
+
+
+def to_json(name: str, value: object) -> str:
+    try:
+        return orjson.dumps(value).decode()
+    except TypeError as error:
+        raise RequestError(f"{name} cannot be written as JSON: {error}.") from None
+
+
+class Fields:
+    """A JSON object. A null field counts as absent."""
+
+    def __init__(self, values: object, path: str = "") -> None:
+        if not isinstance(values, dict):
+            raise invalid(path or "The body", "a JSON object", values)
+        self.values: dict[str, Any] = values
+        self._prefix = f"{path}." if path else ""
+        self._read: set[str] = set()
+
+    def path(self, name: str) -> str:
+        return self._prefix + name
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def spelling(self, *names: str) -> str:
+        """The first of a field's names that is present, or else the first."""
+        self._read.update(names)
+        return next((name for name in names if self.values.get(name) is not None), names[0])
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if self.get(name) is None:
+                raise RequestError(f"{self.path(name)} is required.")
+
+    def invalid(self, name: str, expected: str) -> RequestError:
+        return invalid(self.path(name), expected, self.values.get(name))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
+        if value not in (True, False):
+            raise self.invalid(name, "true or false")
+        return bool(value)
+
+    def integer(self, name: str, default: Any = None, low: int | None = None, high: int | None = None) -> Any:
+        value = self.get(name)
+        if value is None:
+            return default
+        if type(value) is not int and not (isinstance(value, float) and value.is_integer()):
+            raise self.invalid(name, "an integer")
+        if low is not None and value < low:
+            raise self.invalid(name, f"at least {low}")
+        if high is not None and value > high:
+            raise self.invalid(name, f"at most {high}")
+        return int(value)
+
+    def number(self, name: str, default: float, low: float = -_FLOAT32_MAX, high: float = _FLOAT32_MAX) -> float:
+        value = self.get(name)
+        if value is None:
+            return default
+        if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+            raise self.invalid(name, f"a number from {low:g} to {high:g}")
+        return float(value)
+
+    def string(self, name: str, default: Any = None) -> Any:
+        value = self.get(name, default)
+        if value is not default and not isinstance(value, str):
+            raise self.invalid(name, "a string")
+        return value
+
+    def choice(self, name: str, choices: Sequence[str], default: str | None = None) -> str:
+        value = self.get(name, default)
+        if value not in choices:
+            raise self.invalid(name, f"one of {', '.join(choices)}")
+        return value
+
+    def items(self, name: str, most: int | None = None) -> list[Any]:
+        value = self.get(name, [])
+        if not isinstance(value, list | tuple):
+            raise self.invalid(name, "a list")
+        if most is not None and len(value) > most:
+            raise RequestError(f"{self.path(name)} has {len(value)} entries, and the limit is {most}.")
+        return list(value)
+
+    def strings(self, name: str, most: int | None = None) -> list[str]:
+        """One string, or a list of them."""
+        value = self.get(name, [])
+        if isinstance(value, str):
+            return [value]
+        if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+            raise self.invalid(name, "a string or a list of strings")
+        return self.items(name, most)
+
+    def ids(self, name: str, vocab_size: int, most: int | None = None) -> list[int]:
+        ids = self.items(name, most)
+        return ids and check_ids(self.path(name), ids, vocab_size)
+
+    def child(self, name: str) -> "Fields":
+        return Fields(self.get(name, {}), self.path(name))
+
+    def children(self, name: str, most: int | None = None) -> list["Fields"]:
+        return [Fields(item, f"{self.path(name)}[{index}]") for index, item in enumerate(self.items(name, most))]
+
+    def refuse(self, features: Mapping[str, str]) -> None:
+        """Refuse the fields that ask for a feature which aserve lacks."""
+        self._read.update(features)
+        for name in features.keys() & self.values.keys():
+            value = self.values[name]
+            if any(value) if isinstance(value, list) else value:
+                raise RequestError(f"{self.path(name)} is refused, because aserve does not support {features[name]}.")
+
+    def refuse_unread(self) -> None:
+        for name in self.values.keys() - self._read:
+            raise RequestError(f"{self.path(reprlib.repr(name)[1:-1])} is not a known parameter.")

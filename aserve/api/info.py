@@ -1,0 +1,71 @@
+"""The replies that describe the model and the server."""
+
+from aserve import __version__
+from aserve.api.errors import NotFound
+from aserve.api.metrics import Metrics
+from aserve.api.served import Served
+from aserve.messages import EngineInfo
+
+
+def models(served: Served, engine: EngineInfo, name: str | None) -> object:
+    """The list of models, or the one that is named."""
+    card = {
+        "id": served.name,
+        "object": "model",
+        "created": served.created,
+        "owned_by": "aserve",
+        "root": served.settings.model,
+        "parent": None,
+        "max_model_len": engine.context_length,
+    }
+    if name is None:
+        return {"object": "list", "data": [card]}
+    if name != served.name:
+        raise NotFound(f"The model {name!r} is not served here; {served.name!r} is.")
+    return card
+
+
+def model_info(served: Served) -> dict[str, object]:
+    settings, config = served.settings, served.checkpoint.config
+    return {
+        "model_path": settings.model,
+        "served_model_name": served.name,
+        "tokenizer_path": settings.tokenizer_path or settings.model,
+        "is_generation": True,
+        "weight_version": settings.weight_version,
+        "preferred_sampling_params": None,
+        "model_type": config.model_type,
+        "architectures": config.architectures,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "reasoning_parser": served.reply_format.reasoning_parser,
+        "tool_call_parser": served.reply_format.tool_call_parser,
+    }
+
+
+def server_info(served: Served, engine: EngineInfo, metrics: Metrics, is_serving: bool) -> object:
+    settings = served.settings.shown()
+    return {
+        "tp_size": 1,  # Routers read these two.
+        "dp_size": 1,
+        **settings,
+        **{name: value for name, value in engine.plan.items() if name in settings},
+        **model_info(served),
+        "context_length": engine.context_length,
+        "max_running_requests": engine.max_running_requests,
+        "max_total_num_tokens": engine.max_total_tokens,
+        "max_req_input_len": engine.max_request_tokens - 1,
+        "version": __version__,
+        "status": "ready" if is_serving else "stopping",
+        "plan": dict(engine.plan),
+        "internal_states": [{"last_gen_throughput": metrics.tokens_per_second, "memory_usage": dict(engine.memory)}],
+    }
+
+
+def loads(metrics: Metrics) -> object:
+    load = {
+        "num_running_reqs": metrics.load.running,
+        "num_waiting_reqs": metrics.queued,
+        "num_used_tokens": metrics.load.used_tokens,
+    }
+    return {"loads": [load]}

@@ -1,0 +1,105 @@
+"""Counts kept as plain numbers, and shown to Prometheus under SGLang's names."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from aserve.messages import Load
+
+_BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 4, 6, 8))
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BOUNDS) + 1)
+        self.seconds = 0.0
+
+    def observe(self, seconds: float, count: int = 1) -> None:
+        """Record `count` things that took `seconds` together."""
+        self.counts[bisect_left(_BOUNDS, seconds / count)] += count
+        self.seconds += seconds
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, pool_tokens: int) -> None:
+        self._model_name = model_name
+        self.pool_tokens = pool_tokens
+        self.load = Load()
+        self.live = 0  # Submitted and not ended; the engine may not have seen them all yet.
+        self.requests = self.aborted = 0
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.first_token, self.inter_token = Histogram(), Histogram()
+        self.end_to_end, self.queue_time = Histogram(), Histogram()
+        self.tokens_per_second = 0.0
+        self.idle_share = 1.0
+        self.open_window()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    @property
+    def queued(self) -> int:
+        return max(self.live - self.load.running, 0)
+
+    @property
+    def pool_share(self) -> float:
+        return self.load.used_tokens / self.pool_tokens
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / max(self.prompt_tokens, 1)
+
+    def open_window(self) -> None:
+        self._window = time.monotonic(), self.generated_tokens, self.load.busy_seconds
+
+    def close_window(self) -> None:
+        """Set the rates from what happened since the window opened."""
+        opened, tokens, busy_seconds = self._window
+        seconds = max(time.monotonic() - opened, 1e-9)
+        self.tokens_per_second = (self.generated_tokens - tokens) / seconds
+        self.idle_share = max(1 - (self.load.busy_seconds - busy_seconds) / seconds, 0.0)
+
+    def summary(self) -> str:
+        return (
+            f"Running {self.load.running}, queued {self.queued}, {self.tokens_per_second:.1f} tokens/s, "
+            f"cache {self.pool_share:.0%} in use, hit rate {self.hit_rate:.0%}, device {self.idle_share:.0%} idle"
+        )
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "sglang:num_running_reqs", "Requests in the batch.", self.load.running),
+            (gauge, "sglang:num_queue_reqs", "Requests that wait.", self.queued),
+            (gauge, "sglang:num_used_tokens", "Cache slots that live requests hold.", self.load.used_tokens),
+            (gauge, "sglang:max_total_num_tokens", "Slots in the cache.", self.pool_tokens),
+            (gauge, "sglang:token_usage", "Share of the cache that live requests hold.", self.pool_share),
+            (gauge, "sglang:cache_hit_rate", "Share of all prompt tokens found in the cache.", self.hit_rate),
+            (gauge, "sglang:gen_throughput", "Tokens generated in the last second.", self.tokens_per_second),
+            (gauge, "aserve:device_idle_ratio", "Share of the last second without a step.", self.idle_share),
+            (counter, "aserve:device_busy_seconds", "Time spent executing steps.", self.load.busy_seconds),
+            (counter, "sglang:prompt_tokens", "Prompt tokens served.", self.prompt_tokens),
+            (counter, "sglang:generation_tokens", "Tokens generated.", self.generated_tokens),
+            (counter, "sglang:cached_tokens", "Prompt tokens found in the cache.", self.cached_tokens),
+            (counter, "sglang:num_requests", "Requests that ended.", self.requests),
+            (counter, "sglang:num_aborted_requests", "Requests that were aborted or failed.", self.aborted),
+        ):
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+        for name, meaning, histogram in (
+            ("sglang:time_to_first_token_seconds", "From arrival to the first token.", self.first_token),
+            ("sglang:inter_token_latency_seconds", "From one token to the next.", self.inter_token),
+            ("sglang:e2e_request_latency_seconds", "From arrival to the last token.", self.end_to_end),
+            ("sglang:queue_time_seconds", "Time before a request joined the batch.", self.queue_time),
+        ):
+            buckets = list(zip([*map(str, _BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
+            distribution = HistogramMetricFamily(name, meaning, labels=["model_name"])
+            distribution.add_metric([self._model_name], buckets, histogram.seconds)
+            yield distribution

@@ -1,0 +1,85 @@
+"""What OpenAI's two generation routes share: the envelope, usage and stream options."""
+
+import time
+from typing import Any
+
+import orjson
+
+from aserve.api.fields import Fields
+from aserve.api.job import DONE, Call, Delta
+from aserve.api.options import UNSUPPORTED, read_rid
+from aserve.api.served import Served
+from aserve.errors import RequestError
+
+
+class OpenAICall(Call):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: Fields, served: Served) -> None:
+        body.refuse(UNSUPPORTED)
+        model = body.string("model") or served.name
+        if model.startswith(f"{served.name}:"):
+            raise RequestError(f"The model {model!r} names a LoRA adapter, which aserve does not support.")
+        self.served = served
+        self.rid = read_rid(body, self.id_prefix)
+        self.stream = body.flag("stream")
+        stream_options = body.child("stream_options")
+        self._final_usage = stream_options.flag("include_usage")
+        self._running_usage = stream_options.flag("continuous_usage_stats")
+        self.with_token_ids = body.flag("return_token_ids")
+        self.envelope = {"id": self.rid, "object": self.chunk_object, "created": int(time.time()), "model": model}
+        self.chunk_start = b'data: %b,"choices":[' % orjson.dumps(self.envelope)[:-1]
+        self.is_bare = not (self._running_usage or self.with_token_ids)  # Most chunks then hold only text.
+        self._latest: dict[int, Delta] = {}
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        """A choice of the whole reply."""
+        raise NotImplementedError
+
+    def reasoning_tokens(self) -> int:
+        return 0
+
+    def whole(self, deltas: list[Delta]) -> object:
+        choices = [self.choice(delta) for delta in deltas]
+        return {**self.envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def last_events(self) -> bytes:
+        if not self._final_usage:
+            return DONE
+        return b'%b],"usage":%b}\n\n%b' % (self.chunk_start, orjson.dumps(self._usage()), DONE)
+
+    def chunk(self, choice: dict[str, Any]) -> bytes:
+        usage = b',"usage":' + orjson.dumps(self._usage()) if self._running_usage else b""
+        return b"%b%b]%b}\n\n" % (self.chunk_start, orjson.dumps(choice), usage)
+
+    def common_fields(self, delta: Delta) -> dict[str, Any]:
+        """The fields that choices have on both routes. This also counts the delta towards the usage."""
+        sample, ending = delta.sample, delta.ending
+        self._latest[sample.index] = delta
+        fields: dict[str, Any] = {
+            "index": sample.index,
+            "logprobs": None,
+            "finish_reason": ending and ending.reason,
+            "matched_stop": ending and ending.matched,
+        }
+        if self.with_token_ids:
+            fields["token_ids"] = delta.tokens
+            if delta.total == len(delta.tokens):
+                fields["prompt_token_ids"] = sample.prompt
+        return fields
+
+    def _usage(self) -> dict[str, Any]:
+        firsts = [delta.sample for delta in self._latest.values() if delta.sample.is_first]
+        prompt = sum(len(sample.prompt) for sample in firsts)
+        completion = sum(delta.total for delta in self._latest.values())
+        reasoning = self.reasoning_tokens()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "reasoning_tokens": reasoning,
+            "prompt_tokens_details": {"cached_tokens": sum(sample.prefill.cached_tokens for sample in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }

@@ -1,0 +1,206 @@
+"""The sampling, stopping and grammar fields, which all dialects share."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from aserve.api.fields import Fields, check_ids, invalid, to_json
+from aserve.api.grammar import GrammarSpec
+from aserve.api.job import Options
+from aserve.api.served import Served
+from aserve.api.text import TextRules, compile_stop_pattern
+from aserve.errors import RequestError
+from aserve.messages import Sampling
+
+MAX_N = 128
+MAX_SAMPLES = 4096  # Prompts times n, in one request.
+MAX_STOPS = 32
+MAX_STOP_CHARS = 1024
+MAX_STOP_IDS = 1024
+MAX_BIASES = 4096
+MAX_TOP_LOGPROBS = 256
+MAX_RID_CHARS = 256
+_GREEDY_BELOW = 1e-6
+_SMALLEST_FACTOR = 1e-6  # Keeps a quotient finite, and a product above zero, in float32.
+
+UNSUPPORTED = {
+    "lora_path": "LoRA adapters",
+    "image_data": "images",
+    "video_data": "video",
+    "audio_data": "audio",
+    "audio": "audio",
+    "input_embeds": "embeddings as input",
+    "prompt_embeds": "embeddings as input",
+    "cache_salt": "separate prefix caches",
+    "extra_key": "separate prefix caches",
+    "session_params": "sessions",
+    "return_hidden_states": "returning hidden states",
+    "return_routed_experts": "returning expert routes",
+    "custom_logit_processor": "custom logit processors",
+    "logits_processors": "custom logit processors",
+    "use_beam_search": "beam search",
+    "suffix": "filling in the middle",
+    "bad_words": "banning words (use logit_bias)",
+    "allowed_token_ids": "lists of allowed tokens (use logit_bias or a grammar)",
+    "truncate_prompt_tokens": "truncating on request (see --allow-auto-truncate)",
+    "prompt_logprobs": "this spelling of prompt logprobs (use echo with logprobs)",
+    "functions": "the older form of tools",
+    "web_search_options": "web search",
+    "mcp_servers": "tools that run on the server",
+}
+
+_GRAMMAR_FIELDS = {
+    "json_schema": "json_schema",
+    "regex": "regex",
+    "ebnf": "ebnf",
+    "structural_tag": "structural_tag",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "ebnf",
+}
+_STRUCTURED_OUTPUTS = {
+    "json": "json_schema",
+    "json_object": "json_object",
+    "regex": "regex",
+    "choice": "choice",
+    "grammar": "ebnf",
+    "structural_tag": "structural_tag",
+}
+
+
+def read_options(
+    fields: Fields, served: Served, max_tokens: int | None, defaults: Mapping[str, float] | None = None
+) -> Options:
+    return Options(
+        max_tokens=fields.integer(
+            fields.spelling("max_completion_tokens", "max_tokens", "max_new_tokens"), max_tokens, low=0
+        ),
+        sampling=_read_sampling(fields, served, defaults or {}),
+        text=_read_text_rules(fields, served),
+        grammar=_read_grammar(fields, served),
+        n=fields.integer("n", 1, low=1, high=MAX_N),
+    )
+
+
+def read_top_logprobs(fields: Fields, name: str, served: Served) -> int:
+    return min(fields.integer(name, 0, low=0, high=MAX_TOP_LOGPROBS), served.vocab_size)
+
+
+def read_rid(fields: Fields, prefix: str = "") -> str:
+    rid = fields.string("rid")
+    if rid and len(rid) > MAX_RID_CHARS:
+        raise fields.invalid("rid", f"at most {MAX_RID_CHARS} characters long")
+    return rid or prefix + os.urandom(16).hex()
+
+
+def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | list[int]], bool]:
+    """The prompts in a field that holds a text, a list of ids or a batch of these, and whether it was a batch."""
+    value = fields.get(name)
+    is_batch = isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
+    prompts = fields.items(name, MAX_SAMPLES) if is_batch else [value]
+    if not all(isinstance(prompt, str | list) for prompt in prompts):
+        raise fields.invalid(name, "a string, a list of token ids, or a list of either")
+    return [p if isinstance(p, str) else check_ids(name, p, served.vocab_size) for p in prompts], is_batch
+
+
+def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]) -> Sampling:
+    temperature = fields.number("temperature", defaults.get("temperature", 1.0), low=0)
+    top_k = fields.integer("top_k", int(defaults.get("top_k", 0)), low=-1)
+    top_p = fields.number("top_p", defaults.get("top_p", 1.0), 0, 1)
+    repetition_penalty = fields.number("repetition_penalty", defaults.get("repetition_penalty", 1.0), 0, 2)
+    if top_p == 0:
+        raise fields.invalid("top_p", "above 0")
+    if repetition_penalty == 0:
+        raise fields.invalid("repetition_penalty", "above 0")
+    stop_ids = fields.ids("stop_token_ids", served.vocab_size, MAX_STOP_IDS)
+    return Sampling(
+        max_new_tokens=0,
+        min_new_tokens=fields.integer(fields.spelling("min_tokens", "min_new_tokens"), 0, low=0),
+        temperature=0.0 if temperature < _GREEDY_BELOW or top_k == 1 else temperature,
+        top_k=top_k if 0 < top_k < served.vocab_size else 0,
+        top_p=max(top_p, _SMALLEST_FACTOR),
+        min_p=fields.number("min_p", defaults.get("min_p", 0.0), 0, 1),
+        seed=fields.integer(fields.spelling("seed", "sampling_seed")),
+        frequency_penalty=fields.number("frequency_penalty", 0.0, -2, 2),
+        presence_penalty=fields.number("presence_penalty", 0.0, -2, 2),
+        repetition_penalty=max(repetition_penalty, _SMALLEST_FACTOR),
+        logit_bias=_read_bias(fields.child("logit_bias"), served.vocab_size),
+        stop_token_ids=frozenset() if fields.flag("ignore_eos") else served.eos_token_ids.union(stop_ids),
+    )
+
+
+def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]:
+    if len(biases.values) > MAX_BIASES:
+        raise RequestError(f"logit_bias has {len(biases.values)} entries, and the limit is {MAX_BIASES}.")
+    by_token = {}
+    for key in biases.values:
+        digits = str(key).strip()
+        if not (digits.isdecimal() and len(digits) < 12 and int(digits) < vocab_size):
+            raise invalid("Each key of logit_bias", f"a token id from 0 to {vocab_size - 1}", key)
+        by_token[int(digits)] = biases.number(key, 0.0)
+    return tuple(by_token.items())
+
+
+def _read_text_rules(fields: Fields, served: Served) -> TextRules:
+    fields.flag("spaces_between_special_tokens")  # No tokenizer here adds such spaces.
+    return TextRules(
+        stop_strings=_read_stops(fields, fields.spelling("stop", "stop_sequences"), served),
+        stop_patterns=tuple(map(compile_stop_pattern, _read_stops(fields, "stop_regex", served))),
+        keep_stop=fields.flag(fields.spelling("no_stop_trim", "include_stop_str_in_output")),
+        skip_special_tokens=fields.flag("skip_special_tokens", True),
+    )
+
+
+def _read_stops(fields: Fields, name: str, served: Served) -> tuple[str, ...]:
+    stops = tuple(filter(None, fields.strings(name, MAX_STOPS)))
+    if stops:
+        served.need_tokenizer(fields.path(name))
+        if max(map(len, stops)) > MAX_STOP_CHARS:
+            raise RequestError(f"Each entry of {fields.path(name)} may have at most {MAX_STOP_CHARS} characters.")
+    return stops
+
+
+def _read_grammar(fields: Fields, served: Served) -> GrammarSpec | None:
+    found: dict[str, GrammarSpec] = {}
+    for source, kinds in ((fields, _GRAMMAR_FIELDS), (fields.child("structured_outputs"), _STRUCTURED_OUTPUTS)):
+        for name, kind in kinds.items():
+            if source.get(name, "") not in ("", False):
+                found[source.path(name)] = _grammar_spec(source, name, kind)
+    if spec := _read_response_format(fields.child("response_format")):
+        found["response_format"] = spec
+    if len(found) > 1:
+        raise RequestError(f"Only one constraint can apply, but the request has {' and '.join(found)}.")
+    for name, spec in found.items():
+        served.need_tokenizer(name)
+        return spec
+    return None
+
+
+def _read_response_format(response_format: Fields) -> GrammarSpec | None:
+    if not response_format.values:
+        return None
+    kind = response_format.choice("type", ("text", "json_object", "json_schema", "structural_tag"))
+    if kind == "json_object":
+        return GrammarSpec("json_object", "")
+    if kind == "structural_tag":
+        return GrammarSpec("structural_tag", to_json("response_format", response_format.values))
+    if kind == "json_schema":
+        is_nested = "json_schema" in response_format.values
+        return read_schema(response_format.child("json_schema") if is_nested else response_format)
+    return None
+
+
+def read_schema(holder: Fields) -> GrammarSpec:
+    holder.require("schema")
+    return _grammar_spec(holder, "schema", "json_schema")
+
+
+def _grammar_spec(fields: Fields, name: str, kind: Any) -> GrammarSpec:
+    if kind == "json_object":
+        return GrammarSpec(kind, "")
+    if kind == "choice":
+        return GrammarSpec(kind, to_json(fields.path(name), fields.strings(name)))
+    if kind in ("json_schema", "structural_tag") and isinstance(fields.get(name), dict):
+        return GrammarSpec(kind, to_json(fields.path(name), fields.get(name)))
+    return GrammarSpec(kind, fields.string(name))

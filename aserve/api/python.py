@@ -1,0 +1,113 @@
+"""The dialect of `Engine`: keyword arguments in, dataclasses out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aserve.api.conversation import read_conversation, read_tool_use
+from aserve.api.fields import Fields, check_ids, invalid
+from aserve.api.job import Delta, Job
+from aserve.api.options import read_options, read_rid, read_top_logprobs
+from aserve.api.served import Served
+from aserve.api.turn import Span, Turn, joined
+from aserve.errors import RequestError
+from aserve.messages import Scoring, TokenScore
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    top: Mapping[int, float]  # The likeliest tokens at this position, best first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, incomplete if the budget ran out.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A whole output, or in a stream what is new since the last one."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # stop, length, tool_calls or abort; None until the end of a stream.
+    prompt_tokens: int
+    cached_tokens: int
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # From the prompt's second token on.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # In a stream they come whole, at the end.
+
+
+class PromptCall:
+    def __init__(self, served: Served, prompt: str | Iterable[int], keywords: Mapping[str, Any]) -> None:
+        fields = Fields(dict(keywords))
+        if not isinstance(prompt, str):
+            if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+                raise invalid("prompt", "a string or token ids", prompt)
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)  # Arrays and tensors.
+            prompt = check_ids("prompt", ids, served.vocab_size)
+        options, scoring = read_options(fields, served, None), _read_scoring(fields, served)
+        self.job = Job(read_rid(fields), prompt, options, scoring, fields.flag("add_special_tokens", True))
+        _refuse_the_rest(fields, self.job)
+
+    def completion(self, delta: Delta) -> Completion:
+        return Completion(text=delta.text, finish_reason=delta.ending.reason if delta.ending else None, **_facts(delta))
+
+
+class ChatCall:
+    def __init__(self, served: Served, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> None:
+        fields = Fields({**keywords, "messages": messages})
+        conversation = read_conversation(fields)
+        use, options = read_tool_use(fields, conversation), read_options(fields, served, None, served.chat_defaults)
+        scoring, separate = _read_scoring(fields, served), fields.flag("separate_reasoning", True)
+        self._turn = Turn(served, read_rid(fields), conversation, use, options, scoring, separate)
+        self.job = self._turn.job
+        self._calls: list[Span] = []
+        _refuse_the_rest(fields, self.job)
+
+    def completion(self, delta: Delta) -> Completion:
+        spans = self._turn.read(delta)
+        for span in spans:
+            if span.name:
+                self._calls.append(span)
+            elif span.kind == "call":
+                self._calls[-1].text += span.text
+        calls = self._calls if delta.ending else []
+        return Completion(
+            text=joined(spans, "content"),
+            reasoning=joined(spans, "reasoning"),
+            tool_calls=[ToolCall(id=str(call.call_id), name=str(call.name), arguments=call.text) for call in calls],
+            finish_reason=self._turn.finish_reason(delta),
+            **_facts(delta),
+        )
+
+
+def _read_scoring(fields: Fields, served: Served) -> Scoring | None:
+    top, of_prompt = read_top_logprobs(fields, "top_logprobs", served), fields.flag("prompt_logprobs")
+    return Scoring(top, prompt_start=0 if of_prompt else None) if fields.flag("logprobs") or top or of_prompt else None
+
+
+def _refuse_the_rest(fields: Fields, job: Job) -> None:
+    fields.refuse_unread()
+    if job.options.n != 1:
+        raise RequestError("n must be 1 here; for more samples make several calls at once.")
+
+
+def _facts(delta: Delta) -> dict[str, Any]:
+    prefill = delta.sample.prefill
+    return {
+        "token_ids": delta.tokens,
+        "prompt_tokens": len(delta.sample.prompt),
+        "cached_tokens": prefill.cached_tokens,
+        "logprobs": _logprobs(delta.scores),
+        "prompt_logprobs": _logprobs(prefill.scores if delta.total == len(delta.tokens) else ()),
+    }
+
+
+def _logprobs(scores: Sequence[TokenScore]) -> list[Logprob]:
+    return [Logprob(token_id=score.token, logprob=score.logprob, top=dict(score.top)) for score in scores]

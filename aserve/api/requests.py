@@ -1,0 +1,123 @@
+"""Turns jobs into the engine's requests: tokenizes, checks the lengths and compiles the grammars."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from aserve.api.errors import Unavailable
+from aserve.api.fields import check_ids
+from aserve.api.job import Job, Sample
+from aserve.api.options import MAX_SAMPLES
+from aserve.api.served import Served
+from aserve.errors import RequestError
+from aserve.messages import EngineInfo, Grammar, Request, Scoring
+
+T = TypeVar("T")
+
+MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
+_INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
+_WORKERS = 4
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+class RequestMaker:
+    def __init__(self, served: Served, info: EngineInfo) -> None:
+        self._served = served
+        self._info = info
+        self._keys = itertools.count()
+        self._is_closed = False
+        # Two pools, so that slow grammars never hold up plain prompts.
+        self._text_pool = ThreadPoolExecutor(_WORKERS, "aserve-text")
+        self._grammar_pool = ThreadPoolExecutor(_WORKERS, "aserve-grammar")
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._text_pool.shutdown(wait=False)
+        self._grammar_pool.shutdown(wait=False)
+
+    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await self._run(self._text_pool, work, *arguments)
+
+    async def make(self, jobs: Sequence[Job]) -> tuple[list[Sample], list[Request]]:
+        count = sum(job.options.n for job in jobs)
+        if count > MAX_SAMPLES:
+            raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
+        chars = sum(len(job.prompt) for job in jobs if isinstance(job.prompt, str))
+        fitted = await self.off_loop(self._fit_all, jobs) if chars > _INLINE_CHARS else self._fit_all(jobs)
+        grammars: Sequence[Grammar | None] = [None] * count
+        if any(job.options.grammar for job in jobs):
+            grammars = await self._run(self._grammar_pool, self._start_grammars, jobs)
+
+        samples: list[Sample] = []
+        requests = []
+        for job, (prompt, budget, scoring) in zip(jobs, fitted, strict=True):
+            base = job.options.sampling
+            for turn in range(job.options.n):
+                seed = None if base.seed is None else (base.seed + turn * _SEED_STRIDE) % 2**63
+                floor = min(base.min_new_tokens, budget)
+                sampling = replace(base, max_new_tokens=budget, min_new_tokens=floor, seed=seed)
+                requests.append(Request(next(self._keys), prompt, sampling, scoring, grammars[len(samples)]))
+                samples.append(Sample(len(samples), f"{job.rid}_{turn}" if job.options.n > 1 else job.rid, job, prompt))
+        return samples, requests
+
+    async def _run(self, pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
+        if self._is_closed:
+            raise Unavailable("The server has stopped.")
+        return await asyncio.get_running_loop().run_in_executor(pool, work, *arguments)
+
+    def _start_grammars(self, jobs: Sequence[Job]) -> list[Grammar | None]:
+        grammars: list[Grammar | None] = []
+        for job in jobs:
+            spec, compiler = job.options.grammar, self._served.grammars
+            compiled = compiler.compile(spec) if spec and compiler else None
+            grammars += [compiled.start() if compiled else None for _ in range(job.options.n)]
+        return grammars
+
+    def _fit_all(self, jobs: Sequence[Job]) -> list[tuple[list[int], int, Scoring | None]]:
+        fitted, logprobs = [], 0
+        for job in jobs:
+            prompt, budget = self._fit(self._tokenize(job), job.options.max_tokens, job.options.sampling.min_new_tokens)
+            scoring = job.scoring
+            if scoring and scoring.prompt_start is not None:
+                positions = len(prompt) - scoring.prompt_start
+                if positions < 0:
+                    raise RequestError(f"logprob_start_len lies beyond the prompt's {len(prompt)} tokens.")
+                logprobs += positions * (1 + scoring.top + len(scoring.token_ids)) * job.options.n
+                if positions <= 1:
+                    scoring = replace(scoring, prompt_start=None)
+            fitted.append((prompt, budget, scoring))
+        if logprobs > MAX_PROMPT_LOGPROBS:
+            raise RequestError(f"The request asks for {logprobs} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}.")
+        return fitted
+
+    def _tokenize(self, job: Job) -> list[int]:
+        if not isinstance(job.prompt, str):
+            return job.prompt
+        tokenizer = self._served.need_tokenizer("A text prompt")
+        ids = tokenizer.encode(job.prompt, job.add_special_tokens, self._info.max_request_tokens)
+        return check_ids("the tokenized prompt", ids, self._served.vocab_size)  # The model may have fewer rows.
+
+    def _fit(self, prompt: list[int], budget: int | None, least: int) -> tuple[list[int], int]:
+        """The prompt and budget to run, within the context and the pool."""
+        if not prompt:
+            raise RequestError("The prompt is empty: it has no tokens.")
+        if budget is not None and least > budget:
+            raise RequestError(f"min_tokens is {least}, which exceeds the limit of {budget} new tokens.")
+        limit = self._info.max_request_tokens
+        needed = max(least, 1) if budget is None else budget
+        if len(prompt) + needed > limit:
+            if not self._served.settings.allow_auto_truncate:
+                raise self._too_long(len(prompt), needed)
+            prompt, budget = prompt[: limit - min(needed, 1)], None if needed else 0
+        return prompt, limit - len(prompt) if budget is None else budget
+
+    def _too_long(self, prompt: int, budget: int) -> RequestError:
+        info = self._info
+        bound = "at least " if prompt > info.max_request_tokens else ""  # It may have been tokenized only in part.
+        need = f"the request needs {bound}{prompt + budget}: {prompt} in the prompt and {budget} for the output"
+        if prompt + budget > info.context_length:
+            return RequestError(f"This model's maximum context length is {info.context_length} tokens, but {need}.")
+        return RequestError(f"This server's KV cache holds only {info.max_total_tokens} tokens, but {need}.")

@@ -1,0 +1,97 @@
+"""What the dialects know about the model: its name, vocabulary, tokenizer, template and habits."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from aserve.api.grammar import GrammarCompiler
+from aserve.api.job import Conversation
+from aserve.api.parsers import ReplyFormat
+from aserve.api.template import ChatTemplate
+from aserve.api.tokenizer import Tokenizer
+from aserve.errors import RequestError, StartError
+from aserve.settings import Settings
+
+if TYPE_CHECKING:
+    from aserve.models.checkpoint import Checkpoint
+
+# The sampling fields that generation_config.json may set, with their ranges.
+_DEFAULT_RANGES = {
+    "temperature": (0, 1e30),
+    "top_p": (1e-30, 1),
+    "top_k": (-1, 2**63),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    settings: Settings
+    checkpoint: "Checkpoint"
+    name: str
+    created: int
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    chat_defaults: Mapping[str, float]
+    reply_format: ReplyFormat
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    grammars: GrammarCompiler | None
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{purpose} needs a tokenizer, and --skip-tokenizer-init is set.")
+        return self.tokenizer
+
+    def render(self, conversation: Conversation) -> str:
+        self.need_tokenizer("A chat")
+        assert self.template
+        return self.template.render(conversation)
+
+
+def load_served(settings: Settings, checkpoint: "Checkpoint") -> Served:
+    """Blocks while it reads the tokenizer."""
+    from aserve.models.checkpoint import find_folder
+
+    tokenizer = template = grammars = None
+    eos_ids = checkpoint.eos_token_ids
+    if not settings.skip_tokenizer_init:
+        own_folder = settings.tokenizer_path in (None, settings.model)
+        tokenizer = Tokenizer.load(
+            checkpoint.folder if own_folder else find_folder(str(settings.tokenizer_path)),
+            slow=settings.tokenizer_mode == "slow",
+            trust_remote_code=settings.trust_remote_code,
+        )
+        if (eos := tokenizer.hf.eos_token_id) is not None and eos < checkpoint.vocab_size:
+            eos_ids |= {eos}
+        template = ChatTemplate(tokenizer.hf, settings.chat_template)
+        grammars = GrammarCompiler(tokenizer.hf, checkpoint.vocab_size, eos_ids)
+    template_text = template.text if template else None
+    return Served(
+        settings=settings,
+        checkpoint=checkpoint,
+        name=settings.served_model_name or settings.model,
+        created=int(time.time()),
+        vocab_size=checkpoint.vocab_size,
+        eos_token_ids=eos_ids,
+        chat_defaults=_chat_defaults(checkpoint) if settings.sampling_defaults == "model" else {},
+        reply_format=ReplyFormat.choose(template_text, settings.tool_call_parser, settings.reasoning_parser),
+        tokenizer=tokenizer,
+        template=template,
+        grammars=grammars,
+    )
+
+
+def _chat_defaults(checkpoint: "Checkpoint") -> dict[str, float]:
+    defaults = {}
+    for name, (low, high) in _DEFAULT_RANGES.items():
+        value = checkpoint.generation_config.get(name)
+        if isinstance(value, int | float) and low <= value <= high:
+            defaults[name] = value
+        elif value is not None:
+            raise StartError(
+                f"generation_config.json has the {name} {value!r}; fix it or use --sampling-defaults openai."
+            )
+    return defaults

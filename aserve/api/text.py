@@ -1,0 +1,120 @@
+"""Turns one sample's tokens into text as they come, and cuts it at the first stop."""
+
+import math
+import time
+from codecs import utf_8_decode
+from dataclasses import dataclass
+
+import regex
+
+from aserve.api.tokenizer import Tokenizer
+from aserve.errors import RequestError
+
+_MAX_REPEATS = 100_000
+_LOOKBEHIND_CHARS = 64
+_SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.
+_SEARCH_SECONDS_PER_TOKEN = 0.0002
+
+
+@dataclass(frozen=True, slots=True)
+class TextRules:
+    stop_strings: tuple[str, ...] = ()
+    stop_patterns: tuple[regex.Pattern[str], ...] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+    kept_tokens: frozenset[int] = frozenset()  # Special tokens that a parser must see.
+
+
+def compile_stop_pattern(source: str) -> regex.Pattern[str]:
+    # The library unrolls counted repeats, and nested ones multiply.
+    if math.prod(int(count) or 1 for count in regex.findall(r"\{\s*([0-9]+)", source)) > _MAX_REPEATS:
+        raise RequestError(f"The repeat counts in a stop_regex may multiply to at most {_MAX_REPEATS}.")
+    try:
+        pattern = regex.compile(source)
+        if pattern.match("", timeout=_SEARCH_SECONDS):
+            raise RequestError(f"The stop_regex {source!r} matches the empty text.")
+    except (regex.error, RecursionError, TimeoutError) as error:
+        raise RequestError(f"The stop_regex {source!r} is invalid: {error}.") from None
+    return pattern
+
+
+class TextDecoder:
+    """Each character comes out once, whole, with the token that completes it."""
+
+    __slots__ = ("_partial", "_rules", "_texts", "_tokenizer")
+
+    def __init__(self, tokenizer: Tokenizer, rules: TextRules) -> None:
+        self._tokenizer = tokenizer
+        self._texts = tokenizer.texts
+        self._rules = rules
+        self._partial = b""
+
+    def step(self, token: int) -> str:
+        text = self._texts.get(token)
+        if text is not None and not self._partial:
+            return text
+        rules = self._rules
+        if rules.skip_special_tokens and token in self._tokenizer.special_ids and token not in rules.kept_tokens:
+            return ""
+        data = self._partial + self._tokenizer.token_bytes(token)
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def finish(self) -> str:
+        return self._partial.decode(errors="replace")
+
+
+class StopFinder:
+    """Holds back the text that may yet become a stop."""
+
+    def __init__(self, rules: TextRules) -> None:
+        self._rules = rules
+        self._first_chars = {stop[0] for stop in rules.stop_strings}
+        self._search_budget = _SEARCH_SECONDS
+        self._released = ""  # The end of what went out, for anchors and lookbehinds.
+        self.held = ""
+        self.matched: str | None = None
+
+    def feed(self, piece: str) -> str:
+        """The text that is now safe to send. After a match, that is the last."""
+        text = self.held + piece
+        spans, hold = self._find_strings(text)
+        if self._rules.stop_patterns:
+            hold = min(hold, self._find_patterns(text, spans))
+            self._released = (self._released + text[:hold])[-_LOOKBEHIND_CHARS:]
+        if spans:
+            start, end = min(spans)
+            self.held, self.matched = "", text[start:end]
+            return text[: end if self._rules.keep_stop else start]
+        self.held = text[hold:]
+        return text[:hold]
+
+    def _find_strings(self, text: str) -> tuple[list[tuple[int, int]], int]:
+        """The matches, and where the first possible one starts."""
+        if self._first_chars.isdisjoint(text):
+            return [], len(text)
+        stops = self._rules.stop_strings
+        spans = [(start, start + len(stop)) for stop in stops if (start := text.find(stop)) >= 0]
+        for start, char in enumerate(text):
+            if char in self._first_chars and any(stop.startswith(text[start:]) for stop in stops):
+                return spans, start
+        return spans, len(text)
+
+    def _find_patterns(self, text: str, spans: list[tuple[int, int]]) -> int:
+        """Add the matches to `spans`, and say where the first possible one starts."""
+        offset, hold, began = len(self._released), len(text), time.thread_time()
+        try:
+            for pattern in self._rules.stop_patterns:
+                match = pattern.search(self._released + text, offset, partial=True, timeout=_SEARCH_SECONDS)
+                if match and match.partial:
+                    hold = min(hold, match.start() - offset)
+                elif match:
+                    spans.append((max(match.start() - offset, 0), match.end() - offset))
+                if time.thread_time() - began > self._search_budget:
+                    raise TimeoutError
+        except TimeoutError:
+            raise RequestError("The stop_regex takes too long to match.") from None
+        spent = time.thread_time() - began
+        self._search_budget = min(self._search_budget - spent + _SEARCH_SECONDS_PER_TOKEN, _SEARCH_SECONDS)
+        return hold

@@ -1,0 +1,113 @@
+"""The checkpoint's tokenizer: text to ids, and each id to its bytes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from aserve.errors import RequestError, StartError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TYPICAL_TOKEN_CHARS = 8  # Few texts average more, so most are encoded in one pass.
+_CUT_MARGIN = 64  # Cutting a text short changes at most its last few tokens.
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self._backend = getattr(hf, "backend_tokenizer", None)
+        if self._backend is not None:  # tokenizer.json may hold settings left over from training.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        self._special = {added.content: token for token, added in hf.added_tokens_decoder.items() if added.special}
+        self.special_ids = frozenset([*self._special.values(), *hf.all_special_ids])
+        self._size = max(len(hf), max(hf.added_tokens_decoder, default=0) + 1)
+        self._bytes: dict[int, bytes] = {}
+        self.texts: dict[int, str] = {}  # The ordinary tokens seen so far that hold only whole characters.
+        self._anchor = self._encode("a", False)[-1:]
+        self._anchor_chars = len(self.decode(self._anchor, False))
+
+    @classmethod
+    def load(cls, folder: object, *, slow: bool, trust_remote_code: bool) -> "Tokenizer":
+        from transformers import AutoTokenizer
+
+        try:
+            hf = AutoTokenizer.from_pretrained(str(folder), use_fast=not slow, trust_remote_code=trust_remote_code)
+            tokenizer = cls(hf)
+            if tokenizer._size <= len(hf.added_tokens_decoder) + 1:  # Some classes load from no files at all.
+                raise ValueError("it holds no vocabulary")
+        except Exception as error:  # transformers and its back ends raise errors of many types.
+            cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+            remedy = "--trust-remote-code" if "trust_remote_code" in str(error) else "--tokenizer-path"
+            raise StartError(
+                f"No tokenizer loads from {folder} ({cause}); pass {remedy} or --skip-tokenizer-init."
+            ) from error
+        return tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:
+        """The text's ids. Of a text far above `limit` tokens, only enough of the first to exceed that."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The text holds a lone surrogate, which is not a character.") from None
+        if limit is not None:
+            chars = (limit + _CUT_MARGIN) * _TYPICAL_TOKEN_CHARS
+            while chars < len(text):
+                ids = self._encode(text[:chars], add_special_tokens)
+                if len(ids) > limit + _CUT_MARGIN:
+                    return ids[:-_CUT_MARGIN]
+                chars *= 2
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._backend is None:
+            return self.hf.encode(text, add_special_tokens=add_special_tokens)
+        # Unlike `encode`, this releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        known = [token for token in ids if token < self._size]  # An embedding may have spare rows.
+        return self.hf.decode(
+            known,
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+            spaces_between_special_tokens=False,
+        )
+
+    def special_ids_of(self, markers: Iterable[str]) -> frozenset[int]:
+        return frozenset(self._special[marker] for marker in markers if marker in self._special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text that is under way, leading space included."""
+        found = self._bytes.get(token)
+        if found is None:
+            text = self.decode([*self._anchor, token], False)[self._anchor_chars :]
+            if "\ufffd" in text:
+                found = self._partial_bytes(token) or text.encode()
+            else:
+                found = text.encode()
+                if token not in self.special_ids:
+                    self.texts[token] = text
+            self._bytes[token] = found
+        return found
+
+    def token_text(self, token: int) -> str:
+        return self.texts.get(token) or self.token_bytes(token).decode(errors="replace")
+
+    def _partial_bytes(self, token: int) -> bytes | None:
+        """The bytes of a token that holds part of a character, read from its spelling in the vocabulary."""
+        spelling = self.hf.convert_ids_to_tokens(token)
+        if isinstance(spelling, bytes):
+            return spelling
+        if match := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        if all(char in _BYTE_OF_CHAR for char in spelling):
+            return bytes(_BYTE_OF_CHAR[char] for char in spelling)
+        return None

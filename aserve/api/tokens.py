@@ -1,0 +1,34 @@
+"""/tokenize and /detokenize."""
+
+from aserve.api.conversation import read_conversation
+from aserve.api.fields import Fields
+from aserve.api.options import MAX_SAMPLES, read_prompts
+from aserve.api.served import Served
+from aserve.errors import RequestError
+from aserve.messages import EngineInfo
+
+
+def tokenize(engine: EngineInfo, body: Fields, served: Served) -> object:
+    tokenizer = served.need_tokenizer("Tokenizing")
+    is_chat = body.get("messages") is not None
+    if is_chat == (body.get("prompt") is not None):
+        raise RequestError("The request needs either prompt or messages.")
+    texts = [served.render(read_conversation(body))] if is_chat else body.strings("prompt", MAX_SAMPLES)
+    add_special_tokens = body.flag("add_special_tokens", True) and not is_chat
+    tokens = [tokenizer.encode(text, add_special_tokens) for text in texts]
+    if isinstance(body.get("prompt"), list):
+        return {"tokens": tokens, "count": list(map(len, tokens)), "max_model_len": engine.context_length}
+    return {"tokens": tokens[0], "count": len(tokens[0]), "max_model_len": engine.context_length}
+
+
+def detokenize(body: Fields, served: Served) -> object:
+    tokenizer = served.need_tokenizer("Detokenizing")
+    body.require("tokens")
+    runs, is_batch = read_prompts(body, "tokens", served)
+    skip_special_tokens = body.flag("skip_special_tokens", True)
+    texts = []
+    for run in runs:
+        if isinstance(run, str):
+            raise body.invalid("tokens", "a list of token ids, or a list of such lists")
+        texts.append(tokenizer.decode(run, skip_special_tokens))
+    return {"text": texts if is_batch else texts[0]}

@@ -1,0 +1,53 @@
+"""The `aserve` command."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from aserve.cli.flags import make_parser, parse
+from aserve.errors import AserveError
+
+
+class Command(NamedTuple):
+    """A module with `run(settings, arguments) -> exit status` and, for flags of its own, `add_arguments(parser)`.
+
+    It is imported for `--help` too, so it imports torch only inside `run`.
+    """
+
+    module: str
+    summary: str
+
+
+# A name may have several words. Every command takes all the settings.
+COMMANDS = {
+    "serve": Command("aserve.cli.serve", "Serve a model over HTTP. This is the default command."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, words = _split_command(list(sys.argv[1:] if argv is None else argv))
+    module = import_module(COMMANDS[name].module)
+    listing = "".join(f"\n  aserve {other:<16}{command.summary}" for other, command in COMMANDS.items())
+    parser = make_parser(f"aserve {name}", f"{COMMANDS[name].summary}\n\ncommands:{listing}")
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    try:
+        settings, arguments = parse(parser, words)
+        logging.getLogger("aserve").setLevel(settings.log_level.upper())
+        return module.run(settings, arguments)
+    except AserveError as error:
+        print(f"aserve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _split_command(words: list[str]) -> tuple[str, list[str]]:
+    for name in COMMANDS:
+        parts = name.split()
+        if words[: len(parts)] == parts:
+            return name, words[len(parts) :]
+    return "serve", words

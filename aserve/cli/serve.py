@@ -1,0 +1,79 @@
+"""`aserve serve`: listen, load, serve until a signal, drain."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+from aserve.errors import EngineError, StartError
+from aserve.process import tune_process
+from aserve.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096  # aiohttp's 128 drops connections in a burst.
+_LAST_WRITES_SECONDS = 2.0
+
+
+def run(settings: Settings, arguments: argparse.Namespace) -> int:
+    import uvloop
+
+    try:
+        uvloop.run(_serve(settings))
+    except EngineError as error:
+        print(f"aserve: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # A normal exit would wait for a frozen thread or device.
+    return 0
+
+
+async def _serve(settings: Settings) -> None:
+    from aiohttp import web
+
+    from aserve.actors.frontend import Frontend
+    from aserve.actors.service import Service
+
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+
+    async def until_signal(work: Coroutine[Any, Any, None]) -> bool:
+        """Say whether the work ended before the next signal."""
+        task, waiter = asyncio.create_task(work), asyncio.create_task(signalled.wait())
+        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
+        waiter.cancel()
+        signalled.clear()
+        if task.cancel():
+            return False
+        task.result()
+        return True
+
+    service = Service(settings)
+    runner = web.AppRunner(
+        Frontend(service).application(),
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=_LAST_WRITES_SECONDS,
+    )
+    await runner.setup()
+    try:
+        try:  # Before loading, so that a port in use shows at once and probes get an answer.
+            await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+            raise StartError(f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from error
+        if not await until_signal(service.start()):
+            return
+        tune_process()
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        logger.info("Listening on http://%s:%d", host, runner.addresses[0][1])
+        logger.info("The server is fired up and ready to roll!")  # Launch scripts wait for these words.
+        await until_signal(service.wait_closed())
+        logger.info("Finishing the live requests; a second signal cuts them short.")
+        await until_signal(service.drain())
+    finally:
+        await service.close()
+        await runner.cleanup()

@@ -1,0 +1,82 @@
+"""Generation without HTTP."""
+
+import math
+import os
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from aserve.actors.service import Service
+from aserve.api.python import ChatCall, Completion, PromptCall
+from aserve.settings import make_settings
+
+
+class Engine:
+    """A model that runs on a thread of this process, for use from one event loop.
+
+        async with Engine("Qwen/Qwen3-0.6B") as engine:
+            completion = await engine.generate("Once upon a time", max_tokens=32)
+
+    The settings are the command's flags in snake_case, and the options are the fields of the OpenAI routes.
+    Calls made at the same time share batches. Cancelling a call, or closing a stream, aborts its request.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: object) -> None:
+        self._service = Service(make_settings({"model": model, **settings}))
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Load the model and warm it up, or raise `StartError`."""
+        await self._service.start()
+
+    async def close(self) -> None:
+        """Fail the live calls, end the thread and free the memory."""
+        await self._service.close()
+
+    async def wait_closed(self) -> None:
+        """Return once the engine is closed, or raise `EngineError` once it has died or frozen."""
+        await self._service.wait_closed()
+
+    async def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion:
+        """Continue a text or a list of token ids."""
+        return await self._whole(self._prompt_call(prompt, options))
+
+    def stream(self, prompt: str | Iterable[int], **options: Any) -> AsyncGenerator[Completion, None]:
+        """Like `generate`, with the output in parts as it comes."""
+        return self._parts(self._prompt_call(prompt, options))
+
+    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion:
+        """Write the assistant's next message."""
+        return await self._whole(self._chat_call(messages, options))
+
+    def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[Completion, None]:
+        """Like `chat`, with the output in parts as it comes."""
+        return self._parts(self._chat_call(messages, options))
+
+    async def flush_cache(self) -> bool:
+        """Empty the prefix cache unless a request is running, and say whether it was emptied."""
+        return await self._service.flush_cache(0)
+
+    def _prompt_call(self, prompt: str | Iterable[int], options: Mapping[str, Any]) -> PromptCall:
+        self._service.check_serving()
+        return PromptCall(self._service.served, prompt, options)
+
+    def _chat_call(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatCall:
+        self._service.check_serving()
+        return ChatCall(self._service.served, messages, options)
+
+    async def _whole(self, call: PromptCall | ChatCall) -> Completion:
+        async with self._service.generate([call.job], math.inf) as generation:
+            (delta,) = await generation.whole()
+        return call.completion(delta)
+
+    async def _parts(self, call: PromptCall | ChatCall) -> AsyncGenerator[Completion, None]:
+        async with self._service.generate([call.job], self._service.settings.stream_interval) as generation:
+            while not generation.exhausted:
+                for delta in await generation.take():
+                    yield call.completion(delta)

@@ -1,0 +1,53 @@
+"""Reads the files that flags name."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aserve.errors import StartError
+
+
+def read_text(path: str) -> str:
+    try:
+        content = Path(path).expanduser().read_bytes()
+        return content.decode(json.detect_encoding(content))  # Windows writes byte-order marks and UTF-16.
+    except OSError as error:
+        raise StartError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise StartError(f"{path} is not UTF-8 text; save it as that.") from error
+
+
+def read_config(path: str) -> dict[str, object]:
+    """The settings in a YAML or JSON file, under their snake_case names."""
+    text = read_text(path)
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)  # YAML refuses the tabs that JSON allows.
+    except ValueError:
+        try:
+            pairs = _plain(yaml.compose(text, yaml.SafeLoader)) or ()
+        except (yaml.YAMLError, RecursionError) as error:
+            raise StartError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(pairs, tuple):
+        raise StartError(f"{path} must map the names of flags to their values.")
+    return _by_name(pairs, path)
+
+
+def _plain(node: yaml.Node | None) -> Any:
+    """Scalars stay text, as on a command line: YAML would read a key like 0123 as a number."""
+    if isinstance(node, yaml.MappingNode):
+        return tuple((_plain(key), _plain(value)) for key, value in node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    return None if node is None or node.tag.endswith(":null") else node.value
+
+
+def _by_name(pairs: Iterable[tuple[object, object]], path: str) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for key, value in pairs:
+        name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        if values.setdefault(name, value) != value:
+            raise StartError(f"{path} sets {key} twice, with different values.")
+    return values

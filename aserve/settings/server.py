@@ -1,0 +1,61 @@
+"""The settings that the event loop reads, on top of the engine's."""
+
+from dataclasses import dataclass, fields
+
+from aserve.settings.engine import EngineSettings
+from aserve.settings.option import option
+
+SECRETS = ("api_key", "admin_api_key")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Settings(EngineSettings):
+    served_model_name: str | None = option("Name that the API gives the model; --model by default.", None)
+    weight_version: str = option("Label for the weights in /generate's replies.", "default")
+    tokenizer_path: str | None = option(
+        "Folder or hub name of the tokenizer; the model's by default.", None, aliases=["tokenizer"]
+    )
+    tokenizer_mode: str = option(
+        "slow asks transformers for a Python tokenizer.", "auto", choices=["auto", "fast", "slow"]
+    )
+    skip_tokenizer_init: bool = option("Load no tokenizer: token ids in, token ids out.", False)
+    trust_remote_code: bool = option("Run the checkpoint's own tokenizer code.", False, aliases=["trust_remote"])
+    chat_template: str | None = option("Jinja file, or Jinja text, that replaces the model's chat template.", None)
+    tool_call_parser: str = option("Format of tool calls; auto reads it from the chat template.", "auto")
+    reasoning_parser: str = option("Format of reasoning; auto reads it from the chat template.", "auto")
+    sampling_defaults: str = option(
+        "Whether chats take unset sampling fields from generation_config.json.", "model", choices=["model", "openai"]
+    )
+    allow_auto_truncate: bool = option("Trim a prompt or budget that exceeds the context, and serve it.", False)
+    stream_interval: int = option("Tokens in a streamed event, after the first.", 1, minimum=1)
+    incremental_streaming_output: bool = option(
+        "Stream deltas from /generate, not all the output so far.", False, aliases=["stream_output"]
+    )
+
+    host: str = option("Address to listen on.", "127.0.0.1")
+    port: int = option("Port to listen on; 0 takes a free one.", 30000, minimum=0, maximum=65535)
+    api_key: str | None = option("Key for every route except health and metrics.", None)
+    admin_api_key: str | None = option("Separate key for /flush_cache and /abort_request.", None)
+    allowed_origins: tuple[str, ...] = option("Origins whose web pages may call the API, or *.", ())
+    max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
+    max_queued_requests: int = option("Most requests that wait for a place in the batch.", 32768, minimum=0)
+    watchdog_timeout: float = option("Seconds in one step after which the engine counts as dead.", 300.0, minimum=0.001)
+    shutdown_timeout: float = option("Seconds that live requests get to finish at shutdown.", 30.0, minimum=0.0)
+    slow_client_timeout: float = option("Seconds after which a client that reads nothing is cut.", 60.0, minimum=0.0)
+
+    log_level: str = option("Least level logged.", "info", choices=["debug", "info", "warning", "error", "critical"])
+    log_requests: bool = option("Log each request as it starts and ends.", False)
+    log_requests_level: int = option(
+        "What --log-requests shows: 0 counts, 1 also parameters, 2 also shortened text, 3 all text.",
+        2,
+        minimum=0,
+        maximum=3,
+    )
+
+    def shown(self) -> dict[str, object]:
+        """Every value, with the secrets hidden."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return values | {name: "<hidden>" for name in SECRETS if values[name] is not None}
+
+    def __repr__(self) -> str:
+        return f"Settings({self.shown()})"
