@@ -21,6 +21,31 @@ _COMMON = {
     "pad_token_id": None,
 }
 
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+
+_DEEPSEEK = {
+    **_LATENT,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 8.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.707,
+        "original_max_position_embeddings": 64,
+    },
+}
+
 
 def longrope(pairs, **more):
     """Both lists are the same, since transformers switches between them by length and aserve by its settings."""
@@ -55,6 +80,22 @@ FAMILIES = {
         "original_max_position_embeddings": 32,
         "rope_parameters": longrope(pairs=12),
     },
+    "minicpm3": {
+        **_LATENT,
+        "scale_emb": 3,
+        "dim_model_base": 48,
+        "rope_parameters": longrope(pairs=4, factor=1.0, original_max_position_embeddings=512),
+    },
+    "deepseek_v2": {**_DEEPSEEK, "q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.5},
+    "deepseek_v3": {**_DEEPSEEK, "n_shared_experts": 1, "n_group": 4, "topk_group": 2},
+    "qwen3_moe": {
+        "head_dim": 32,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+    },
+    "mixtral": {"num_local_experts": 4, "sliding_window": 24},
 }
 
 

@@ -20,8 +20,12 @@ def trained_context(config: Any) -> int:
     return config.max_position_embeddings
 
 
-def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
-    return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
+def yarn_score_scale(config: Any) -> float:
+    """Latent attention applies YaRN's magnitude to whole scores, since only a part of each key rotates."""
+    rope = config.rope_parameters
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _yarn_magnitude(_stretch(config), rope["mscale_all_dim"]) ** 2
 
 
 def rotary_angles(scope: Scope, config: Any, width: int) -> Tensor:
@@ -42,7 +46,7 @@ def rotary_angles(scope: Scope, config: Any, width: int) -> Tensor:
         case "yarn":
             frequencies, magnitude = _yarn(config, frequencies)
         case "longrope":
-            frequencies, magnitude = _longrope(config, frequencies, scope.context_length)
+            frequencies, magnitude = _longrope(config, frequencies, scope)
         case unknown:
             raise StartError(f"The RoPE type {unknown!r} is not supported.")
     if scope.device.type == "meta":  # Arithmetic there would import torch's compiler, which takes seconds.
@@ -64,6 +68,10 @@ def _stretch(config: Any) -> float:
     return config.rope_parameters.get("factor") or config.max_position_embeddings / _original_context(config)
 
 
+def _yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
+
+
 def _yarn(config: Any, frequencies: Tensor) -> tuple[Tensor, float]:
     rope, factor, pairs = config.rope_parameters, _stretch(config), len(frequencies)
 
@@ -76,17 +84,17 @@ def _yarn(config: Any, frequencies: Tensor) -> tuple[Tensor, float]:
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     stretched = ((torch.arange(pairs, device="cpu") - low) / (high - low or 0.001)).clamp(0, 1)
 
-    magnitude = yarn_magnitude(factor)
+    magnitude = _yarn_magnitude(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        magnitude = yarn_magnitude(factor, rope["mscale"]) / yarn_magnitude(factor, rope["mscale_all_dim"])
+        magnitude = _yarn_magnitude(factor, rope["mscale"]) / _yarn_magnitude(factor, rope["mscale_all_dim"])
     return torch.lerp(frequencies, frequencies / factor, stretched), rope.get("attention_factor") or magnitude
 
 
-def _longrope(config: Any, frequencies: Tensor, context_length: int) -> tuple[Tensor, float]:
+def _longrope(config: Any, frequencies: Tensor, scope: Scope) -> tuple[Tensor, float]:
     """One set of factors serves every request, so that cached keys never mix the two."""
     rope, factor, original = config.rope_parameters, _stretch(config), _original_context(config)
-    kind = "long" if context_length > original else "short"
-    if rope["long_factor"] != rope["short_factor"]:
+    kind = "long" if scope.context_length > original else "short"
+    if rope["long_factor"] != rope["short_factor"] and scope.device.type != "meta":
         logger.info("LongRoPE uses its %s factors; --context-length %d or less selects the short ones.", kind, original)
     magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     return frequencies / torch.tensor(rope[f"{kind}_factor"], device="cpu"), rope.get("attention_factor") or magnitude

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.layers.embedding import Vocabulary
+from aserve.layers.moe import MixtureOfExperts
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
 
@@ -29,7 +30,12 @@ class Block:
     """Two pre-norm residual branches."""
 
     def __init__(
-        self, scope: Scope, config: Any, attention: Mixer, mlp: FeedForward, branch_scale: float = 1.0
+        self,
+        scope: Scope,
+        config: Any,
+        attention: Mixer,
+        mlp: FeedForward | MixtureOfExperts,
+        branch_scale: float = 1.0,
     ) -> None:
         self.attention = attention
         self.mlp = mlp
@@ -39,6 +45,8 @@ class Block:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden = self.attention(hidden, batch, self.attention_norm, hidden, self.branch_scale)
+        if isinstance(self.mlp, MixtureOfExperts):
+            return self.mlp(hidden, batch, self.mlp_norm, hidden, self.branch_scale)
         return self.mlp(hidden, self.mlp_norm, hidden, self.branch_scale)
 
 

@@ -5,16 +5,21 @@ from typing import Any
 
 from aserve.errors import StartError
 from aserve.layers.scope import Scope
-from aserve.models import gemma2, llama, phi3
+from aserve.models import deepseek, gemma2, llama, minicpm3, mixtral, phi3, qwen3_moe
 from aserve.models.decoder import Decoder
 
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
+    "deepseek_v2": deepseek.deepseek,
+    "deepseek_v3": deepseek.deepseek,
     "gemma2": gemma2.gemma2,
     "llama": llama.llama,
+    "minicpm3": minicpm3.minicpm3,
     "mistral": llama.mistral,
+    "mixtral": mixtral.mixtral,
     "phi3": phi3.phi3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
 }
 
 

@@ -1,0 +1,92 @@
+"""Multi-head latent attention. The cache holds one short vector for each token, whatever the number of heads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import AttentionSpec, Batch
+from aserve.kernels.latent import expand_values, store_latents
+from aserve.layers.expansion import Expansion
+from aserve.layers.linear import Linear
+from aserve.layers.norm import RMSNorm
+from aserve.layers.rope import rotary_angles, yarn_score_scale
+from aserve.layers.scope import Scope
+
+_LATENT_EPS = 1e-6  # The models' own code ignores the config's epsilon for the two inner norms.
+
+
+class LatentHeads:
+    """What all of a model's latent layers share."""
+
+    def __init__(self, scope: Scope, config: Any, interleaved: bool) -> None:
+        rank, rotary = config.kv_lora_rank, config.qk_rope_head_dim
+        scale = (config.qk_nope_head_dim + rotary) ** -0.5 * yarn_score_scale(config)
+        self.spec = AttentionSpec(config.num_attention_heads, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
+        self.angles = rotary_angles(scope, config, rotary)
+        self.interleaved = interleaved
+        self.expansion: Expansion | None = None  # The first layer decides for each eager step with chunks.
+
+
+class LatentAttention:
+    def __init__(self, scope: Scope, config: Any, heads: LatentHeads) -> None:
+        hidden, count, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        rank, query_rank, plain = config.kv_lora_rank, config.q_lora_rank, config.qk_nope_head_dim
+        query_width = count * (plain + config.qk_rope_head_dim)
+        latent = {"kv_a_proj_with_mqa": heads.spec.key_width}
+        self.query_up: Linear | None = None
+        if query_rank:
+            self.down = Linear(scope, hidden, {"q_a_proj": query_rank, **latent}, bias)
+            self.query_norm = RMSNorm(scope / "q_a_layernorm", query_rank, _LATENT_EPS)
+            self.query_up = Linear(scope, query_rank, {"q_b_proj": query_width})
+        else:
+            self.down = Linear(scope, hidden, {"q_proj": query_width, **latent})
+            if bias:  # `q_proj` never has one.
+                self.down.bias = torch.zeros(len(self.down.weight), dtype=scope.dtype, device=scope.device)
+                scope.read_into("kv_a_proj_with_mqa.bias", self.down.bias[query_width:])
+        self.latent_norm = RMSNorm(scope / "kv_a_layernorm", rank, _LATENT_EPS)
+        up = scope.read("kv_b_proj.weight", count * (plain + config.v_head_dim), rank).view(count, -1, rank)
+        self.key_up, self.value_up = up[:, :plain].contiguous(), up[:, plain:].contiguous()
+        self.output = Linear(scope, count * config.v_head_dim, {"o_proj": hidden}, bias)
+        self.heads = heads
+        self.is_first = not scope.caches
+        self.cache = scope.cache(heads.spec)
+
+    def __call__(
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        spec, storage = self.heads.spec, self.cache.storage
+        both = self.down(x, norm)
+        queries, latents = both[:, : -spec.key_width], both[:, -spec.key_width :]
+        if self.query_up is not None:
+            queries = self.query_up(queries, self.query_norm)
+        queries = queries.unflatten(1, (spec.heads, -1))
+
+        expansion = self._expansion(batch) if batch.max_chunks and not batch.captured else None
+        if expansion is None:
+            absorbed = self._store(queries, latents, batch, self.key_up)
+            mixed = expand_values(batch.attend[self.cache.group](absorbed, storage), self.value_up)
+        else:
+            rotated = self._store(queries, latents, batch, None)
+            mixed = expansion.attend_chunks(rotated, storage, self.key_up, self.value_up)
+            if decodes := batch.layout.decodes:
+                absorbed = self._store(queries[:decodes], latents[:decodes], batch, self.key_up)
+                mixed[:decodes] = expand_values(expansion.attend_decodes(absorbed, storage), self.value_up)
+        return self.output(mixed.flatten(1), residual=residual, scale=scale)
+
+    def _store(self, queries: Tensor, latents: Tensor, batch: Batch, key_up: Tensor | None) -> Tensor:
+        """For the first tokens of the step, as many as are given."""
+        tokens, heads, norm = latents.shape[0], self.heads, self.latent_norm
+        return store_latents(
+            *(queries, latents, key_up, self.cache.storage, batch.page_table),
+            *(batch.rows[:tokens], batch.positions[:tokens], heads.angles, norm.gain, norm.eps, heads.interleaved),
+        )
+
+    def _expansion(self, batch: Batch) -> Expansion | None:
+        if self.is_first:
+            page_size = self.cache.storage.shape[3]
+            expansion = Expansion(batch, self.heads.spec, page_size, self.key_up.shape[1], self.value_up.shape[1])
+            self.heads.expansion = expansion if expansion.pays() else None
+            if self.heads.expansion is not None:
+                expansion.prepare()
+        return self.heads.expansion
