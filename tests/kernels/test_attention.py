@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from aserve.attention.base import AttentionSpec
+from aserve.attention.reference import TorchBackend
+from aserve.attention.triton import TritonBackend
+from tests.kernels.checks import assert_close
+from tests.kernels.steps import make_step
+
+
+def spec(heads, kv_heads, width, value_width=None, **options):
+    latent = value_width is not None
+    return AttentionSpec(
+        heads, kv_heads, width, value_width or width, torch.float32, 2 * width**-0.5, latent=latent, **options
+    )
+
+
+def check(spec, padding=0, **step):
+    batch, queries, cache, limits = make_step(spec, padding=padding, **step)
+    expected = TorchBackend(replace(spec, dtype=torch.float32), limits).bind(batch)(queries.float(), cache.float())
+    actual = TritonBackend(spec, limits).bind(batch)(queries, cache)
+    real = len(queries) - padding
+    assert_close(actual[:real], expected[:real], spec.dtype)
+
+
+SMALL = {
+    "grouped": spec(4, 2, 32),
+    "odd group and width": spec(3, 1, 24),
+    "narrow": spec(2, 2, 8),
+    "window and softcap": spec(2, 1, 16, window=70, softcap=2.0),
+    "latent": spec(5, 1, 48, 32),
+    "more heads than a tile": spec(70, 1, 24, 16),
+}
+
+TRUE = {
+    "32x8x128": spec(32, 8, 128),
+    "16x8x128": spec(16, 8, 128),
+    "9x3x64": spec(9, 3, 64),
+    "28x4x128": spec(28, 4, 128),
+    "32x32x96": spec(32, 32, 96),
+    "8x4x256 window softcap": spec(8, 4, 256, window=700, softcap=5.0),
+    "latent 16x576": spec(16, 1, 576, 512),
+    "latent 128x576": spec(128, 1, 576, 512),
+    "latent 40x288": spec(40, 1, 288, 256),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_mixed_step_with_padding(name):
+    chunks = [(0, 5), (150, 3)] if SMALL[name].heads > 8 else [(0, 75), (200, 37), (16, 1)]
+    check(SMALL[name], decodes=[0, 68, 69, 70, 300], chunks=chunks, padding=3)
+
+
+@pytest.mark.parametrize("name", ["grouped", "odd group and width", "window and softcap", "latent"])
+def test_decodes_that_share_prefixes(name):
+    decodes = [144 + 7 * index for index in range(11)] + [40, 32, 33, 5]
+    check(SMALL[name], decodes=decodes, sharing=[(0, 11, 144), (11, 14, 32)], padding=1)
+
+
+def test_step_of_padding_alone_beside_a_chunk():
+    check(SMALL["grouped"], chunks=[(3, 20)], padding=4, page_size=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TRUE)
+def test_true_shapes(name):
+    shape = replace(TRUE[name], dtype=torch.bfloat16)
+    check(shape, decodes=[5000])
+    check(shape, decodes=[0, 698, 699, 700, 2100], chunks=[(0, 1000), (2048, 64), (1500, 1), (650, 333)], padding=2)
+    check(shape, decodes=[1024 + 3 * index for index in range(100)], sharing=[(0, 9, 1024), (9, 60, 512)], padding=12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", ["32x8x128", "8x4x256 window softcap", "latent 16x576"])
+def test_other_types(name, dtype):
+    check(replace(TRUE[name], dtype=dtype), decodes=[0, 900], chunks=[(0, 100), (800, 64)])
