@@ -30,6 +30,9 @@ class Tiling(NamedTuple):
     stages: int = 1
 
 
+ONE_TOKEN = (Tiling(1, 4, 1024, warps=4), Tiling(1, 2, 1024, warps=4))  # For `gate_up` and for `down`.
+
+
 def mix_experts(
     x: Tensor,
     chosen: Tensor,
@@ -86,8 +89,8 @@ def triton_mix_experts(
     experts, hidden, width = down.shape
     gated = x.new_empty((tokens * slots, width))
     if tokens == 1:
-        gate_one(gated, x, chosen, weights, gate_up, shared, activation, Tiling(1, 4, 1024, warps=4))
-        sum_one(out, gated, chosen, down, accumulate, scale, Tiling(1, 2, 1024, warps=4))
+        gate_one(gated, x, chosen, weights, gate_up, shared, activation, ONE_TOKEN[0])
+        sum_one(out, gated, chosen, down, accumulate, scale, ONE_TOKEN[1])
         return
     load = tokens * (slots - shared) // (experts - shared)
     gate_up_tiling, down_tiling = _tilings(power_of_two(load + 1), x.element_size(), chip(x.device))

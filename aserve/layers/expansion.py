@@ -15,8 +15,8 @@ from aserve.kernels.launch import ceil_div
 from aserve.kernels.prefill_attention import prefill_attention
 
 _MIN_TOKENS = 32  # Fewer do not repay the extra launches.
-_MAX_KEYS = 1 << 16
-_MAX_BYTES = 512 << 20
+_WORKSPACE_BYTES = 512 << 20
+_MIN_KEYS, _MAX_KEYS = 10 << 10, 64 << 10  # Bounds on the workspace; the lower one holds a whole step of new tokens.
 _MAX_PAIRS = 1 << 20  # Query-key pairs per head in one product on the CPU.
 
 
@@ -52,7 +52,8 @@ class Expansion:
         self._chunks = list(map(_Chunk, *fields))[decodes:]
         self._first_pages = list(accumulate((ceil_div(chunk.keys, page_size) for chunk in self._chunks), initial=0))
         self._widths = (spec.key_width, spec.heads * self._key_width, spec.heads * value_width)
-        self._capacity = min(_MAX_BYTES // (sum(self._widths) * spec.dtype.itemsize), _MAX_KEYS) // 16 * 16
+        keys = _WORKSPACE_BYTES // (sum(self._widths) * spec.dtype.itemsize) // 256 * 256
+        self._capacity = min(max(keys, _MIN_KEYS), _MAX_KEYS)
 
     def pays(self) -> bool:
         """Whether the contexts fit the workspace and take fewer operations there than as latents."""

@@ -1,0 +1,191 @@
+"""Checks the expert and latent kernels at DeepSeek-V2-Lite's shapes, and times candidate tilings under CUDA graphs.
+
+    python -m bench.tune_moe
+
+The winners belong in aserve/kernels/experts.py. A time marked with ! came with a wrong result.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from torch import Tensor
+
+from aserve.kernels import experts, latent
+from aserve.kernels.experts import Tiling
+from aserve.kernels.routing import Routing, reference_route, route
+
+HIDDEN, WIDTH, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
+HEADS, PLAIN, ROTARY, RANK = 16, 128, 64, 512
+TOKENS = (1, 8, 32, 256, 1056, 4000)
+COPIES = 4  # Of a layer's weights, so that none is still in L2 when its turn comes again.
+
+ONE = [(2, 2048, 4), (2, 1024, 4), (2, 512, 2), (4, 1024, 4), (4, 2048, 4), (4, 2048, 8), (8, 1024, 4), (8, 512, 2)]
+FEW = [(16, 64, 128, 4, 4), (16, 32, 256, 2, 3), (16, 64, 256, 4, 3), (16, 128, 128, 4, 3), (32, 128, 128, 4, 3)]
+SOME = [(64, 128, 64, 4, 4), (64, 64, 64, 4, 4), (64, 64, 128, 4, 3), (64, 128, 128, 4, 4), (64, 256, 64, 8, 5)]
+MANY = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 8, 3), (128, 128, 64, 4, 3), (128, 128, 64, 8, 5)]
+CANDIDATES = {
+    **{Tiling(1, *tiling): (1,) for tiling in ONE},
+    **{Tiling(*tiling): (8, 32, 256) for tiling in FEW},
+    **{Tiling(*tiling): TOKENS[1:] for tiling in SOME},
+    **{Tiling(*tiling): (256, 1056, 4000) for tiling in MANY},
+}
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda").mul_(shape[-1] ** -0.5)
+
+
+@functools.cache
+def layer_weights(copy: int) -> tuple[Tensor, Tensor]:
+    total = EXPERTS + ROUTING.shared
+    return normal(total, 2 * WIDTH, HIDDEN), normal(total, HIDDEN, WIDTH)
+
+
+def error(got: Tensor, wanted: Tensor) -> float:
+    return ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
+def microseconds(run: Callable[[int], object]) -> float:
+    """The best of a few replays. `run` takes the number of the weights' copy."""
+    graph, times = torch.cuda.CUDAGraph(), []
+    run(0)
+    graph.capture_begin()
+    try:
+        for index in range(2 * COPIES):
+            run(index % COPIES)
+    finally:
+        graph.capture_end()
+    for _ in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return min(times) * 1000 / (2 * COPIES)
+
+
+class Step:
+    """One layer's inputs for some number of tokens, routed by the reference."""
+
+    def __init__(self, tokens: int) -> None:
+        rows = torch.ones(tokens, dtype=torch.int32, device="cuda")
+        gain = torch.ones(HIDDEN, device="cuda")
+        self.router_inputs = (normal(tokens, HIDDEN), gain, 1e-6, normal(EXPERTS, HIDDEN), None, rows, ROUTING)
+        self.x, self.chosen, self.weights = reference_route(*self.router_inputs)
+        self.groups = experts.list_members(self.chosen, EXPERTS + ROUTING.shared)
+        self.gated, self.results = normal(self.chosen.numel(), WIDTH), normal(self.chosen.numel(), HIDDEN)
+
+    @functools.cached_property
+    def wanted(self) -> Tensor:
+        out, inputs = torch.empty_like(self.x), (self.x, self.chosen, self.weights, *layer_weights(0))
+        experts.reference_mix_experts(out, *inputs, ROUTING.shared, "silu", False, 1.0)
+        return out
+
+    def gate_up(self, tiling: Tiling, copy: int) -> None:
+        weight = layer_weights(copy)[0]
+        if tiling.rows == 1:
+            experts.gate_one(self.gated, self.x, self.chosen, self.weights, weight, ROUTING.shared, "silu", tiling)
+        else:
+            experts.project_groups(self.gated, self.x, weight, *self.groups, "silu", tiling)
+
+    def down(self, tiling: Tiling, copy: int) -> None:
+        weight = layer_weights(copy)[1]
+        if tiling.rows == 1:
+            experts.sum_one(self.results[:1], self.gated, self.chosen, weight, False, 1.0, tiling)
+        else:
+            experts.project_groups(self.results, self.gated, weight, *self.groups, None, tiling)
+
+    def time_tiling(self, tiling: Tiling) -> str:
+        self.gate_up(tiling, 0)
+        self.down(tiling, 0)
+        got = self.results[:1]
+        if tiling.rows > 1:
+            got = (self.results.view(len(self.x), -1, HIDDEN) * self.weights[..., None]).sum(1)
+        mark = "" if error(got, self.wanted) < 0.02 else "!"
+        times = [microseconds(functools.partial(product, tiling)) for product in (self.gate_up, self.down)]
+        return f"{times[0]:.1f}+{times[1]:.1f}{mark}"
+
+    def layer(self, copy: int) -> Tensor:
+        return experts.mix_experts(*route(*self.router_inputs), *layer_weights(copy), ROUTING.shared, "silu")
+
+    def time_layer(self) -> str:
+        agreed = (route(*self.router_inputs)[1] == self.chosen).all(1)
+        wrong = error(self.layer(0)[agreed], self.wanted[agreed])
+        whole, router = microseconds(self.layer), microseconds(lambda _: route(*self.router_inputs))
+        size = 3 * HIDDEN * WIDTH
+        read, operations = 2 * size * len(self.chosen.unique()), 2 * size * self.chosen.numel()
+        return (
+            f"{whole:.1f} us, router {router:.1f}; {read / whole / 1e6:.2f} TB/s, {operations / whole / 1e6:.0f} "
+            f"TFLOP/s; same experts {agreed.float().mean():.1%}, error {wrong:.4f}"
+        )
+
+
+def time_latents(tokens: int) -> str:
+    positions = torch.arange(tokens, dtype=torch.int32, device="cuda")
+    page_table = torch.arange(256, dtype=torch.int32, device="cuda")[None]
+    raw, latents, mixed = (
+        normal(tokens, HEADS, PLAIN + ROTARY),
+        normal(tokens, RANK + ROTARY),
+        normal(tokens, HEADS, RANK),
+    )
+    up, cache = normal(HEADS, PLAIN, RANK), normal(256, 1, 1, 16, RANK + ROTARY)
+    step = (page_table, positions * 0, positions, normal(tokens, ROTARY).float(), normal(RANK).float(), 1e-6, True)
+    wanted_queries, wanted_cache = normal(tokens, HEADS, RANK + ROTARY), cache.clone()
+    latent.reference_store_latents(wanted_queries, raw, latents, up, wanted_cache, *step)
+    errors = (
+        error(latent.store_latents(raw, latents, up, cache, *step), wanted_queries),
+        error(cache[0, 0, 0, 0], wanted_cache[0, 0, 0, 0]),
+        error(latent.expand_values(mixed, up), latent.reference_expand_values(mixed, up)),
+    )
+    store = microseconds(lambda _: latent.store_latents(raw, latents, up, cache, *step))
+    values = microseconds(lambda _: latent.expand_values(mixed, up))
+    return f"store {store:.1f} us, values {values:.1f} (weights in L2); errors " + " ".join(f"{e:.4f}" for e in errors)
+
+
+def attempt(measure: Callable[..., str], *arguments: object) -> str:
+    try:
+        return measure(*arguments)
+    except Exception as failure:
+        return f"{type(failure).__name__}: {' '.join(str(failure).split())[-150:]}"
+
+
+def precompile(job: Tiling | int) -> None:
+    """Fills Triton's cache on disk. A failure shows again when the job is measured."""
+    with contextlib.suppress(Exception), torch.cuda.stream(torch.cuda.Stream()):
+        if isinstance(job, Tiling):
+            step = Step(CANDIDATES[job][0])
+            step.gate_up(job, 0)
+            step.down(job, 0)
+        else:
+            Step(job).layer(0)
+            time_latents(job)
+
+
+def main() -> None:
+    workers = min(len(os.sched_getaffinity(0)), 12)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:  # Before this process uses CUDA.
+        for job in (1, 8, 256, *CANDIDATES):
+            pool.submit(precompile, job)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for copy in range(COPIES):
+            layer_weights(copy)
+        steps = {tokens: Step(tokens) for tokens in TOKENS}
+        print(torch.cuda.get_device_name())
+        for tokens, step in steps.items():
+            print(f"experts, {tokens:4} tokens: {attempt(step.time_layer)}", flush=True)
+        for tokens in (1, 32, 64, 256, 1056):
+            print(f"latents, {tokens:4} tokens: {attempt(time_latents, tokens)}", flush=True)
+        print("gate_up+down in us".ljust(24) + "".join(f"{tokens:>14}" for tokens in TOKENS))
+        for tiling, sizes in CANDIDATES.items():
+            cells = [attempt(steps[tokens].time_tiling, tiling) if tokens in sizes else "" for tokens in TOKENS]
+            print(f"{tuple(tiling)!s:24}" + "".join(f"{cell:>14}" for cell in cells).rstrip(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

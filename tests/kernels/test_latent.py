@@ -1,0 +1,79 @@
+"""The kernels around latent attention against plain torch."""
+
+import pytest
+import torch
+
+from aserve.kernels.latent import (
+    reference_expand_values,
+    reference_store_latents,
+    triton_expand_values,
+    triton_store_latents,
+)
+from tests.tiny import DEVICE
+
+PAGE_SIZE = 4
+
+
+def normal(*shape, dtype, scale=1.0):
+    return (scale * torch.randn(shape, device=DEVICE)).to(dtype)
+
+
+def assert_close(got, wanted):
+    tolerance = 1e-4 if got.dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance)
+
+
+def check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype=torch.float32):
+    torch.manual_seed(0)
+    both = normal(tokens, heads * (plain + rotary) + rank + rotary, dtype=dtype)
+    raw_queries, latents = both[:, : -rank - rotary].unflatten(1, (heads, -1)), both[:, -rank - rotary :]
+    key_up = normal(heads, plain, rank, dtype=dtype, scale=plain**-0.5) if absorbed else None
+    pages = tokens // PAGE_SIZE + 2
+    page_table = torch.randperm(2 * pages, dtype=torch.int32, device=DEVICE).view(2, pages)
+    positions = torch.arange(3, 3 + tokens, dtype=torch.int32, device=DEVICE)
+    angles, gain = normal(tokens + 3, rotary, dtype=torch.float32), normal(rank, dtype=torch.float32)
+
+    results = []
+    for store in (triton_store_latents, reference_store_latents):
+        queries = both.new_zeros((tokens, heads, (rank if absorbed else plain) + rotary))
+        cache = both.new_zeros((2 * pages, 1, 1, PAGE_SIZE, rank + rotary))
+        step = (page_table, positions % 2, positions)
+        store(queries, raw_queries, latents, key_up, cache, *step, angles, gain, 1e-6, interleaved)
+        results.append((queries, cache))
+    for got, wanted in zip(*results, strict=True):
+        assert_close(got, wanted)
+
+
+def check_values(tokens, heads, rank, width, dtype=torch.float32):
+    torch.manual_seed(0)
+    mixed, value_up = (
+        normal(tokens, heads, rank, dtype=dtype),
+        normal(heads, width, rank, dtype=dtype, scale=rank**-0.5),
+    )
+    out = mixed.new_zeros((tokens, heads, width))
+    triton_expand_values(out, mixed, value_up)
+    assert_close(out, reference_expand_values(mixed, value_up))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("tokens", "absorbed"), [(1, True), (18, True), (65, True), (5, False)])
+def test_store(tokens, absorbed, interleaved):
+    check_store(tokens, 3, 40, 12, 72, absorbed, interleaved)
+
+
+@pytest.mark.parametrize("tokens", [1, 18, 65])
+def test_values(tokens):
+    check_values(tokens, 3, 72, 20)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+@pytest.mark.parametrize(
+    ("heads", "plain", "rotary", "rank", "interleaved", "dtype"),
+    [(16, 128, 64, 512, True, torch.bfloat16), (40, 64, 32, 256, False, torch.float16)],
+    ids=["deepseek-v2-lite", "minicpm3-4b"],
+)
+def test_true_shapes(tokens, heads, plain, rotary, rank, interleaved, dtype):
+    for absorbed in (True, False):
+        check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype)
+    check_values(tokens, heads, rank, plain, dtype)

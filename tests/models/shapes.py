@@ -1,0 +1,54 @@
+"""Published models' heads and routing, at reduced depth, hidden size, vocabulary and expert count.
+
+`save_tiny_model(folder, family, **TRUE_SHAPES[family])` builds one. Windows stay short, so that they bite.
+"""
+
+from tests.tiny import longrope
+
+
+def _shape(heads, kv_heads, **more):
+    common = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 2048, "initializer_range": 0.04}
+    return {**common, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **more}
+
+
+_DEEPSEEK = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+
+TRUE_SHAPES = {
+    "llama": _shape(32, 8, head_dim=128),  # Llama-3.1-8B
+    "mistral": _shape(32, 8, head_dim=128),  # Mistral-7B
+    "qwen2": _shape(14, 2, hidden_size=896),  # Qwen2.5-0.5B
+    "qwen3": _shape(16, 8, head_dim=128),  # Qwen3-0.6B
+    "gemma2": _shape(8, 4, head_dim=256, query_pre_attn_scalar=256),  # Gemma-2-2B
+    # Phi-3.5-mini, with a quarter of its heads: they must add up to the hidden size.
+    "phi3": _shape(8, 8, hidden_size=768, rope_parameters=longrope(pairs=48)),
+    "minicpm3": _shape(  # MiniCPM3-4B
+        40,
+        40,
+        hidden_size=640,
+        q_lora_rank=768,
+        kv_lora_rank=256,
+        qk_nope_head_dim=64,
+        qk_rope_head_dim=32,
+        v_head_dim=64,
+        dim_model_base=256,
+        rope_parameters=longrope(pairs=16, factor=1.0, original_max_position_embeddings=512),
+    ),
+    "deepseek_v2": _shape(  # DeepSeek-V2-Lite
+        16, 16, **_DEEPSEEK, n_routed_experts=16, num_experts_per_tok=6, moe_intermediate_size=384
+    ),
+    "deepseek_v3": _shape(  # DeepSeek-R1
+        128,
+        128,
+        **_DEEPSEEK,
+        q_lora_rank=384,
+        n_routed_experts=32,
+        num_experts_per_tok=8,
+        n_group=8,
+        topk_group=4,
+        moe_intermediate_size=128,
+    ),
+    "qwen3_moe": _shape(  # Qwen3-30B-A3B
+        32, 4, head_dim=128, num_experts=16, num_experts_per_tok=8, moe_intermediate_size=192
+    ),
+    "mixtral": _shape(32, 8, head_dim=128, num_local_experts=8),  # Mixtral-8x7B
+}
