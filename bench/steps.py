@@ -1,0 +1,106 @@
+"""Where the GPU's time goes in steady steps: each kernel's share, without HTTP.
+
+python -m bench.steps FOLDER [--decode 1x1500,32x1150] [--prefill 1024,4000]
+"""
+
+import argparse
+import collections
+import random
+import re
+import time
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from aserve.engine.plan import resolve_plan
+from aserve.engine.startup import start_runner
+from aserve.messages import Request, Sampling
+from aserve.models.checkpoint import open_checkpoint
+from aserve.scheduling.planner import Planner
+from aserve.scheduling.sequence import Sequence
+from aserve.settings.engine import EngineSettings
+
+
+class Stepper:
+    def __init__(self, folder, **settings):
+        settings = EngineSettings(model=folder, load_format="dummy", **settings)
+        checkpoint = open_checkpoint(folder)
+        plan = resolve_plan(settings, checkpoint)
+        self.runner, budget = start_runner(settings, checkpoint, plan, lambda: None)
+        self.planner = Planner(
+            pages=budget.pages,
+            page_size=settings.page_size,
+            max_requests=plan.limits.max_requests,
+            prefill_budget=plan.prefill_budget,
+        )
+
+    def replace_requests(self, count, length):
+        for sequence in list(self.planner.running.values()):
+            self.planner.finish(sequence)
+        for key in range(count):
+            self.planner.add(Sequence(Request(key, random.choices(range(1000, 30000), k=length), Sampling(200))))
+
+    def run(self, steps):
+        """Seconds a step took, and of those the seconds spent planning and launching it."""
+        previous, host, began = None, 0.0, time.perf_counter()
+        for step in range(steps + 1):
+            start = time.perf_counter()
+            flight = self.runner.launch(self.planner.plan()) if step < steps else None
+            host += time.perf_counter() - start
+            if previous:
+                previous.lane.wait()
+                for sequence, token in zip(previous.plan.sampled, previous.lane.tokens.tolist(), strict=False):
+                    sequence.tokens.append(token)
+                    sequence.in_flight -= 1
+            previous = flight
+        return (time.perf_counter() - began) / steps, host / steps
+
+
+def kernel_shares(work, steps):
+    """Chained kernels overlap, so each is charged the time from the end of the one before to its own end."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        work()
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels.sort(key=lambda event: event.time_range.end)
+    spent, calls = collections.Counter(), collections.Counter()
+    names = [re.sub(r"void |at::native::|\(anonymous namespace\)::", "", event.name)[:26] for event in kernels]
+    for index in range(1, len(kernels)):
+        name = names[index]
+        if name.startswith("_project"):  # One kernel serves every projection; its predecessor tells them apart.
+            name += f"<{names[index - 1][:10]}<{names[index - 2][:6]}"
+        spent[name] += kernels[index].time_range.end - kernels[index - 1].time_range.end
+        calls[name] += 1
+    return ", ".join(f"{name} {calls[name] / steps:.0f}x{us / calls[name]:.1f}" for name, us in spent.most_common(16))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("--decode", default="1x1500,32x1150,192x850", help="requests x prompt tokens")
+    parser.add_argument("--prefill", default="1024,4000")
+    parser.add_argument("--attention-backend", default="auto")
+    args = parser.parse_args()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    stepper = Stepper(args.folder, attention_backend=args.attention_backend)
+
+    def report(title, prepare, steps):
+        for _ in range(2):
+            prepare()
+            step, host = stepper.run(steps)
+        prepare()
+        shares = kernel_shares(lambda: stepper.run(min(steps, 3)), min(steps, 3))
+        print(f"{title}: {1e3 * step:.3f} ms a step, host {1e3 * host:.3f} ms; calls x µs: {shares}", flush=True)
+
+    for case in filter(None, args.decode.split(",")):
+        stepper.replace_requests(*map(int, case.split("x")))
+        while stepper.planner.waiting:
+            stepper.run(1)
+        stepper.run(2)
+        report(f"decode {case}", lambda: None, 20)
+    for length in filter(None, args.prefill.split(",")):
+        report(f"prefill {length}", lambda length=length: stepper.replace_requests(1, int(length)), 1)
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main()

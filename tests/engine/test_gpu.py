@@ -1,0 +1,106 @@
+"""Whole models on the GPU's fast path, in bfloat16."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import triton
+
+from aserve.messages import Scoring
+from tests.harness import Harness, random_prompts
+from tests.tiny import oracle_logprobs, save_tiny_model
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_attention_heads": 8}
+SETTINGS = {"dtype": "bfloat16", "max_running_requests": 48, "max_total_tokens": 16384, "chunked_prefill_size": 3000}
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3"])
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    model = save_tiny_model(folder, request.param, max_position_embeddings=4096, initializer_range=0.04, **SHAPE)
+    return folder, model.cuda()
+
+
+def mixed_traffic(engine):
+    """A batch that shrinks from 40 to one, with shared prefixes, and a prompt too long for any graph."""
+    shared, long, *short = random_prompts(200, 3300, *range(1, 40))
+    prompts = [long, *(shared + prompt for prompt in short[:20]), *short[20:]]
+    return engine.run([engine.request(prompt, 2 + index) for index, prompt in enumerate(prompts)])
+
+
+def errors(model, replies):
+    """Of each generated token's logprob against float32: the engine's, and that of transformers in bfloat16."""
+    narrow = copy.deepcopy(model).bfloat16()
+    for name, buffer in model.named_buffers():  # transformers keeps the rotary frequencies in float32.
+        owner, _, attribute = name.rpartition(".")
+        setattr(narrow.get_submodule(owner), attribute, buffer)
+    ours, theirs = [], []
+    for reply in replies:
+        tokens = [*reply.request.prompt, *reply.tokens]
+        places = (torch.arange(len(reply.request.prompt) - 1, len(tokens) - 1), torch.tensor(reply.tokens))
+        exact = oracle_logprobs(model, tokens)[places]
+        ours.append(torch.tensor([score.logprob for score in reply.scores]) - exact)
+        theirs.append(oracle_logprobs(narrow, tokens)[places] - exact)
+    return torch.cat(ours).abs(), torch.cat(theirs).abs()
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_as_close_to_float32_as_transformers_in_bfloat16(checkpoint, graphs):
+    folder, model = checkpoint
+    with Harness(folder, disable_cuda_graph=not graphs, attention_backend="triton", **SETTINGS) as engine:
+        ours, theirs = errors(model, mixed_traffic(engine))
+    assert ours.mean() <= theirs.mean()
+    assert ours.max() <= 1.5 * theirs.max()
+
+
+def test_graphs_equal_eager_steps_even_with_nan_in_free_memory(checkpoint, monkeypatch):
+    folder, _ = checkpoint
+    settings = {**SETTINGS, "dtype": "float32", "attention_backend": "triton"}
+    with Harness(folder, disable_cuda_graph=True, **settings) as engine:
+        eager = mixed_traffic(engine)
+
+    zeros = torch.zeros
+
+    def poison_caches(shape, **options):
+        return (
+            torch.full(shape, torch.nan, **options)
+            if isinstance(shape, tuple) and len(shape) == 5
+            else zeros(shape, **options)
+        )
+
+    monkeypatch.setattr(torch, "zeros", poison_caches)
+    with Harness(folder, **settings) as engine:
+        assert engine.info.plan["decode_graph_size"] == 48
+        captured = mixed_traffic(engine)
+    for expected, actual in zip(eager, captured, strict=True):
+        assert actual.tokens == expected.tokens
+        assert [s.logprob for s in actual.scores] == pytest.approx([s.logprob for s in expected.scores], abs=1e-4)
+
+
+def test_no_kernel_compiles_once_traffic_flows(checkpoint, monkeypatch):
+    compiled = []
+    with Harness(checkpoint[0], **SETTINGS) as engine:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
+        mixed_traffic(engine)
+        for count in (1, 3, 17, 33):
+            prompts = random_prompts(*range(2, 2 + count), seed=count)
+            engine.generate(prompts, 3, temperature=0.7, top_p=0.9, presence_penalty=1.0, scoring=Scoring(2, (), 0))
+    assert not compiled
+
+
+def test_closing_frees_the_memory(checkpoint):
+    def reserved_after_a_run():
+        with Harness(checkpoint[0], **{**SETTINGS, "max_total_tokens": 190_000}) as engine:
+            engine.generate(random_prompts(5))
+            during = torch.cuda.memory_reserved()
+        return during, torch.cuda.memory_reserved()
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    during, after = reserved_after_a_run()
+    assert during - before > 350 << 20
+    assert after - before < 64 << 20  # cuBLAS keeps a workspace for each stream.
