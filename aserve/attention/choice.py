@@ -1,21 +1,97 @@
-"""Picks the back end for one kind of attention layer."""
+"""Picks the back end for one kind of attention layer, and proves it."""
 
+import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aserve.attention.base import AttentionSpec, Backend, Limits
+from aserve.attention.builds import Library, build_libraries, device_capability, missing_tool, runs_on
+from aserve.attention.flashinfer import FlashInferBackend, SharedBackend, unsupported
 from aserve.attention.reference import TorchBackend
+from aserve.attention.selfcheck import SelfCheck
 from aserve.attention.triton import TritonBackend
 from aserve.settings.engine import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+# FlashInfer's kernels that replace ours for the prompt chunks of eager steps, best first, once they are built.
+FASTER_ON_PROMPTS = ("fa3",)
+
+_BACKENDS: dict[str, type[Backend]] = {"flashinfer": FlashInferBackend, "triton": TritonBackend, "torch": TorchBackend}
 
 
 class Choice(NamedTuple):
     backend: type[Backend]
     note: str = ""  # Why it is not the one that was asked for.
+    decodes: str | None = None  # The generation of FlashInfer's kernels for this part of a step.
+    chunks: str | None = None
+
+    def create(self, spec: AttentionSpec, limits: Limits) -> Backend:
+        if issubclass(self.backend, FlashInferBackend):
+            return self.backend(spec, limits, self.decodes, self.chunks)
+        return self.backend(spec, limits)
+
+    def libraries(self, spec: AttentionSpec) -> set[Library]:
+        return {Library.of(spec, generation) for generation in (self.decodes, self.chunks) if generation}
+
+    def __str__(self) -> str:
+        parts = {"decodes": self.decodes, "prompts": self.chunks}
+        kernels = ", ".join(f"{generation} for {part}" for part, generation in parts.items() if generation)
+        return self.backend.name + (f" ({kernels})" if kernels else "") + (f", {self.note}" if self.note else "")
 
 
-def choose_backend(settings: EngineSettings, spec: AttentionSpec, limits: Limits) -> Choice:
+def choose_backend(
+    settings: EngineSettings, spec: AttentionSpec, limits: Limits, faster_on_prompts: Sequence[str] = FASTER_ON_PROMPTS
+) -> Choice:
     default = TritonBackend if limits.device.type == "cuda" else TorchBackend
-    wanted = {"triton": TritonBackend, "torch": TorchBackend}.get(settings.attention_backend, default)
-    if refusal := wanted.refusal(spec, limits):
-        return Choice(default, f"not {wanted.name}, because {refusal}")
-    return Choice(wanted)
+    name = "flashinfer" if spec.latent and settings.enable_flashinfer_mla else settings.attention_backend
+    if name == "auto":
+        usable = not (settings.disable_flashinfer or spec.latent or SharedBackend.refusal(spec, limits))
+        built = _first_built(spec, limits, faster_on_prompts) if usable else None
+        return Choice(SharedBackend, chunks=built) if built else Choice(default)
+
+    wanted = _BACKENDS[name]
+    choice, refusal = Choice(wanted), wanted.refusal(spec, limits)
+    if name == "flashinfer" and not refusal:
+        capability = device_capability(limits.device)
+        if spec.latent:
+            choice = Choice(SharedBackend, decodes=_latent_generation(capability))
+        else:
+            choice = Choice(wanted, decodes="fa2", chunks=_first_built(spec, limits, faster_on_prompts) or "fa2")
+        if not all(library.is_built(capability) for library in choice.libraries(spec)):
+            refusal = missing_tool()
+    return Choice(default, f"not {name}, because {refusal}") if refusal else choice
+
+
+def possible_libraries(spec: AttentionSpec, capability: int) -> set[Library]:
+    """All that any setting would use for such layers."""
+    generations = [_latent_generation(capability)] if spec.latent else ["fa2", *FASTER_ON_PROMPTS]
+    return {Library.of(spec, one) for one in generations if runs_on(one, capability) and not unsupported(spec)}
+
+
+def _latent_generation(capability: int) -> str:
+    return "fa3" if runs_on("fa3", capability) else "fa2"
+
+
+def _first_built(spec: AttentionSpec, limits: Limits, generations: Sequence[str]) -> str | None:
+    capability = device_capability(limits.device)
+    return next((one for one in generations if Library.of(spec, one).is_built(capability)), None)
+
+
+def proven_backend(choice: Choice, spec: AttentionSpec, limits: Limits, chunk_slots: int) -> Choice:
+    """`choice` if it agrees with the torch back end on this shape, or else the fastest one that does."""
+    if choice.backend is TorchBackend:
+        return choice
+    check = SelfCheck(spec, limits, chunk_slots)
+    if issubclass(choice.backend, FlashInferBackend):
+        try:
+            build_libraries(choice.libraries(spec), [device_capability(limits.device)])
+            fault = check.fault(choice.create(spec, check.limits))
+        except Exception as error:  # Its import, nvcc and its launches each fail in their own way.
+            logger.debug("FlashInfer failed.", exc_info=True)
+            fault = f"it failed with {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        if fault is None:
+            return choice
+        choice = Choice(TritonBackend, f"not flashinfer, because {fault}")
+    fault = check.fault(choice.create(spec, check.limits))
+    return Choice(TorchBackend, f"not {choice.backend.name}, because {fault}") if fault else choice

@@ -23,6 +23,7 @@ class Command(NamedTuple):
 # A name may have several words. Every command takes all the settings.
 COMMANDS = {
     "serve": Command("aserve.cli.serve", "Serve a model over HTTP. This is the default command."),
+    "build-kernels": Command("aserve.cli.build_kernels", "Build the FlashInfer kernels that a model can use."),
 }
 
 

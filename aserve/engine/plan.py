@@ -1,6 +1,8 @@
 """Resolves settings, checkpoint and machine into what will run, before any weight is read."""
 
+import os
 import secrets
+import shutil
 from dataclasses import dataclass
 
 import torch
@@ -33,9 +35,18 @@ class Plan:
     weight_bytes: int
     token_bytes: int  # Of KV, over all layers.
     prefill_budget: int
-    attention: dict[AttentionSpec, Choice]  # In the order of the model's cache groups.
-    decode_graph_size: int  # The largest step of each kind that is captured; 0 for none.
-    prefill_graph_size: int
+    attention: dict[AttentionSpec, Choice]  # In the order of the cache groups. The self-check may replace a choice.
+    wanted_graph_sizes: tuple[int, int]  # For decodes and for steps with chunks, if the back ends allow.
+    compile_size: int  # The largest decode step that runs compiled; 0 for none.
+
+    @property
+    def decode_graph_size(self) -> int:
+        """The largest step of this kind that is captured; 0 for none."""
+        return self.wanted_graph_sizes[0] if all(c.backend.captures_decode for c in self.attention.values()) else 0
+
+    @property
+    def prefill_graph_size(self) -> int:
+        return self.wanted_graph_sizes[1] if all(c.backend.captures_prefill for c in self.attention.values()) else 0
 
     @property
     def max_step_tokens(self) -> int:
@@ -49,18 +60,50 @@ class Plan:
             "max_running_requests": self.limits.max_requests,
             "chunked_prefill_size": self.prefill_budget,
             "random_seed": self.seed,
-            "attention": [f"{choice.backend.name} {choice.note}".strip() for choice in self.attention.values()],
+            "attention": [
+                {"layers": describe_layers(spec), "backend": choice.backend.name, "fallback": choice.note or None}
+                for spec, choice in self.attention.items()
+            ],
             "decode_graph_size": self.decode_graph_size,
             "prefill_graph_size": self.prefill_graph_size,
+            "compile_size": self.compile_size,
         }
+
+    def lines(self) -> list[str]:
+        """The same for people."""
+        limits = self.limits
+        kinds = [("decodes", "requests", self.decode_graph_size), ("prompts", "tokens", self.prefill_graph_size)]
+        graphs = [
+            f"{kind} of up to {size} {unit}" if size else f"not for {kind}, which the attention plans on the host"
+            for (kind, unit, size), wanted in zip(kinds, self.wanted_graph_sizes, strict=True)
+            if wanted
+        ]
+        return [
+            f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {str(self.dtype).removeprefix('torch.')} weights on "
+            f"{limits.device}, {self.token_bytes / 1024:g} KiB of KV for each token.",
+            f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
+            f"{self.prefill_budget} prompt tokens in a step.",
+            *(f"Attention, {describe_layers(spec)}: {choice}." for spec, choice in self.attention.items()),
+            f"CUDA graphs: {'; '.join(graphs) or 'off'}. "
+            f"torch.compile: {f'decodes of up to {self.compile_size} requests' if self.compile_size else 'off'}.",
+        ]
+
+
+def describe_layers(spec: AttentionSpec) -> str:
+    shape = f"{spec.heads} heads of {spec.key_width} over {spec.kv_heads} KV"
+    if spec.latent:
+        shape = f"{spec.heads} heads over a latent of {spec.value_width}+{spec.key_width - spec.value_width}"
+    options = {"window": spec.window, "softcap": spec.softcap}
+    return shape + "".join(f", {name} {value:g}" for name, value in options.items() if value)
 
 
 def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
+    _refuse_contradictions(settings)
     find_family(checkpoint.config)
     device = _device(settings.device)
     on_gpu = device.type == "cuda"
-    dtype = _dtype(settings, checkpoint, on_gpu)
-    context_length = _context_length(settings, checkpoint)
+    dtype = resolve_dtype(settings, checkpoint, on_gpu)
+    context_length = resolve_context_length(settings, checkpoint)
     max_requests = settings.max_running_requests or (512 if on_gpu else 64)
     if max_requests > _MAX_REQUESTS:
         raise StartError(f"--max-running-requests is at most {_MAX_REQUESTS}; further requests wait in the queue.")
@@ -74,10 +117,9 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
     limits = Limits(device, settings.page_size, max_requests, context_length)
     outline, weight_bytes = outline_model(checkpoint, dtype, context_length)
     attention = {spec: choose_backend(settings, spec, limits) for spec in outline.specs}
-    backends = [choice.backend for choice in attention.values()]
     graphs = on_gpu and not settings.disable_cuda_graph
-    decode_graphs = graphs and not settings.disable_decode_cuda_graph and all(b.captures_decode for b in backends)
-    prefill_graphs = graphs and not settings.disable_prefill_cuda_graph and all(b.captures_prefill for b in backends)
+    decode_graphs = graphs and not settings.disable_decode_cuda_graph
+    prefill_graphs = graphs and not settings.disable_prefill_cuda_graph
     return Plan(
         limits=limits,
         dtype=dtype,
@@ -86,9 +128,30 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
         token_bytes=sum(cache.spec.token_bytes for cache in outline.caches),
         prefill_budget=budget,
         attention=attention,
-        decode_graph_size=min(settings.cuda_graph_max_bs or max_requests, max_requests) if decode_graphs else 0,
-        prefill_graph_size=min(_MAX_GRAPH_TOKENS, budget + max_requests) if prefill_graphs else 0,
+        wanted_graph_sizes=(
+            min(settings.cuda_graph_max_bs or max_requests, max_requests) if decode_graphs else 0,
+            min(_MAX_GRAPH_TOKENS, budget + max_requests) if prefill_graphs else 0,
+        ),
+        compile_size=_compile_size(settings, limits),
     )
+
+
+def _refuse_contradictions(settings: EngineSettings) -> None:
+    wishes = {
+        "--attention-backend flashinfer": settings.attention_backend == "flashinfer",
+        "--enable-flashinfer-mla": settings.enable_flashinfer_mla,
+    }
+    for flag, given in wishes.items():
+        if given and settings.disable_flashinfer:
+            raise StartError(f"{flag} contradicts --disable-flashinfer; drop one of them.")
+
+
+def _compile_size(settings: EngineSettings, limits: Limits) -> int:
+    if not settings.enable_torch_compile:
+        return 0
+    if limits.device.type == "cpu" and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise StartError(f"--enable-torch-compile needs {compiler} on the CPU; install it, set CXX, or drop the flag.")
+    return min(settings.torch_compile_max_bs, limits.max_requests)
 
 
 def _device(name: str) -> torch.device:
@@ -102,20 +165,23 @@ def _device(name: str) -> torch.device:
         raise StartError(f"PyTorch finds no GPU {index} on this machine; use --device cpu or another GPU.")
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise StartError(
-            f"{torch.cuda.get_device_name(index)} is older than the A100, the oldest GPU that aserve's kernels run on; use --device cpu."
+            f"{torch.cuda.get_device_name(index)} is older than the A100, the oldest GPU that aserve's kernels run on; "
+            "use --device cpu."
         )
     return torch.device("cuda", index)
 
 
-def _dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool) -> torch.dtype:
+def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool) -> torch.dtype:
     if settings.dtype != "auto":
         return _DTYPES[settings.dtype]
     stored = str(checkpoint.config.dtype).removeprefix("torch.")
     return _DTYPES.get(stored, torch.float32) if on_gpu else torch.float32  # Most CPUs only emulate 16-bit products.
 
 
-def _context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
+def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
     trained = trained_context(checkpoint.config)
     if settings.context_length is not None and settings.context_length > trained:
-        raise StartError(f"--context-length {settings.context_length} exceeds the model's {trained} positions.")
+        raise StartError(
+            f"--context-length {settings.context_length} exceeds the model's {trained} positions; lower it."
+        )
     return settings.context_length or trained

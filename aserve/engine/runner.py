@@ -33,7 +33,7 @@ class Runner:
         self._model = model
         limits = plan.limits
         self._device = limits.device
-        self._backends = [choice.backend(spec, limits) for spec, choice in plan.attention.items()]
+        self._backends = [choice.create(spec, limits) for spec, choice in plan.attention.items()]
         self._staging = Staging(plan)
         self._lanes = itertools.cycle([Lane(self._device, self._staging.size, limits.max_requests) for _ in range(2)])
         self._hidden = torch.zeros((plan.max_step_tokens, model.width), dtype=plan.dtype, device=self._device)

@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 import torch
 
+from aserve.attention.choice import proven_backend
 from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.memory import Budget, check_weights_fit, divide_memory, free_bytes
-from aserve.engine.plan import Plan
+from aserve.engine.plan import Plan, describe_layers
 from aserve.engine.runner import Runner
 from aserve.errors import StartError
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.loader import load_model
+from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -22,10 +24,12 @@ def start_runner(
     settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
 ) -> tuple[Runner, Budget]:
     device = plan.limits.device
-    logger.info("Plan: %s", plan.describe())
+    for line in plan.lines():
+        logger.info("%s", line)
+    check_weights_fit(plan, _free_after_collecting(device))
+    _prove_attention(plan)
     began = time.monotonic()
     free = _free_after_collecting(device)
-    check_weights_fit(plan, free)
     model = load_model(
         checkpoint,
         device=device,
@@ -63,6 +67,14 @@ def start_runner(
     )
     logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
     return runner, budget
+
+
+def _prove_attention(plan: Plan) -> None:
+    """Before the weights load, because a fallback changes which steps are captured, and so the memory budget."""
+    for spec, choice in plan.attention.items():
+        proven = plan.attention[spec] = proven_backend(choice, spec, plan.limits, MAX_CHUNKS)
+        if proven != choice:
+            logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
 
 
 def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], None]) -> None:

@@ -1,0 +1,100 @@
+"""Compares a back end with the torch one on a model's own head shape. That a kernel runs proves nothing."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import AttentionSpec, Backend, Batch, Limits
+from aserve.attention.reference import TorchBackend
+from aserve.kernels.launch import ceil_div
+
+_PADDED_DECODES = 8
+_SHARED_TOKENS = 128
+_TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}  # Several times the rounding error.
+
+
+@dataclass
+class _Layout:
+    decodes: int
+    rows: list[int]
+    starts: list[int]
+    counts: list[int]
+    pages: list[list[int]]
+
+
+class SelfCheck:
+    """Decodes and chunks of several lengths, all reading one context of random keys on shuffled pages."""
+
+    def __init__(self, spec: AttentionSpec, limits: Limits, chunk_slots: int) -> None:
+        """With serving's `chunk_slots`, the kernels are the very variants that serving compiles."""
+        self._spec, self._chunk_slots = spec, chunk_slots
+        edge = spec.window or 0
+        far = max(edge, _SHARED_TOKENS, limits.page_size) + 37
+        self._starts = [far, far + 19, 0, 16, edge, 0, max(edge - 9, 45)]
+        self._counts = [1, 1, 1, 1, 1, 21, 18]
+        self._decodes = 5
+        pages = ceil_div(far + 21, limits.page_size)
+        self.limits = replace(limits, max_requests=_PADDED_DECODES, context_length=pages * limits.page_size)
+        self._positions = [start + i for start, n in zip(self._starts, self._counts, strict=True) for i in range(n)]
+
+        random = torch.Generator().manual_seed(0)
+        self._pages = torch.randperm(pages, generator=random, device="cpu") + 1
+        shape = spec.cache_shape(pages + 1, limits.page_size)
+        self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.dtype)
+        self._queries = self._draw_queries(random).to(spec.dtype)
+        on_cpu = replace(self.limits, device=torch.device("cpu"))
+        reference = TorchBackend(replace(spec, dtype=torch.float32), on_cpu)
+        attend = reference.bind(self._batch(len(self._starts), False, on_cpu.device))
+        self._expected = attend(self._queries.float(), self._cache.float())
+
+    def fault(self, backend: Backend) -> str | None:
+        """What is wrong with a back end that was made with `self.limits`, as a clause."""
+        device, everything = self.limits.device, len(self._starts)
+        cache, steps = self._cache.to(device), [(everything, False)]
+        steps += [(self._decodes, True)] * backend.captures_decode + [(everything, True)] * backend.captures_prefill
+        for requests, captured in steps:
+            batch = self._batch(requests, captured, device)
+            backend.plan(batch)
+            out = backend.bind(batch)(self._queries[: len(batch.rows)].to(device), cache)
+            expected = self._expected[: sum(batch.layout.counts)]
+            errors = (out[: len(expected)].cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+            for part, of_part in (("decodes", errors[: self._decodes]), ("prompts", errors[self._decodes :])):
+                if not (of_part <= _TOLERANCE[self._spec.dtype]).all():
+                    return f"its {part} differ from the reference by {of_part.max():.0%}"
+        return None
+
+    def _draw_queries(self, random: torch.Generator) -> Tensor:
+        """Every other head seeks the keys on both sides of each edge, so that one key too many or too few shows."""
+        spec, positions = self._spec, torch.tensor(self._positions, device="cpu")
+        keys = self._cache[self._pages, 0].transpose(1, 2).flatten(0, 1)
+        edges = [positions, positions + 1]
+        if spec.window:
+            edges += [(edge - spec.window).clamp(min=0) for edge in edges]
+        sought = torch.stack([keys[edge] for edge in edges]).float().sum(0)
+        queries = 2 * torch.randn((len(positions), spec.heads, spec.key_width), generator=random, device="cpu")
+        queries[:, ::2] = sought.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, ::2]
+        return queries / (spec.scale * spec.key_width**0.5)
+
+    def _batch(self, requests: int, captured: bool, device: torch.device) -> Batch:
+        def tensor(values: list[int] | list[list[int]]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        decodes, counts, pages = self._decodes, self._counts[:requests], self._pages.tolist()
+        tokens = sum(counts)
+        padding = [0] * max(_PADDED_DECODES - tokens, 0)
+        bounds = list(accumulate(counts))[decodes - 1 :]
+        shared = max(_SHARED_TOKENS, self.limits.page_size)
+        return Batch(
+            tokens=tensor([0] * tokens + padding),
+            positions=tensor(self._positions[:tokens] + padding),
+            rows=tensor([*(row + 1 for row, count in enumerate(counts) for _ in range(count)), *padding]),
+            page_table=tensor([[0] * len(pages)] + [pages] * requests),
+            chunk_bounds=tensor(bounds + [tokens] * (self._chunk_slots + 1 - len(bounds))),
+            sharing=tensor([[value] * 2 + [0] * (_PADDED_DECODES - 2) for value in (shared, 0, 2)]),
+            max_decodes=_PADDED_DECODES if captured else decodes,
+            max_chunks=requests - decodes,
+            captured=captured,
+            layout=_Layout(decodes, list(range(1, requests + 1)), self._starts[:requests], counts, [pages] * requests),
+        )

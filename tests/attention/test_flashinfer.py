@@ -1,0 +1,103 @@
+"""FlashInfer against the torch back end. Two libraries are built on first use; fa3 runs only if it is built already."""
+
+import itertools
+
+import pytest
+import torch
+
+from aserve.attention.base import AttentionSpec, Limits
+from aserve.attention.builds import Library, build_libraries, device_capability
+from aserve.attention.choice import choose_backend
+from aserve.attention.flashinfer import FlashInferBackend
+from aserve.attention.selfcheck import SelfCheck
+from aserve.messages import Scoring
+from aserve.scheduling.step import MAX_CHUNKS
+from aserve.settings.engine import EngineSettings
+from tests.harness import Harness, random_prompts
+from tests.models.shapes import TRUE_SHAPES
+from tests.tiny import oracle_logprobs, save_tiny_model
+
+pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda", 0)
+PAGED = AttentionSpec(32, 8, 128, 128, torch.bfloat16, 128**-0.5)
+LATENT = AttentionSpec(16, 1, 576, 512, torch.bfloat16, 192**-0.5, latent=True)
+ASKED = EngineSettings(model="any", attention_backend="flashinfer")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries():
+    limits = Limits(GPU, 16, 8, 512)
+    choices = {spec: choose_backend(ASKED, spec, limits) for spec in (PAGED, LATENT)}
+    if note := choices[PAGED].note:
+        pytest.skip(note)
+    build_libraries({one for spec, c in choices.items() for one in c.libraries(spec)}, [device_capability(GPU)])
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    shapes = {"llama": {}, "deepseek_v2": {"first_k_dense_replace": 2}}  # No routing, which rounding can flip.
+    folders = {family: tmp_path_factory.mktemp(family) for family in shapes}
+    return {f: (folders[f], save_tiny_model(folders[f], f, **TRUE_SHAPES[f] | shapes[f])) for f in shapes}
+
+
+def skip_unless_fa3_is_built():
+    if not Library.of(PAGED, "fa3").is_built(device_capability(GPU)):
+        pytest.skip("fa3 is not built")
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+@pytest.mark.parametrize("spec", [PAGED, LATENT], ids=["paged", "latent"])
+def test_kernels_match_the_reference(spec, page_size):
+    check = SelfCheck(spec, Limits(GPU, page_size, 8, 512), MAX_CHUNKS)
+    choice = choose_backend(ASKED, spec, check.limits, faster_on_prompts=())
+    assert check.fault(choice.create(spec, check.limits)) is None
+
+
+def test_fa3_matches_the_reference():
+    skip_unless_fa3_is_built()
+    check = SelfCheck(PAGED, Limits(GPU, 16, 8, 512), MAX_CHUNKS)
+    assert check.fault(FlashInferBackend(PAGED, check.limits, None, "fa3")) is None
+
+
+def logprob_errors(model, replies):
+    errors = []
+    for reply in replies:
+        tokens = [*reply.request.prompt, *reply.tokens]
+        expected = oracle_logprobs(model, tokens)
+        errors += [
+            s.logprob - expected[i, s.token].item() for i, s in enumerate([*reply.prefill.scores, *reply.scores])
+        ]
+    return torch.tensor(errors).abs()
+
+
+def run_traffic(folder, model, **settings):
+    """Prompts arrive in chunks beside decodes, and the batch shrinks through every graph size."""
+    with Harness(folder, dtype="bfloat16", chunked_prefill_size=96, **settings) as engine:
+        prompts = random_prompts(1, 15, 16, 17, 130, 300, 33)
+        lengths = itertools.count(40, -5)
+        replies = engine.run([engine.request(p, next(lengths), Scoring(prompt_start=0)) for p in prompts])
+        assert all(reply.finish.reason == "length" for reply in replies)
+        return engine.info.plan, logprob_errors(model, replies)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"attention_backend": "flashinfer"}),
+        ("llama", {"attention_backend": "flashinfer", "disable_cuda_graph": True}),
+        ("llama", {"disable_prefill_cuda_graph": True}),
+        ("deepseek_v2", {"enable_flashinfer_mla": True}),
+        ("deepseek_v2", {"enable_flashinfer_mla": True, "disable_cuda_graph": True}),
+    ],
+    ids=["graphs", "eager", "auto", "latent-graphs", "latent-eager"],
+)
+def test_the_engine_is_as_exact_as_with_the_torch_back_end(models, family, settings):
+    if "disable_prefill_cuda_graph" in settings:
+        skip_unless_fa3_is_built()
+    _, usual = run_traffic(*models[family], attention_backend="torch")
+    plan, errors = run_traffic(*models[family], **settings)
+    assert all("flashinfer" in layers["backend"] for layers in plan["attention"]), plan
+    assert bool(plan["decode_graph_size"]) != ("disable_cuda_graph" in settings)
+    assert errors.mean() <= 1.5 * usual.mean()
+    assert errors.max() <= 3 * usual.max()
