@@ -63,6 +63,8 @@ def _check(routing: Routing, experts: int) -> None:
             f"The config's {experts} experts do not form {routing.groups} groups (n_group) "
             f"of which {routing.kept_groups} can be kept (topk_group)."
         )
+    if routing.shared < 0:
+        raise StartError(f"The config's n_shared_experts is {routing.shared}, but it cannot be negative.")
     if not routing.top_k or routing.top_k > routing.kept_groups * size:
         raise StartError(
             f"The config's num_experts_per_tok is {routing.top_k}, "

@@ -28,10 +28,12 @@ def yarn_score_scale(config: Any) -> float:
     return _yarn_magnitude(_stretch(config), rope["mscale_all_dim"]) ** 2
 
 
-def rotary_angles(scope: Scope, config: Any, width: int) -> Tensor:
+def rotary_angles(scope: Scope, config: Any, head_width: int) -> Tensor:
     """[positions, rotated width] in float32: cosines, then sines."""
     rope = config.rope_parameters
-    width = int(width * (rope.get("partial_rotary_factor") or 1.0))
+    width = int(head_width * (rope.get("partial_rotary_factor") or 1.0))
+    if width % 2 or not 0 < width <= head_width:
+        raise StartError(f"The config would rotate {width} of a head's {head_width} values, but RoPE turns pairs.")
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
     magnitude = 1.0
     match rope.get("rope_type", "default"):
@@ -94,7 +96,11 @@ def _longrope(config: Any, frequencies: Tensor, scope: Scope) -> tuple[Tensor, f
     """One set of factors serves every request, so that cached keys never mix the two."""
     rope, factor, original = config.rope_parameters, _stretch(config), _original_context(config)
     kind = "long" if scope.context_length > original else "short"
+    factors = rope[f"{kind}_factor"]
+    positive = isinstance(factors, list) and all(isinstance(entry, int | float) and entry > 0 for entry in factors)
+    if not positive or len(factors) != len(frequencies):
+        raise StartError(f"LongRoPE's {kind}_factor must be a list of {len(frequencies)} positive numbers.")
     if rope["long_factor"] != rope["short_factor"] and scope.device.type != "meta":
         logger.info("LongRoPE uses its %s factors; --context-length %d or less selects the short ones.", kind, original)
     magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
-    return frequencies / torch.tensor(rope[f"{kind}_factor"], device="cpu"), rope.get("attention_factor") or magnitude
+    return frequencies / torch.tensor(factors, device="cpu"), rope.get("attention_factor") or magnitude

@@ -8,9 +8,10 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
-from transformers import CONFIG_MAPPING
 
 from aserve.errors import StartError
+from aserve.models.config import parse_config
+from aserve.models.families import check_model_type
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
 
@@ -72,11 +73,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_config(path: Path) -> Any:
+    if not path.exists() and path.with_name("adapter_config.json").exists():
+        raise StartError(f"{path.parent} holds only an adapter; merge it into its base model first.")
     stored = read_json(path)
-    model_type = stored.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        raise StartError(f"{path} has the model_type {model_type!r}, which aserve does not support.")
-    try:
-        return CONFIG_MAPPING[model_type].from_dict(stored)
-    except Exception as error:  # The config classes validate with errors of many types.
-        raise StartError(f"{path} is invalid: {' '.join(str(error).split())}") from error
+    check_model_type(stored.get("model_type"))
+    return parse_config(stored, path)

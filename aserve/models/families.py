@@ -6,6 +6,7 @@ from typing import Any
 from aserve.errors import StartError
 from aserve.layers.scope import Scope
 from aserve.models import deepseek, gemma2, llama, minicpm3, mixtral, phi3, qwen3_moe
+from aserve.models.config import check_generates_text
 from aserve.models.decoder import Decoder
 
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
@@ -23,10 +24,16 @@ _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
 }
 
 
+def check_model_type(model_type: object) -> None:
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        raise StartError(
+            f"The config's model_type {model_type!r} is not supported; aserve runs {', '.join(_FAMILIES)}."
+        )
+
+
 def find_family(config: Any) -> Callable[[Scope, Any], Decoder]:
-    if config.model_type not in _FAMILIES:
-        raise StartError(f"The model type {config.model_type!r} is not supported; aserve runs {', '.join(_FAMILIES)}.")
-    if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method")
+    check_generates_text(config)
+    if quantization := getattr(config, "quantization_config", None) or getattr(config, "compression_config", None):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
         raise StartError(f"The checkpoint is quantized ({method}), which is not supported; use its float version.")
     return _FAMILIES[config.model_type]

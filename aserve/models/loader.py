@@ -1,9 +1,11 @@
 """Builds a model from a checkpoint."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 from aserve.layers.scope import Scope, Weights
@@ -28,12 +30,24 @@ class _Counted:
         self._report(out.nbytes)
 
 
+class _ShapesOnly(TorchFunctionMode):
+    """Skips the arithmetic that layers do on their weights. On meta tensors it would import torch's compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.add_, Tensor.copy_) and args[0].is_meta:
+            return args[0]
+        if func is torch.stack and len(args) == 1 and not kwargs and args[0][0].is_meta:
+            return args[0][0].new_empty((len(args[0]), *args[0][0].shape))
+        return func(*args, **(kwargs or {}))
+
+
 def outline_model(checkpoint: Checkpoint, dtype: torch.dtype, context_length: int) -> tuple[Decoder, int]:
     """The model with tensors that take no memory, and the bytes that its weights will take."""
     meta = torch.device("meta")
     sizes: list[int] = []
     scope = Scope(_Counted(RandomWeights(meta, 0), sizes.append), meta, dtype, context_length)
-    return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
+    with _ShapesOnly():
+        return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
 
 
 def load_model(

@@ -1,0 +1,97 @@
+"""Turns a config.json, however it is spelled, into a transformers config, and refuses one that describes no model."""
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+from typing import Any, get_args
+
+from transformers import CONFIG_MAPPING
+
+from aserve.errors import StartError
+
+_POSITIVE = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window", "original_max_position_embeddings"),
+    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping", "dim_model_base", "scale_emb"),
+    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "rms_norm_eps"),
+    *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
+    *("n_group", "topk_group", "decoder_sparse_step"),
+)
+_POSITIVE_IN_ROPE = (
+    *("rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor"),
+)
+
+
+def parse_config(stored: dict[str, Any], path: Path) -> Any:
+    config_class = CONFIG_MAPPING[stored["model_type"]]
+    stored = {**stored, **_retyped_numbers(stored, config_class)}
+    if stored.get("use_sliding_window") is False and not stored.get("sliding_window"):
+        stored["sliding_window"] = None
+    _check_positive(stored, _POSITIVE, path)
+    _unify_rope(stored, path)
+    try:
+        config = config_class.from_dict(stored)
+    except Exception as error:  # The config classes validate with errors of many types.
+        raise StartError(f"{path} is invalid: {' '.join(str(error).split()).rstrip('.')}.") from error
+    if config.num_attention_heads % (config.num_key_value_heads or 1) and not hasattr(config, "kv_lora_rank"):
+        raise StartError(
+            f"{path} has {config.num_attention_heads} attention heads, "
+            f"which {config.num_key_value_heads} key-value heads cannot share evenly."
+        )
+    if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise StartError(f"{path} has the layer type {unknown.pop()!r}, which aserve does not support.")
+    return config
+
+
+def check_generates_text(config: Any) -> None:
+    """A bare `...Model` passes, since a tied embedding gives it a head."""
+    bare = type(config).__name__.removesuffix("Config") + "Model"
+    names = config.architectures or [bare]
+    if not any(name == bare or re.search("(ForCausalLM|LMHeadModel)$", name) for name in names):
+        raise StartError(f"The architecture {names[0]} is not a causal language model, so aserve cannot serve it.")
+    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", None) is False:
+        raise StartError("The config asks for bidirectional attention, but aserve serves only causal language models.")
+
+
+def _retyped_numbers(stored: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """JSON tools write 50.0 as 50 and the reverse, which the config classes reject."""
+    changed: dict[str, Any] = {}
+    for field in dataclasses.fields(config_class):
+        value, allowed = stored.get(field.name), get_args(field.type) or (field.type,)
+        if type(value) is int and float in allowed and int not in allowed:
+            changed[field.name] = float(value)
+        elif type(value) is float and value.is_integer() and int in allowed and float not in allowed:
+            changed[field.name] = int(value)
+    return changed
+
+
+def _check_positive(stored: dict[str, Any], names: tuple[str, ...], path: Path) -> None:
+    for name in names:
+        value = stored.get(name)
+        if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
+            raise StartError(f"{path} has {name} {value!r}, but it must be a positive number.")
+
+
+def _unify_rope(stored: dict[str, Any], path: Path) -> None:
+    """Merges the spellings. transformers would drop a stored theta when `rope_scaling` is added to a newer config."""
+    rope = {name: stored.pop(name, None) for name in ("rope_theta", "partial_rotary_factor")}
+    rope = {name: value for name, value in rope.items() if value is not None}
+    for spelling in ("rope_parameters", "rope_scaling"):
+        part = stored.pop(spelling, None) or {}
+        if not isinstance(part, dict):
+            raise StartError(f"{path} has {spelling} {part!r}, but it must be a JSON object.")
+        if part.get("type"):
+            rope["rope_type"] = part["type"]
+        rope.update({name: value for name, value in part.items() if name != "type" and value is not None})
+    _check_positive(rope, _POSITIVE_IN_ROPE, path)
+    if not rope:
+        return
+    stored["rope_parameters"] = rope
+
+    original = stored.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+    if original:
+        stored["original_max_position_embeddings"] = rope["original_max_position_embeddings"] = original
+        if rope.get("rope_type") in ("longrope", "su", "yarn") and stored.get("max_position_embeddings"):
+            rope.setdefault("factor", stored["max_position_embeddings"] / original)

@@ -1,0 +1,167 @@
+"""Options of each family beyond those in FAMILIES, against transformers."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from aserve.kernels.linear import reference_project
+from aserve.kernels.routing import route
+from aserve.layers.expansion import Expansion
+from aserve.messages import Scoring
+from tests.harness import Harness, assert_matches_oracle, random_prompts
+from tests.models.checks import assert_serves, edit_config
+from tests.models.shapes import TRUE_SHAPES
+from tests.tiny import DEVICE, FAMILIES, longrope, save_tiny_model
+
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 100.0}
+VARIANTS = {
+    "query rank, biases": ("deepseek_v2", {"q_lora_rank": 24, "attention_bias": True}),
+    "no query rank, biases": ("deepseek_v3", {"q_lora_rank": None, "attention_bias": True}),
+    "groups": ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
+    "one group, raw weights": ("deepseek_v3", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
+    "halves, plain rope": ("deepseek_v3", {"rope_interleave": False, "rope_parameters": PLAIN_ROPE}),
+    "yarn without mscale": ("deepseek_v2", {"rope_parameters": YARN, "first_k_dense_replace": 0}),
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
+    "linear rope, biases": (
+        "llama",
+        {"rope_parameters": {**PLAIN_ROPE, "rope_type": "linear", "factor": 3.0}, "attention_bias": True},
+    ),
+    "partial rotary": ("phi3", {"rope_parameters": longrope(pairs=9, partial_rotary_factor=0.75)}),
+    "no caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "dense layers, window": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [3],
+            "norm_topk_prob": False,
+            "use_sliding_window": True,
+            "sliding_window": 24,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "overrides"), VARIANTS.values(), ids=VARIANTS)
+def test_variant(tmp_path, family, overrides):
+    assert_serves(tmp_path, save_tiny_model(tmp_path, family, **overrides))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_true_head_shapes(tmp_path, family):
+    assert_serves(tmp_path, save_tiny_model(tmp_path, family, **TRUE_SHAPES[family]), max_total_tokens=256)
+
+
+@pytest.mark.parametrize(("context_length", "kind"), [(32, "short"), (33, "long")])
+def test_longrope_uses_one_set_of_factors_and_says_so_once(tmp_path, caplog, context_length, kind):
+    model = save_tiny_model(tmp_path, "phi3")
+    rope = model.config.rope_parameters
+    edit_config(tmp_path, rope_parameters={**rope, "long_factor" if kind == "short" else "short_factor": [7.0] * 12})
+    with caplog.at_level(logging.INFO, "aserve.layers.rope"):
+        assert_serves(tmp_path, model, lengths=(29, 3), context_length=context_length)
+    assert caplog.text.count("LongRoPE") == caplog.text.count(f"its {kind} factors") == 1
+
+
+@pytest.fixture
+def expanded(monkeypatch):
+    """Records, for each expanded step, how many decodes it held and where its chunks started."""
+    steps, prepare = [], Expansion.prepare
+
+    def record(self):
+        layout = self._batch.layout
+        steps.append((layout.decodes, layout.starts[layout.decodes :]))
+        prepare(self)
+
+    monkeypatch.setattr(Expansion, "prepare", record)
+    return steps
+
+
+@pytest.mark.parametrize("family", ["minicpm3", "deepseek_v2"])
+def test_long_chunks_are_expanded_and_short_suffixes_absorbed(tmp_path, expanded, family):
+    model = save_tiny_model(tmp_path, family)
+    prompts = random_prompts(5, 37, 300)
+    with Harness(tmp_path, chunked_prefill_size=128, disable_cuda_graph=True) as engine:
+        replies = engine.generate(prompts, 6, scoring=Scoring(prompt_start=0))
+        assert any(len(starts) > 1 for _, starts in expanded)
+        assert any(decodes and starts[0] for decodes, starts in expanded)
+        expanded.clear()
+        replies += engine.generate([prompts[2] + prompts[0]], 3)
+    assert replies[-1].prefill.cached_tokens == 288
+    assert not expanded
+    for reply in replies:
+        assert_matches_oracle(model, reply)
+
+
+def test_contexts_beyond_the_workspace_are_absorbed(tmp_path, expanded, monkeypatch):
+    monkeypatch.setattr("aserve.layers.expansion._MAX_KEYS", 128)
+    model = save_tiny_model(tmp_path, "deepseek_v3")
+    assert_serves(tmp_path, model, lengths=(256,), chunked_prefill_size=64)
+    assert max(starts[0] for _, starts in expanded) == 64
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="every other test runs these kernels on a GPU")
+def test_layers_drive_the_gpu_kernels_correctly(tmp_path, expanded, monkeypatch):
+    model = save_tiny_model(
+        tmp_path,
+        "deepseek_v3",
+        num_hidden_layers=1,
+        first_k_dense_replace=0,
+        n_routed_experts=8,
+        hidden_size=32,
+        moe_intermediate_size=16,
+    )
+    with (
+        Harness(tmp_path, chunked_prefill_size=36, attention_backend="triton") as engine,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(torch.Tensor, "is_cuda", property(lambda self: self.shape[-1:] != (512,)))  # Not the logits.
+        patch.setattr("aserve.layers.linear.project", reference_linear)
+        patch.setattr("aserve.layers.embedding.project", reference_linear)
+        replies = engine.generate(random_prompts(3, 67), 2)
+    assert [bool(decodes) for decodes, _ in expanded] == [False, True]
+    for reply in replies:
+        assert_matches_oracle(model, reply)
+
+
+def reference_linear(x, weight, bias=None, *, gain, eps, activation=None, residual=None, scale, dtype=None):
+    """The projections have tests of their own, and are slow in the interpreter."""
+    return reference_project(x, weight, bias, gain, eps, activation, residual, scale)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])
+def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch, family):
+    save_tiny_model(tmp_path, family)
+    choices = []
+
+    def record(*arguments):
+        choices.append(route(*arguments))
+        return choices[-1]
+
+    with Harness(tmp_path, load_format="dummy", dtype="bfloat16", random_seed=0, disable_cuda_graph=True) as engine:
+        monkeypatch.setattr("aserve.layers.moe.route", record)
+        engine.generate(random_prompts(240), 1)
+    loads = choices[0][1].flatten().bincount()[:12]
+    assert loads.min() > loads.max() / 4
+
+
+def test_outlining_imports_no_compiler(tmp_path):
+    """Arithmetic on meta tensors would, and that takes seconds."""
+    for family in FAMILIES:
+        save_tiny_model(tmp_path / family, family)
+    script = """
+import sys, torch
+from aserve.models.checkpoint import open_checkpoint
+from aserve.models.loader import outline_model
+checkpoints = [open_checkpoint(folder) for folder in sys.argv[1:]]
+for name in [name for name in sys.modules if name.startswith(("torch._dynamo", "sympy"))]:
+    del sys.modules[name]  # Some releases of transformers import them.
+sys.modules.update({"torch._dynamo": None, "sympy": None, "torch.fx.experimental.symbolic_shapes": None})
+for checkpoint in checkpoints:
+    assert outline_model(checkpoint, torch.bfloat16, 64)[1] > 0
+"""
+    result = subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
