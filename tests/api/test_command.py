@@ -1,0 +1,178 @@
+"""Flags, configuration files, and the command as a process."""
+
+import asyncio
+import contextlib
+import re
+import signal
+import socket
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import aserve
+from aserve.cli import main
+from aserve.cli.flags import make_parser, parse
+from aserve.settings import Settings
+from tests.api.models import STORY
+from tests.api.serving import ENDLESS, Client, eventually, parse_events
+
+ROOT = Path(__file__).parents[2]
+
+
+def settings_of(line):
+    return parse(make_parser("aserve", ""), line.split())[0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model m --context-length 99 --disable-cuda-graph",
+        "m --max-model-len=99 --enforce-eager",
+        "--enforce-eager m --max_model_len 99",
+        "--model-path m --context-len 99 --disable-cuda-graph --dtype AUTO",
+        "m --context-length 99 --disable-cuda-graph --tp 1 --dp-size 1 --kv-cache-dtype auto",
+    ],
+)
+def test_spellings_agree(line):
+    assert settings_of(line) == Settings(model="m", context_length=99, disable_cuda_graph=True)
+
+
+def test_flags_that_only_tune_speed_get_one_notice(caplog):
+    assert settings_of("--enable-metrics m --schedule-policy lpm") == Settings(model="m")
+    (notice,) = caplog.messages
+    assert "--enable-metrics, --schedule-policy" in notice
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "--model is required"),
+        ("m --port http", "--port must be a whole number, not 'http'"),
+        ("m --port 70000", "at most 65535"),
+        ("m --mem-fraction-static nan", "a number"),
+        ("m --dtype int4", "one of auto"),
+        ("m --contxt-length 9", "did you mean --context-length"),
+        ("m --max 9", "mbiguous"),
+        ("m --model other", "belongs to no flag"),
+        ("m --api-key=", "non-empty"),
+        ("m --enable-lora", "LoRA"),
+        ("m --dp 2", "data parallelism"),
+        ("m --config absent.yaml", "cannot be read"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_sentence(line, cause, capsys, monkeypatch):
+    monkeypatch.setattr("logging.basicConfig", lambda **arguments: None)
+    assert main(["serve", *line.split()]) == 1
+    (sentence,) = capsys.readouterr().err.splitlines()
+    assert cause in sentence
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"port": 1.5}, "--port"),
+        ({"port": True}, "--port"),
+        ({"colour": 1}, "--colour"),
+        ({"seed": 1, "random_seed": 2}, "twice"),
+    ],
+)
+def test_keywords_follow_the_same_rules(settings, cause):
+    with pytest.raises(aserve.StartError, match=cause):
+        aserve.create_app("m", **settings)
+
+
+def test_secrets_are_never_shown():
+    assert "hunter2" not in repr(settings_of("m --api-key hunter2 --admin-api-key hunter2"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model-path: m\r\nport: 1\r\napi-key: 0123\r\nlog-requests: yes\r\nrevision:\r\nallowed-origins: [a, b]\r\n",
+        '{\n\t"model": "m", "port": 1, "api_key": "0123", "log_requests": true, "allowed_origins": "a,b"}',
+    ],
+    ids=["yaml", "json"],
+)
+def test_config_files_are_read_and_flags_override_them(tmp_path, text, encoding):
+    (tmp_path / "config").write_bytes(text.encode(encoding))
+    expected = Settings(model="m", port=2, api_key="0123", log_requests=True, allowed_origins=("a", "b"))
+    assert settings_of(f"--port 2 --config {tmp_path / 'config'}") == expected
+
+
+@pytest.mark.parametrize(("text", "cause"), [("port: 1\nport: 2", "twice"), ("- m", "must map"), ("a: [", "YAML")])
+def test_wrong_config_files(tmp_path, text, cause):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(aserve.StartError, match=cause):
+        settings_of(f"m --config {tmp_path / 'config'}")
+
+
+def test_every_flag_is_documented():
+    documented = set(re.findall(r"`--([a-z0-9-]+)", (ROOT / "docs/flags.md").read_text()))
+    assert {field.name.replace("_", "-") for field in fields(Settings)} <= documented
+
+
+@contextlib.asynccontextmanager
+async def process(*arguments):
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+    child = await asyncio.create_subprocess_exec(sys.executable, *map(str, arguments), cwd=ROOT, **pipes)
+    try:
+        yield child
+    finally:
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+
+
+async def address_of(child):
+    log = (await child.stdout.readuntil(b"The server is fired up and ready to roll!")).decode()
+    return re.search(r"http://[\d.:]+", log)[0]
+
+
+async def test_the_command_is_unready_then_serves_then_drains(scripted_folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = ["-m", "aserve", "--model", scripted_folder, "--device", "cpu", "--port", port]
+        async with process(*command) as child:
+            assert (await child.stdout.read()).decode().splitlines() == [
+                f"aserve: Cannot listen on 127.0.0.1:{port}: Address already in use."
+            ]
+            assert await child.wait() == 1
+
+    async def is_starting():
+        with contextlib.suppress(OSError):
+            return "starting" in await client.refusal("/ready", status=503)
+
+    async def is_draining():
+        return await client.status("/health") == 503
+
+    async with process(*command, "--max-total-tokens", 2**16) as child, Client(f"http://127.0.0.1:{port}") as client:
+        await eventually(is_starting)
+        assert await address_of(child) == client.url
+        async with process(ROOT / "examples/stream_client.py", "Hi", "--url", client.url) as example:
+            assert await example.wait() == 0
+        assert await client.text(prompt="<story>") == (STORY, "stop")
+        short, endless = await client.open_stream({**ENDLESS, "max_tokens": 100}), await client.open_stream()
+        child.send_signal(signal.SIGTERM)
+        await eventually(is_draining)
+        assert "shutting down" in await client.refusal("/generate", {"text": "Hi"}, status=503)
+        assert parse_events(await short.text())[-1]["choices"][0]["finish_reason"] == "length"
+        child.send_signal(signal.SIGINT)
+        assert "error" in parse_events(await endless.text())[-1]
+        assert b"Traceback" not in await child.stdout.read()
+        assert await child.wait() == 0
+
+
+async def test_the_command_exits_non_zero_when_the_engine_freezes(scripted_folder):
+    freezing = (
+        "import sys, time, aserve.cli, aserve.engine.loop as loop;"
+        "loop.StepLoop._collect = lambda *arguments: time.sleep(600);"
+        "sys.exit(aserve.cli.main())"
+    )
+    flags = ["--device", "cpu", "--port", 0, "--max-total-tokens", 256, "--watchdog-timeout", 0.2]
+    async with process("-c", freezing, "serve", scripted_folder, *flags) as child:
+        async with Client(await address_of(child)) as client:
+            assert "frozen" in await client.refusal("/generate", {"text": "Hi"}, status=503)
+        assert await child.wait() == 1

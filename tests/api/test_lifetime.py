@@ -1,0 +1,225 @@
+"""Disconnects, aborts, overload, supervision and embedding, all under aiohttp's default runner settings."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+import threading
+from urllib.parse import urlsplit
+
+import orjson
+import pytest
+from aiohttp import web
+
+import aserve
+from aserve.api.grammar import GrammarCompiler
+from aserve.api.tokenizer import Tokenizer
+from aserve.engine.runner import Runner
+from tests.api.models import STORY, TOKENIZER
+from tests.api.serving import ENDLESS, Client, eventually, hosting, parse_events, serving, small
+
+ABORTED = "sglang:num_aborted_requests_total"
+
+
+class Gate:
+    """Makes the calls of a method wait, on whichever thread they run, until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self._reached, self._opened = threading.Event(), threading.Event()
+        method = getattr(owner, name)
+
+        def wait(*arguments):
+            self._reached.set()
+            self._opened.wait(120)
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, wait)
+
+    async def reached(self):
+        assert await asyncio.to_thread(self._reached.wait, 60)
+
+    def open(self):
+        self._opened.set()
+
+
+def own_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("aserve")}
+
+
+async def until_ended(threads):
+    async def have_ended():
+        return not any(thread.is_alive() for thread in threads)
+
+    await eventually(have_ended)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_ends_all_its_samples(scripted, stream):
+    before = (await scripted.metrics())[ABORTED]
+    request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "n": 3, "stream": stream}))
+    await scripted.until_load(3)
+    request.cancel()
+    await scripted.until_load(0)
+    assert (await scripted.metrics())[ABORTED] == before + 3
+
+
+async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeypatch):
+    gate = Gate(monkeypatch, GrammarCompiler, "compile")
+    request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "regex": "a{50000}"}))
+    await gate.reached()
+    request.cancel()
+    assert await scripted.text(prompt="<story>") == (STORY, "stop")
+    gate.open()
+    assert await scripted.status("/flush_cache?timeout=30") == 200
+
+
+async def test_health_and_other_requests_go_on_while_a_long_prompt_is_tokenized(scripted, monkeypatch):
+    gate = Gate(monkeypatch, Tokenizer, "encode")
+    request = asyncio.create_task(scripted.complete(prompt="a" * 1000 + "<story>"))
+    await gate.reached()
+    assert await scripted.status("/health") == 200
+    assert await scripted.text(prompt=TOKENIZER.encode("<story>").ids) == (STORY, "stop")
+    gate.open()
+    assert (await request)["choices"][0]["text"] == STORY
+
+
+async def test_abort_request_returns_the_partial_output(scripted):
+    parameters = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 0}
+    body = {"text": "<story>", "sampling_params": parameters, "rid": "job-1"}
+    victim = asyncio.create_task(scripted.json("/generate", body))
+    bystander = await scripted.open_stream()
+    await scripted.until_load(2)
+    assert await scripted.send("/abort_request", {"rid": "unknown"}) == (200, "")
+    assert await scripted.send("/abort_request", {"rid": "job"}) == (200, "")
+    reply = await victim
+    assert reply["meta_info"]["finish_reason"]["type"] == "abort"
+    assert STORY.startswith(reply["text"])
+    await scripted.until_load(1)
+    assert "rid" in await scripted.refusal("/abort_request", {"rid": ""})
+    await scripted.send("/abort_request", {"abort_all": True})
+    assert parse_events(await bystander.text())[-1]["choices"][0]["finish_reason"] == "abort"
+
+
+async def test_aborts_that_race_with_completion_and_reuse_the_rid(scripted):
+    for _ in range(20):
+        body = {"text": "<other>", "rid": "again"}
+        reply, _ = await asyncio.gather(scripted.json("/generate", body), scripted.send("/abort_request", body))
+        assert "Bye".startswith(reply["text"])
+    assert (await scripted.json("/generate", body))["text"] == "Bye"
+
+
+async def test_a_full_queue_is_healthy_and_a_client_may_leave_it(scripted_folder):
+    async with serving(scripted_folder, max_running_requests=1, max_queued_requests=1) as client:
+        running = await client.open_stream()
+        queued = asyncio.create_task(client.send("/v1/completions", {**ENDLESS, "stream": True}))
+        await client.until_load(1, waiting=1)
+        assert "queue is full" in await client.refusal("/v1/completions", {**ENDLESS, "stream": True}, status=503)
+        assert await client.status("/health") == 200
+        queued.cancel()
+        await client.until_load(1)
+        running.close()
+        await client.until_load(0)
+        assert await client.text(prompt="<story>") == (STORY, "stop")
+
+
+async def test_a_client_that_stops_reading_is_cut_and_harms_nobody(scripted_folder):
+    body = orjson.dumps({**ENDLESS, "stream": True, "n": 8, "logprobs": 200})
+    async with serving(scripted_folder, slow_client_timeout=0.2) as client:
+        with socket.socket() as stalled:
+            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            stalled.connect(("127.0.0.1", urlsplit(client.url).port))
+            stalled.sendall(b"POST /llm/v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body))
+            stalled.sendall(body)
+            await client.until_load(8)
+            assert await client.text(prompt="<story>") == (STORY, "stop")
+            await client.until_load(0)
+        assert (await client.metrics())[ABORTED] == 8
+
+
+async def test_a_body_above_the_hosts_limit_is_accepted(scripted):
+    assert (await scripted.complete(prompt="<story>", user="x" * 3 * 2**20))["choices"][0]["text"] == STORY
+
+
+@pytest.mark.parametrize("fault", ["dead", "frozen"])
+async def test_a_failed_engine_fails_its_requests_and_tells_the_host(scripted_folder, monkeypatch, fault):
+    before = own_threads()
+    async with serving(scripted_folder, watchdog_timeout=2) as client:
+        stream = await client.open_stream()
+        whole = asyncio.create_task(client.refusal("/v1/completions", ENDLESS, status=503))
+        await client.until_load(2)
+        gate = Gate(monkeypatch, Runner, "launch")
+        if fault == "dead":
+            monkeypatch.setattr(Runner, "launch", lambda *arguments: 1 / 0)
+        cause = "division by zero" if fault == "dead" else "frozen"
+        with pytest.raises(aserve.EngineError, match=cause):
+            await client.engine.wait_closed()
+        assert cause in await whole
+        assert cause in parse_events(await stream.text())[-1]["error"]["message"]
+        assert cause in await client.refusal("/health", status=503)
+        assert cause in await client.refusal("/generate", {"text": "Hi"}, status=503)
+    gate.open()
+    await until_ended(own_threads() - before)
+
+
+async def test_shutdown_lets_requests_finish_until_the_deadline(scripted_folder):
+    host = web.Application()
+    host.add_subapp("/llm", aserve.create_app(scripted_folder, **small({"shutdown_timeout": 3})))
+    async with Client("") as client:
+        async with hosting(host) as address:
+            client.url = f"{address}/llm"
+            short = await client.open_stream({**ENDLESS, "max_tokens": 40})
+            endless = await client.open_stream()
+            texts = asyncio.gather(short.text(), endless.text())
+        finished, cut = (parse_events(text)[-1] for text in await texts)
+    assert finished["choices"][0]["finish_reason"] == "length"
+    assert "shut down" in cut["error"]["message"]
+
+
+def process_state():
+    handlers = [*logging.getLogger().handlers], logging.getLogger("aserve").level
+    policy = type(asyncio.get_event_loop_policy())
+    return sys.getswitchinterval(), gc.get_freeze_count(), signal.getsignal(signal.SIGTERM), policy, handlers
+
+
+async def test_two_models_share_a_host_and_leave_the_process_as_it_was(scripted_folder, random_folder, oracle):
+    async def hello(request):
+        return web.Response(text="Hello")
+
+    @web.middleware
+    async def read_bodies_first(request, handler):
+        await request.read()
+        return await handler(request)
+
+    threads, state = own_threads(), process_state()
+    host = web.Application(middlewares=[read_bodies_first])
+    host.router.add_get("/hello", hello)
+    host.add_subapp("/a", aserve.create_app(model=scripted_folder, **small({})))
+    host.add_subapp("/b", aserve.create_app(model_path=random_folder, **small({"api_key": "key"})))
+    async with hosting(host) as address, Client(f"{address}/a") as first, Client(f"{address}/b") as second:
+        second.session.headers["Authorization"] = "Bearer key"
+        story, noise = await asyncio.gather(first.text(prompt="<story>" * 50), second.complete(prompt="<story>"))
+        assert story[0] == STORY != noise["choices"][0]["text"]
+        assert [(await client.metrics())["sglang:num_requests_total"] for client in (first, second)] == [2, 1]
+        async with first.session.get(f"{address}/hello") as reply:
+            assert await reply.text() == "Hello"
+        started = own_threads() - threads
+        assert process_state() == state
+    assert sum(thread.name == "aserve-engine" for thread in started) == 2
+    assert not any(thread.is_alive() for thread in started if thread.name == "aserve-engine")
+    await until_ended(started)
+
+
+async def test_an_idle_server_leaves_no_timer_running(scripted_folder):
+    loop = asyncio.get_running_loop()
+
+    async def has_no_timers():
+        callbacks = [timer._callback for timer in loop._scheduled if not timer.cancelled()]
+        return not any(getattr(callback, "__module__", "").startswith("aserve") for callback in callbacks)
+
+    async with serving(scripted_folder) as client:
+        stream = await client.open_stream()
+        assert not await has_no_timers()
+        stream.close()
+        await eventually(has_no_timers)

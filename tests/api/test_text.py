@@ -1,0 +1,124 @@
+"""Text, stops and streaming. `Client.text` also checks that the joined stream equals the whole reply."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
+
+from aserve.api.text import StopFinder, TextDecoder, TextRules, compile_stop_pattern
+from aserve.api.tokenizer import Tokenizer
+from aserve.errors import RequestError
+from tests.api.models import BOS, EOS, OTHER_EOS, STORY, TOKENIZER, VOCAB_SIZE, script_ids
+
+BYTE_LEVEL = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=TOKENIZER))
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "reason"),
+    [
+        ({}, STORY, "stop"),
+        ({"max_tokens": 2}, "Once upon", "length"),
+        ({"max_tokens": 0}, "", "length"),
+        ({"stop": "END"}, "Once upon a time, the ", "stop"),
+        ({"stop": "END", "no_stop_trim": True}, "Once upon a time, the END", "stop"),
+        ({"stop": "po"}, "Once u", "stop"),
+        ({"stop": "Once"}, "", "stop"),
+        ({"stop": ["the", "time"]}, "Once upon a ", "stop"),
+        ({"stop": "END", "max_tokens": 6}, "Once upon a time, the ", "stop"),
+        ({"stop": "ENDING"}, STORY, "stop"),
+        ({"stop": "last word"}, STORY, "stop"),
+        ({"stop": "END", "max_tokens": 5}, "Once upon a time, the EN", "length"),
+        ({"prompt": "abc<story>", "stop": ["abc", "cOnce", ""]}, STORY, "stop"),
+        ({"stop_regex": r"[A-Z]{3}"}, "Once upon a time, the ", "stop"),
+        ({"stop_regex": r"(?<=a )t\w+,"}, "Once upon a ", "stop"),
+        ({"stop_regex": r"^ upon"}, STORY, "stop"),
+        ({"stop_token_ids": script_ids("story")[2:3]}, "Once upon", "stop"),
+        ({"stop_token_ids": script_ids("story")[2:3], "no_stop_trim": True}, "Once upon a ti", "stop"),
+        ({"stop_token_ids": script_ids("story")[2:3], "ignore_eos": True}, STORY, "length"),
+        ({"prompt": "<euro>"}, "cost: € each", "stop"),
+        ({"prompt": "<euro>", "stop": "€"}, "cost: ", "stop"),
+        ({"prompt": "<euro>", "max_tokens": 3}, "cost: \ufffd", "length"),
+        ({"prompt": "<other>"}, "Bye", "stop"),
+        ({"prompt": "<other>", "ignore_eos": True, "max_tokens": 3}, "Bye again", "length"),
+        (
+            {"prompt": "<other>", "ignore_eos": True, "max_tokens": 3, "skip_special_tokens": False},
+            "Bye<|end|> again",
+            "length",
+        ),
+        ({"prompt": "<spare>"}, "one two", "stop"),
+        ({"echo": True, "max_tokens": 1}, "<story>Once", "length"),
+    ],
+)
+async def test_text_and_finish_reason(scripted, fields, text, reason):
+    assert await scripted.text(**{"prompt": "<story>", **fields}) == (text, reason)
+
+
+async def test_the_match_is_reported_and_nothing_after_it_is_counted(scripted):
+    for prompt, parameters, matched, ids in (
+        ("<story>", {"stop": "END"}, "END", script_ids("story")[:6]),
+        ("<story>", {}, EOS, [*script_ids("story"), EOS]),
+        ("<other>", {}, OTHER_EOS, script_ids("other")[:2]),
+    ):
+        reply = await scripted.json(
+            "/generate", {"text": prompt, "sampling_params": parameters, "return_logprob": True}
+        )
+        meta = reply["meta_info"]
+        assert meta["finish_reason"] == {"type": "stop", "matched": matched}
+        assert reply["output_ids"] == [token for _, token, _ in meta["output_token_logprobs"]] == ids
+        assert meta["completion_tokens"] == len(ids)
+
+
+async def test_raw_prompts_get_one_bos_and_so_do_chats(scripted):
+    fields = {"max_tokens": 1, "return_token_ids": True}
+    raw = await scripted.complete(prompt="Hi", **fields)
+    chat = await scripted.json("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **fields})
+    for reply in (raw, chat):
+        ids = reply["choices"][0]["prompt_token_ids"]
+        assert (ids[0], ids.count(BOS)) == (BOS, 1)
+
+
+def decode_in_steps(tokenizer, ids, **rules):
+    decoder = TextDecoder(tokenizer, TextRules(**rules))
+    return "".join(map(decoder.step, ids)) + decoder.finish()
+
+
+@given(st.lists(st.integers(0, VOCAB_SIZE - 1)), st.booleans())
+def test_any_tokens_decode_in_steps_as_they_do_at_once(ids, skip):
+    assert decode_in_steps(BYTE_LEVEL, ids, skip_special_tokens=skip) == TOKENIZER.decode(ids, skip_special_tokens=skip)
+
+
+def test_a_sentencepiece_continuation_reads_as_the_joint_decoding():
+    spellings = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "é", "▁a", "▁b"]
+    vocabulary = {spelling: index for index, spelling in enumerate(spellings)}
+    backend = Backend(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
+    ids = tokenizer.encode("a b  é😀\nb", False)
+    assert decode_in_steps(tokenizer, ids[1:]) == " b  é😀\nb"
+    assert tokenizer.token_bytes(vocabulary["<0xF0>"]) == b"\xf0"
+
+
+@given(
+    st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4), min_size=1), st.booleans()
+)
+def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, as_patterns):
+    rules = TextRules(stop_patterns=tuple(map(compile_stop_pattern, stops))) if as_patterns else TextRules(tuple(stops))
+    finder, seen, released = StopFinder(rules), "", ""
+    for piece in pieces:
+        seen += piece
+        released += finder.feed(piece)
+        if starts := [seen.index(stop) for stop in stops if stop in seen]:
+            assert released == seen[: min(starts)]
+            assert finder.matched in stops
+            return
+    assert (released + finder.held, finder.matched) == (seen, None)
+
+
+def test_a_stop_pattern_that_backtracks_without_end_is_given_up():
+    finder = StopFinder(TextRules(stop_patterns=(compile_stop_pattern(r"(a|aa)+\1(?<!a)b"),)))
+    with pytest.raises(RequestError, match="too long"):
+        finder.feed("a" * 200 + "cb")
