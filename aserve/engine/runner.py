@@ -31,6 +31,7 @@ class Runner:
     def __init__(self, plan: Plan, model: Decoder) -> None:
         self._plan = plan
         self._model = model
+        self._compiled: Callable[[Batch], Tensor] | None = None
         limits = plan.limits
         self._device = limits.device
         self._backends = [choice.create(spec, limits) for spec, choice in plan.attention.items()]
@@ -103,6 +104,14 @@ class Runner:
             self.sample_late(flight)
         flight.lane.wait()
 
+    def compile_blocks(self, check_cancelled: Callable[[], None]) -> None:
+        """After the last `allocate_cache`, and before `capture_graphs`."""
+        if size := self._plan.compile_size:
+            from aserve.engine.compile import CompiledDecoder  # Importing the compiler takes seconds.
+
+            batch = self._staging.batch(self._scratch_step(1, 0), Shape(1, 1, 0, False))
+            self._compiled = CompiledDecoder(self._model, batch, size, check_cancelled)
+
     def capture_graphs(self, check_cancelled: Callable[[], None]) -> None:
         """Largest first, so that smaller graphs reuse its memory."""
         plan = self._plan
@@ -145,7 +154,8 @@ class Runner:
     def _forward(self, batch: Batch, shape: Shape) -> None:
         self._staging.begin(batch, shape)
         batch.attend = [backend.bind(batch) for backend in self._backends]
-        self._hidden[: shape.tokens].copy_(self._model(batch))
+        compiled = None if shape.max_chunks or shape.tokens > self._plan.compile_size else self._compiled
+        self._hidden[: shape.tokens].copy_((compiled or self._model)(batch))
         batch.attend = ()
 
     def _logits(self, count: int) -> Tensor:

@@ -53,6 +53,7 @@ def start_runner(
             peak = max(free - weights - free_bytes(device), 0)
         budget = divide_memory(settings, plan, free, weights, peak)
         runner.allocate_cache(budget.pages)
+        runner.compile_blocks(check_cancelled)
         runner.capture_graphs(check_cancelled)
         _warm_eager_steps(runner, plan, check_cancelled)
     except torch.OutOfMemoryError:

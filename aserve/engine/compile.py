@@ -1,0 +1,145 @@
+"""torch.compile for steps of decodes: one Inductor graph for each kind of block, whatever the batch size.
+
+Graphs are compiled ahead and belong to their engine rather than to dynamo's process-wide tables. Their guards only
+tell which blocks are of one kind. While serving nothing checks them, so nothing can compile again.
+"""
+
+import copy
+import gc
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.utils import clear_caches
+
+from aserve.attention.base import Attend, Batch
+from aserve.errors import StartError
+from aserve.models.decoder import Decoder, Layer
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLE_TOKENS = 2  # Dynamo would take a size of 1 for a constant.
+_OPTIONS = {"compile_threads": 1}  # More would start worker processes that outlive the engine.
+
+_attends: ContextVar[Sequence[Attend]] = ContextVar("attends")
+
+
+def _attend(queries: Tensor, cache: Tensor, group: int, value_width: int) -> Tensor:
+    return _attends.get()[group](queries, cache)
+
+
+def _attend_shape(queries: Tensor, cache: Tensor, group: int, value_width: int) -> Tensor:
+    return queries.new_empty((*queries.shape[:2], value_width))
+
+
+torch.library.define("aserve::attend", "(Tensor queries, Tensor cache, int group, int value_width) -> Tensor")
+torch.library.impl("aserve::attend", "default", _attend)
+torch.library.register_fake("aserve::attend", _attend_shape)
+
+
+class _OpaqueAttend:
+    def __init__(self, group: int, value_width: int) -> None:
+        self._group = group
+        self._value_width = value_width
+
+    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
+        return torch.ops.aserve.attend(queries, cache, self._group, self._value_width)
+
+
+def _run_block(block: Layer, hidden: Tensor, batch: Batch) -> Tensor:
+    torch._check(batch.rows.shape[0] == hidden.shape[0])
+    torch._check(batch.positions.shape[0] == hidden.shape[0])
+    return block(hidden, batch)
+
+
+class CompiledDecoder:
+    """Stands in for a model whose cache is allocated, in steps of at most `max_tokens` decodes and no chunks."""
+
+    def __init__(self, model: Decoder, batch: Batch, max_tokens: int, check_cancelled: Callable[[], None]) -> None:
+        """`batch` is any such step."""
+        began = time.monotonic()
+        self._attend = [_OpaqueAttend(group, spec.value_width) for group, spec in enumerate(model.specs)]
+        example = self._example(model, batch, max_tokens)
+        graphs: list[Any] = []
+        self._model = copy.copy(model)
+        self._model.blocks = []
+        with torch._dynamo.convert_frame.compile_lock:  # Engines take turns: the compiler's state is the process's.
+            for block in model.blocks:
+                check_cancelled()
+                graph = next((graph for graph in graphs if graph.guard_check(block, *example)), None)
+                if graph is None:
+                    graphs.append(graph := _compile_despite_the_cache(block, *example))
+                self._model.blocks.append(partial(graph, block))
+        for graph in graphs:
+            graph.disable_guard_check()
+        gc.collect()  # Tracing leaves cycles that refer to the weights.
+        seconds = time.monotonic() - began
+        logger.info("Compiled %d graph(s) for %d blocks in %.1f s.", len(graphs), len(model.blocks), seconds)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        token = _attends.set(batch.attend)
+        try:
+            return self._model(replace(batch, attend=self._attend))
+        finally:
+            _attends.reset(token)
+
+    def _example(self, model: Decoder, batch: Batch, max_tokens: int) -> tuple[Tensor, Batch]:
+        tokens, rows, positions = (batch.rows.new_zeros(_EXAMPLE_TOKENS) for _ in range(3))
+        hidden = model.vocabulary.embed(tokens)
+        # With a stated range, dynamo refuses a block that would take another path for some size within it.
+        torch._dynamo.mark_dynamic(hidden, 0, min=2, max=max(max_tokens, 3))
+        # The pool's size follows the free memory, and must not decide whether the cache on disk is hit.
+        for tensor in (rows, positions, *(cache.storage for cache in model.caches)):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=self._attend)
+
+
+def _compile_despite_the_cache(block: Layer, hidden: Tensor, batch: Batch) -> Any:
+    try:
+        return _compile(block, hidden, batch)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A damaged file fails in whatever way its reader does.
+        logger.debug("Compiling failed.", exc_info=True)
+        first_cause = _first_line(error)
+    try:
+        with _empty_cache():
+            graph = _compile(block, hidden, batch)
+    except Exception as error:
+        raise StartError(f"torch.compile failed ({_first_line(error)}); drop --enable-torch-compile.") from error
+    logger.warning("Inductor's cache is damaged (%s); delete %s to start fast again.", first_cause, cache_dir())
+    return graph
+
+
+def _compile(block: Layer, hidden: Tensor, batch: Batch) -> Any:
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        function: Any = torch.compile(_run_block, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
+        return function.aot_compile(((block, hidden, batch), {}))
+
+
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    usual = cache_dir()
+    with tempfile.TemporaryDirectory(prefix="aserve-inductor-") as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # Inductor has no other way to be told.
+        clear_caches()
+        try:
+            yield
+        finally:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = usual
+            clear_caches()
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
