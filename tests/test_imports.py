@@ -66,7 +66,7 @@ def test_every_part_has_a_place():
     assert not PARTS - set(BELOW)
 
 
-@pytest.mark.parametrize("part", BELOW)
+@pytest.mark.parametrize("part", sorted(BELOW))
 def test_imports_run_one_way(part):
     allowed = reachable(part) | SHARED
     upward = [(path.name, other) for path in modules_of(part) for other in imported_parts(path) if other not in allowed]
