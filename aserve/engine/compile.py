@@ -5,16 +5,17 @@ tell which blocks are of one kind. While serving nothing checks them, so nothing
 """
 
 import copy
+import functools
 import gc
 import logging
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import clear_caches
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from aserve.attention.base import Attend, Batch
 from aserve.errors import StartError
@@ -75,12 +77,14 @@ class CompiledDecoder:
         self._model = copy.copy(model)
         self._model.blocks = []
         with torch._dynamo.convert_frame.compile_lock:  # Engines take turns: the compiler's state is the process's.
+            if not torch.cuda.is_available():
+                _keep_fake_cuda_alive()
             for block in model.blocks:
                 check_cancelled()
                 graph = next((graph for graph in graphs if graph.guard_check(block, *example)), None)
                 if graph is None:
                     graphs.append(graph := _compile_despite_the_cache(block, *example))
-                self._model.blocks.append(partial(graph, block))
+                self._model.blocks.append(functools.partial(graph, block))
         for graph in graphs:
             graph.disable_guard_check()
         gc.collect()  # Tracing leaves cycles that refer to the weights.
@@ -139,6 +143,26 @@ def _empty_cache() -> Iterator[None]:
         finally:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = usual
             clear_caches()
+
+
+@functools.cache
+def _keep_fake_cuda_alive() -> None:
+    """Without a GPU, the first thread that traces lends the process a stand-in for CUDA, which dies with that thread.
+
+    Any later tracing then crashes. So the first is a thread that sleeps for ever, not an engine's.
+    """
+    lent = threading.Event()
+
+    def lend() -> None:
+        try:
+            with FakeTensorMode():
+                pass
+        finally:
+            lent.set()
+        threading.Event().wait()
+
+    threading.Thread(target=lend, name="torch-fake-cuda", daemon=True).start()
+    lent.wait()
 
 
 def _first_line(error: Exception) -> str:
