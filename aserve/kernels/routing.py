@@ -134,7 +134,8 @@ def _score(
     await_inputs(CHAINED)
     value = tl.load(x + token * WIDTH + column, inside, 0.0).to(tl.float32)
     value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gains).to(tile.dtype)
-    tl.store(normed + token * WIDTH + column, value, inside & (tl.program_id(0) == 0))
+    if tl.program_id(0) == 0:
+        tl.store(normed + token * WIDTH + column, value, inside)
     products = tile.to(tl.float32) * value.to(tl.float32)
     tl.store(logits + token * EXPERTS + expert, tl.sum(products, 1), expert < EXPERTS)
 

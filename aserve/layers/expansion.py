@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,8 @@ _MIN_KEYS, _MAX_KEYS = 10 << 10, 64 << 10  # Bounds on the workspace; the lower 
 _MAX_PAIRS = 1 << 20  # Query-key pairs per head in one product on the CPU.
 
 
-class _Chunk(NamedTuple):
+@dataclass
+class _Chunk:
     token: int
     row: int
     start: int
@@ -85,7 +85,7 @@ class Expansion:
         batch, layout, device = self._batch, self._batch.layout, self._batch.rows.device
         requests, pages = batch.page_table.shape
         limits = Limits(device, self._page_size, requests, pages * self._page_size)
-        backend = (TritonBackend if device.type == "cuda" else TorchBackend)(self._spec, limits)
+        backend = (TritonBackend if batch.rows.is_cuda else TorchBackend)(self._spec, limits)
         count = layout.decodes
         decodes = _Decodes(count, layout.rows[:count], layout.starts[:count], layout.counts[:count], layout.pages)
         return backend.bind(replace(batch, max_chunks=0, layout=decodes))
@@ -94,7 +94,7 @@ class Expansion:
         """[tokens, heads, value width], with the decodes' rows left unfilled."""
         keys, values = self._expand(cache, key_up, value_up)
         out = queries.new_empty((*queries.shape[:2], self._value_width))
-        (self.triton_attend if queries.is_cuda else self.reference_attend)(out, queries, keys, values)
+        (self._triton_attend if queries.is_cuda else self._reference_attend)(out, queries, keys, values)
         return out
 
     def _expand(self, cache: Tensor, key_up: Tensor, value_up: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,7 +111,7 @@ class Expansion:
         keys[..., self._plain_width :] = latents[:, None, rank:]
         return keys, values
 
-    def triton_attend(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+    def _triton_attend(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> None:
         batch = self._batch
         keys, values = (part.unflatten(0, (-1, self._page_size)).transpose(1, 2) for part in (keys, values))
         prefill_attention(
@@ -123,7 +123,7 @@ class Expansion:
             latent=False,
         )
 
-    def reference_attend(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+    def _reference_attend(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> None:
         out, queries, keys, values = (part.transpose(0, 1) for part in (out, queries, keys, values))
         for chunk, first_page in zip(self._chunks, self._first_pages, strict=False):
             size, first_key = max(_MAX_PAIRS // chunk.keys, 1), first_page * self._page_size

@@ -77,10 +77,8 @@ class LatentAttention:
     def _store(self, queries: Tensor, latents: Tensor, batch: Batch, key_up: Tensor | None) -> Tensor:
         """For the first tokens of the step, as many as are given."""
         tokens, heads, norm = latents.shape[0], self.heads, self.latent_norm
-        return store_latents(
-            *(queries, latents, key_up, self.cache.storage, batch.page_table),
-            *(batch.rows[:tokens], batch.positions[:tokens], heads.angles, norm.gain, norm.eps, heads.interleaved),
-        )
+        place = (self.cache.storage, batch.page_table, batch.rows[:tokens], batch.positions[:tokens])
+        return store_latents(queries, latents, key_up, *place, heads.angles, norm.gain, norm.eps, heads.interleaved)
 
     def _expansion(self, batch: Batch) -> Expansion | None:
         if self.is_first:

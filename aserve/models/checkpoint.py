@@ -31,7 +31,7 @@ class Checkpoint:
     @property
     def eos_token_ids(self) -> frozenset[int]:
         """Those of the two config files. The tokenizer may name one more."""
-        found: set[int] = set()
+        found: set[object] = set()
         for ids in (getattr(self.config, "eos_token_id", None), self.generation_config.get("eos_token_id")):
             found.update(ids if isinstance(ids, list) else [ids])
         return frozenset(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)

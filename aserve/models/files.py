@@ -82,13 +82,15 @@ def _open(path: Path, stack: ExitStack) -> Readers:
         if path.suffix == ".safetensors":
             file = stack.enter_context(safe_open(path, framework="pt"))
             return dict.fromkeys(file.keys(), file.get_tensor)
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        if not zipfile.is_zipfile(path):
+            raise StartError(f"{path} cannot be read: it is cut short, or in the format of PyTorch before 1.6.")
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except StartError:
         raise
     except pickle.UnpicklingError as error:
-        raise StartError(f"{path} is damaged or holds more than tensors; aserve runs no pickled code.") from error
+        raise StartError(f"{path} holds more than tensors, and aserve runs no pickled code.") from error
     except Exception as error:  # Damaged files fail in many ways.
-        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or "it ends early"
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise StartError(f"{path} cannot be read: {cause}.") from error
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise StartError(f"{path} must hold only tensors by name, as save_pretrained writes them.")

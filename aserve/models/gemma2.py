@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch
@@ -47,6 +48,6 @@ def gemma2(scope: Scope, config: Any) -> Decoder:
         config,
         lambda scope, index: SandwichBlock(scope, config, angles, layer_window(config, index)),
         norm_offset=_NORM_OFFSET,
-        embed_scale=config.hidden_size**0.5,
+        embed_scale=torch.tensor(config.hidden_size**0.5, dtype=scope.dtype).item(),  # Rounded, as in training.
         logit_softcap=config.final_logit_softcapping,
     )

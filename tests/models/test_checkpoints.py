@@ -14,7 +14,7 @@ from aserve.models.checkpoint import open_checkpoint
 from aserve.models.families import find_family
 from aserve.models.loader import load_model
 from tests.models.checks import assert_serves, edit_config
-from tests.tiny import save_tiny_model
+from tests.tiny import longrope, save_tiny_model
 
 SAFE, BIN = "model.safetensors", "pytorch_model.bin"
 NORM = "model.norm.weight"
@@ -69,7 +69,7 @@ def test_formats_beside_trainer_files(tmp_path, model, name, shards, index):
 
 def test_bin_in_the_format_before_zip(tmp_path, model):
     torch.save(take_tensors(tmp_path), tmp_path / BIN, _use_new_zipfile_serialization=False)
-    assert_serves(tmp_path, model)
+    assert_refused(tmp_path, "before 1.6")
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_rope_spellings(tmp_path, spelling):
     assert_serves(tmp_path, model)
 
 
-FACTORS = dict.fromkeys(["long_factor", "short_factor"], [1.0 + 0.4 * pair for pair in range(12)])
+FACTORS = {name: longrope(pairs=12)[name] for name in ("long_factor", "short_factor")}
 
 
 @pytest.mark.parametrize(

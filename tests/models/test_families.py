@@ -51,6 +51,17 @@ def test_variant(tmp_path, family, overrides):
     assert_serves(tmp_path, save_tiny_model(tmp_path, family, **overrides))
 
 
+def test_deepseek_v2_normalises_weights_when_its_config_says_so(tmp_path):
+    model = save_tiny_model(tmp_path, "deepseek_v2", norm_topk_prob=True)
+
+    def normalise(module, inputs, outputs):  # transformers ignores the setting.
+        logits, weights, chosen = outputs
+        return logits, weights / weights.sum(-1, keepdim=True), chosen
+
+    model.model.layers[1].mlp.gate.register_forward_hook(normalise)
+    assert_serves(tmp_path, model)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_true_head_shapes(tmp_path, family):
     assert_serves(tmp_path, save_tiny_model(tmp_path, family, **TRUE_SHAPES[family]), max_total_tokens=256)
