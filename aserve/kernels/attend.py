@@ -52,10 +52,25 @@ def load_part(starts: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: 
 
 
 @triton.jit
+def find_pages(pages: tl.tensor, key_position: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Loops call this a block ahead: a lookup inside the block would take up half of Triton's pipeline stages."""
+    return tl.load(pages + key_position // PAGE_SIZE, key_position < end, 0)
+
+
+@triton.jit
+def locate(cache: tl.tuple, page: tl.tensor, key_position: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
+    """Where each position's key and value start."""
+    keys, key_page_stride, key_stride, values, value_page_stride, value_stride = cache
+    page, slot = page.to(tl.int64), key_position % PAGE_SIZE
+    return keys + page * key_page_stride + slot * key_stride, values + page * value_page_stride + slot * value_stride
+
+
+@triton.jit
 def attend_block(
     state: tl.tuple,
     query: tl.tuple,
     cache: tl.tuple,
+    page: tl.tensor,
     key_position: tl.tensor,
     present: tl.tensor,
     visible: tl.tensor,
@@ -73,9 +88,7 @@ def attend_block(
     """
     mixed, best, total = state
     query_main, query_tail = query
-    pages, keys, key_page_stride, key_stride, values, value_page_stride, value_stride = cache
-    page = tl.load(pages + key_position // PAGE_SIZE, present, 0).to(tl.int64)
-    key_starts = keys + page * key_page_stride + key_position % PAGE_SIZE * key_stride
+    key_starts, value_starts = locate(cache, page, key_position, PAGE_SIZE)
     key_main = load_part(key_starts, present, MAIN, query_main.shape[1])
     scores = tl.dot(query_main, tl.trans(key_main), input_precision="ieee")
     if TAIL > 0:
@@ -89,11 +102,7 @@ def attend_block(
     new_best = tl.maximum(best, tl.max(scores, 1) * (scale * LOG2_E))
     weights = tl.exp2(scores * (scale * LOG2_E) - new_best[:, None])
     decay = tl.exp2(best - new_best)
-    if LATENT:
-        value = key_main
-    else:
-        value_starts = values + page * value_page_stride + key_position % PAGE_SIZE * value_stride
-        value = load_part(value_starts, present, VALUE, mixed.shape[1])
+    value = key_main if LATENT else load_part(value_starts, present, VALUE, mixed.shape[1])
     mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
     return mixed, new_best, total * decay + tl.sum(weights, 1)
 

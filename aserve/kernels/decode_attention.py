@@ -21,10 +21,12 @@ from aserve.kernels.attend import (
     block_bytes,
     cache_strides,
     empty_state,
+    find_pages,
     head_shape,
     load_part,
+    locate,
 )
-from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, power_of_two, release_next
+from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, power_of_two, prefetch_rows, release_next
 
 _RECORD = tl.constexpr(8)  # Integers in a record of any table below.
 
@@ -35,15 +37,19 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # Programs that fit one multiprocessor at a time.
+    prefetch: bool = True
 
 
 @functools.cache
 def _tiling(shape: HeadShape, group: int, element_size: int, device: Chip) -> Tiling:
     token_bytes = block_bytes(shape, element_size)
     rows = max(min(power_of_two(group), 64, 32768 // element_size // shape.value_block), 16)
-    keys = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
-    stages = 3 if device.shared_bytes >= 160 << 10 else 2
-    return Tiling(rows, keys, warps=4, stages=stages, resident=2)
+    if element_size > 2 or device.capability != 90:
+        keys = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
+        return Tiling(rows, keys, warps=4, stages=2, resident=3 if device.shared_bytes >= 160 << 10 else 2)
+    if token_bytes > 512:
+        return Tiling(rows, 64, warps=8, stages=3 if rows < 64 or token_bytes <= 640 else 2, resident=1)
+    return Tiling(rows, 64, warps=4, stages=3, resident=3 if rows == 16 else 2)
 
 
 class DecodeAttention:
@@ -102,19 +108,21 @@ class DecodeAttention:
             *(self._part_values, self._part_weights, queries, keys, values, self._page_table),
             *(self._segments, self._shares, scale, self._page_table.stride(0), *queries.stride()[:2]),
             *cache_strides(keys, values),
-            *(self._group, self._tile_heads, keys.shape[2], softcap, tiling.rows, tiling.keys, *shape),
+            *(self._group, self._tile_heads, keys.shape[2], softcap, tiling.rows, tiling.keys, tiling.prefetch, *shape),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **options,
         )
         heads = out.shape[1]
-        few = self._max_decodes <= 8  # Few requests are each cut into many parts.
-        tokens = min(self._max_decodes, ceil_div(24 * chip(out.device).processors, heads))
-        _merge[(heads, tokens)](
+        few = 4 * self._max_decodes <= self._workers  # Few requests are each cut into many parts.
+        columns = min(shape.value_block, 128)
+        slices = ceil_div(shape.value, columns)
+        tokens = min(self._max_decodes, ceil_div(24 * chip(out.device).processors, heads * slices))
+        _merge[(heads, tokens, slices)](
             *(out, self._part_values, self._part_weights, self._parts, self._chunk_bounds),
-            *(self._group, self._tile_heads, self._lanes, tiling.rows, shape.value, shape.value_block),
-            32 if few else 4,
-            num_warps=4 if few else 1,
+            *(self._group, self._tile_heads, self._lanes, tiling.rows, shape.value, columns),
+            32 if self._max_decodes <= 8 else 8 if few else 4,
+            num_warps=4 if self._max_decodes <= 8 else 1,
             **options,
         )
 
@@ -211,6 +219,7 @@ def _attend_share(
     SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     MAIN: tl.constexpr,
     MAIN_BLOCK: tl.constexpr,
     TAIL: tl.constexpr,
@@ -237,8 +246,8 @@ def _attend_share(
         end = tl.minimum(tl.load(record + 2), origin + high * KEYS)
         token = tl.load(record + 4) + row // TILE_HEADS
         wanted = (row // TILE_HEADS < tl.load(record + 5)) & (member < GROUP)
+        pages = page_table + tl.load(record) * table_stride
         cache = (
-            page_table + tl.load(record) * table_stride,
             keys + kv_head * KEY_HEAD_STRIDE,
             KEY_PAGE_STRIDE,
             KEY_STRIDE,
@@ -246,6 +255,13 @@ def _attend_share(
             VALUE_PAGE_STRIDE,
             VALUE_STRIDE,
         )
+        key = begin + tl.arange(0, KEYS)
+        page = find_pages(pages, key, end, PAGE_SIZE)
+        if CHAINED and PREFETCH:  # L2 is coherent, so it does no harm that the newest key is not written yet.
+            key_starts, value_starts = locate(cache, page, key, PAGE_SIZE)
+            prefetch_rows(key_starts, MAIN + TAIL)
+            if not LATENT:
+                prefetch_rows(value_starts, VALUE)
 
         await_inputs(CHAINED)
         starts = queries + token * query_stride + (kv_head * GROUP + member) * query_head_stride
@@ -258,6 +274,7 @@ def _attend_share(
                 state,
                 query,
                 cache,
+                page,
                 key,
                 present,
                 present[None, :],
@@ -269,6 +286,7 @@ def _attend_share(
                 VALUE,
                 LATENT,
             )
+            page = find_pages(pages, key + KEYS, end, PAGE_SIZE)
 
         mixed, best, total = state
         part = ((worker + segment) * tl.num_programs(0) + lane) * ROWS + row
@@ -291,14 +309,14 @@ def _merge(
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
     VALUE: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED)
     head = tl.program_id(0)
     lane = head // GROUP * ((GROUP + TILE_HEADS - 1) // TILE_HEADS) + head % GROUP // TILE_HEADS
-    column = tl.arange(0, VALUE_BLOCK)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     for token in range(tl.program_id(1), tl.load(chunk_bounds), tl.num_programs(1)):
         record = parts + token * _RECORD
         own_first, own_parts, shared_first = tl.load(record), tl.load(record + 1), tl.load(record + 2)
@@ -306,7 +324,7 @@ def _merge(
         shared_row = tl.load(record + 4) * TILE_HEADS
 
         await_inputs(CHAINED)
-        mixed = tl.zeros((VALUE_BLOCK,), tl.float32)
+        mixed = tl.zeros((COLUMNS,), tl.float32)
         best = tl.full((), NO_SCORE, tl.float32)
         total = tl.zeros((), tl.float32)
         for start in range(0, count, PARTS):
@@ -315,7 +333,9 @@ def _merge(
             part = tl.where(own, own_first + index, shared_first + index - own_parts)
             part = (part * LANES + lane) * ROWS + tl.where(own, 0, shared_row) + head % GROUP % TILE_HEADS
             scores = tl.load(part_weights + part, index < count, float("-inf"))
-            value = load_part(part_values + part * VALUE, index < count, VALUE, VALUE_BLOCK)
+            value = tl.load(
+                part_values + part[:, None] * VALUE + column, (index < count)[:, None] & (column < VALUE), 0.0
+            )
             new_best = tl.maximum(best, tl.max(scores))
             weights, decay = tl.exp2(scores - new_best), tl.exp2(best - new_best)
             mixed = mixed * decay + tl.sum(weights[:, None] * value, 0)

@@ -12,8 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import activate, reference_gate, triton_gate
-from aserve.kernels.launch import await_inputs, ceil_div, chained, chip, opaque, power_of_two, prefetch, release_next
+from aserve.kernels.launch import (
+    await_inputs,
+    ceil_div,
+    chained,
+    chip,
+    opaque,
+    power_of_two,
+    prefetch,
+    prefetch_rows,
+    release_next,
+)
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
+
+_SUM_BLOCK = 512
 
 
 class Tiling(NamedTuple):
@@ -21,8 +33,9 @@ class Tiling(NamedTuple):
     outputs: int
     depth: int
     warps: int
-    stages: int = 1
-    prefetched: int = 0  # Leading columns of each weight row that are sent for while the previous kernel runs.
+    stages: int  # Tiles of weights in flight. For one row: those that are loaded while the kernel before still runs.
+    splits: int = 1  # Programs that share each output's sum, so that narrow matrices still fill the chip.
+    prefetch: int = 0
 
 
 def project(
@@ -88,24 +101,41 @@ def triton_project(
     if tiling is None:
         _library_project(out, x, weight, bias, activation, accumulate, scale)
         return
-    shape = (width, depth, activation, accumulate, tiling.outputs, tiling.depth, tiling.prefetched)
-    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **chained(x.device)}
+    shape = (width, depth, activation, accumulate, tiling.outputs, tiling.depth)
+    options = {"num_warps": tiling.warps, **chained(x.device)}
     programs = ceil_div(width, tiling.outputs)
     if rows == 1:
-        _project_row[(programs,)](out, x, weight, bias, gain, eps, scale, *shape, **options)
-    else:
-        grid = (ceil_div(rows, tiling.rows), programs)
-        _project_rows[grid](out, x, weight, bias, scale, rows, x.stride(0), tiling.rows, *shape, **options)
+        _project_row[(programs,)](out, x, weight, bias, gain, eps, scale, *shape, tiling.stages, **options)
+        return
+    sums = x.new_empty((tiling.splits, rows, width), dtype=torch.float32) if tiling.splits > 1 else None
+    _project_rows[(ceil_div(rows, tiling.rows), programs, tiling.splits)](
+        *(out, sums, x, weight, bias, scale, rows, x.stride(0), tiling.rows, tiling.splits, tiling.prefetch, *shape),
+        num_stages=tiling.stages,
+        **options,
+    )
+    if sums is not None:
+        grid = (ceil_div(width, _SUM_BLOCK), rows)
+        _add_splits[grid](out, sums, bias, scale, width, tiling.splits, accumulate, _SUM_BLOCK, **chained(x.device))
 
 
 def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> Tiling | None:
     """None where cuBLAS is faster."""
+    device = chip(weight.device)
     if rows == 1:
-        return Tiling(1, 2, min(power_of_two(depth), 1024), warps=4)
-    if rows > 32 or weight.element_size() > 2:
+        if depth <= 1024 or depth % 1024:
+            return Tiling(1, 2, min(power_of_two(depth), 512), warps=2, stages=2)
+        return (
+            Tiling(1, 4 if gated else 8, 1024, warps=4, stages=1)
+            if weight.numel() > 1 << 23
+            else Tiling(1, 2, 1024, 4, 4)
+        )
+    if rows > 64 or weight.element_size() > 2:
         return None
-    outputs = 16 if width < 24 * chip(weight.device).processors else 32
-    return Tiling(max(power_of_two(rows), 16), outputs, 128, warps=4, stages=4)
+    outputs = 32 if gated else 64
+    programs = ceil_div(width, outputs)
+    splits = 1 if gated else max(min(device.processors // programs, depth // 256), 1)
+    deep = programs <= device.processors and device.capability == 90
+    return Tiling(32 if rows <= 32 else 64, outputs, 128, warps=4, stages=6 if deep else 3, splits=splits)
 
 
 def _library_project(
@@ -129,8 +159,19 @@ def _library_project(
 
 
 @triton.jit
-def _prefetch_rows(starts: tl.tensor, DEPTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    prefetch(starts[:, None] + tl.minimum(tl.arange(0, COLUMNS // 64) * 64, DEPTH - 1)[None, :])
+def _weight_rows(first: tl.tensor, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """The rows for a tile of outputs; if gated, each gate row beside its up row. Rows past the end repeat the last."""
+    if GATED:
+        pair = tl.arange(0, 2 * OUTPUTS)
+        return tl.minimum(first + pair // 2, WIDTH - 1) + pair % 2 * WIDTH
+    else:
+        return tl.minimum(first + tl.arange(0, OUTPUTS), WIDTH - 1)
+
+
+@triton.jit
+def _add_neighbours(values: tl.tensor) -> tl.tensor:
+    """Sums the eight columns that one thread has loaded, which spares registers and costs no exchange."""
+    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
 
 
 @triton.jit
@@ -148,50 +189,52 @@ def _project_row(
     ACCUMULATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PREFETCHED: tl.constexpr,
+    EARLY: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    source = tl.minimum(output, WIDTH - 1)
-    if ACTIVATION is not None:  # Each gate row beside its up row.
-        pair = tl.arange(0, 2 * OUTPUTS)
-        source = tl.minimum(tl.program_id(0) * OUTPUTS + pair // 2, WIDTH - 1) + pair % 2 * WIDTH
-    starts = weight + source.to(tl.int64) * DEPTH
+    source = _weight_rows(tl.program_id(0) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
     column = tl.arange(0, BLOCK)[None, :]
-    tile = tl.load(starts[:, None] + column, column < DEPTH, 0.0, eviction_policy="evict_first")
-    if CHAINED and PREFETCHED > 0 and DEPTH > BLOCK:
-        _prefetch_rows(starts + BLOCK, DEPTH - BLOCK, PREFETCHED)
+    weights = weight + source.to(tl.int64)[:, None] * DEPTH + column
+    early: tl.tuple = ()
+    for start in tl.static_range(0, min(DEPTH, EARLY * BLOCK), BLOCK):
+        early += (tl.load(weights + start, column < DEPTH - start, 0.0, eviction_policy="evict_first"),)
+    if CHAINED and gain is not None:  # noqa: SIM102
+        if tl.program_id(0) == 0:
+            prefetch(gain + tl.minimum(tl.arange(0, triton.next_power_of_2(DEPTH // 32 + 1)) * 32, DEPTH - 1))
     await_inputs(CHAINED)
 
-    products = tl.zeros(tile.shape, tl.float32)
-    squares = tl.zeros((1, BLOCK), tl.float32)
+    residual = tl.load(out + output, output < WIDTH, 0.0).to(tl.float32) if ACCUMULATE else 0.0
+    products = tl.zeros((source.shape[0], BLOCK // 8), tl.float32)
+    squares = tl.zeros((1, BLOCK // 8), tl.float32)
     for start in tl.static_range(0, DEPTH, BLOCK):
         inside = column < DEPTH - start
-        if start > 0:
-            tile = tl.load(starts[:, None] + start + column, inside, 0.0, eviction_policy="evict_first")
+        if start < EARLY * BLOCK:
+            tile = early[start // BLOCK]
+        else:
+            tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
         value = tl.load(x + start + column, inside, 0.0).to(tl.float32)
         if gain is not None:
-            squares += value * value
+            squares += _add_neighbours(value * value)
             value *= tl.load(gain + start + column, inside, 0.0)
-        products += tile.to(tl.float32) * value
-    y = tl.sum(products, 1)
+        products += _add_neighbours(tile.to(tl.float32) * value)
     if gain is not None:  # The norm's divisor is one number, so it can wait until after the product.
-        y *= tl.rsqrt(tl.sum(squares) / DEPTH + eps)
+        y = tl.sum(products, 1) * tl.rsqrt(tl.sum(squares, 1) / DEPTH + eps)
+    else:
+        y = tl.sum(products, 1)
     if bias is not None:
         y += tl.load(bias + source).to(tl.float32)
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(y, (OUTPUTS, 2)))
         y = activate(gate, ACTIVATION) * up
-    y *= scale
-    if ACCUMULATE:
-        y += tl.load(out + output, output < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + output, y, output < WIDTH)
+    tl.store(out + output, y * scale + residual, output < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _project_rows(
     out: tl.tensor,
+    sums: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -199,25 +242,25 @@ def _project_rows(
     rows: int,
     x_stride: int,
     ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PREFETCHED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    source = tl.minimum(output, WIDTH - 1)
-    if ACTIVATION is not None:
-        pair = tl.arange(0, 2 * OUTPUTS)
-        source = tl.minimum(tl.program_id(1) * OUTPUTS + pair // 2, WIDTH - 1) + pair % 2 * WIDTH
+    source = _weight_rows(tl.program_id(1) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
     starts = weight + source.to(tl.int64) * DEPTH
-    if CHAINED and PREFETCHED > 0:
-        _prefetch_rows(starts, DEPTH, PREFETCHED)
+    blocks = (DEPTH + BLOCK - 1) // BLOCK
+    first, last = tl.program_id(2) * blocks // SPLITS, (tl.program_id(2) + 1) * blocks // SPLITS
+    if CHAINED and PREFETCH > 0:
+        prefetch_rows(starts + tl.maximum(tl.minimum(first * BLOCK, DEPTH - PREFETCH), 0), min(PREFETCH, DEPTH))
     await_inputs(CHAINED)
 
     # The weights are the left operand, whose tile may be tall; the few rows fit the narrow right one.
@@ -225,19 +268,49 @@ def _project_rows(
     weights = starts[:, None] + column[None, :]
     values = x + tl.minimum(row, rows - 1)[None, :] * x_stride + column[:, None]
     y = tl.zeros((source.shape[0], ROWS), tl.float32)
-    for start in range(0, DEPTH, BLOCK):
+    for block in range(first, last):
+        start = block * BLOCK
         inside = (column < DEPTH - start) | (DEPTH % BLOCK == 0)
         tile = tl.load(weights + start, inside[None, :], 0.0, eviction_policy="evict_first")
         y = tl.dot(tile, tl.load(values + start, inside[:, None], 0.0), y)
     y = tl.trans(y)
-    if bias is not None:
-        y += tl.load(bias + source).to(tl.float32)[None, :]
-    if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS, 2)))
-        y = activate(gate, ACTIVATION) * up
-    y *= scale
-    targets = out + row[:, None] * WIDTH + output[None, :]
+    places = row[:, None] * WIDTH + output[None, :]
     wanted = (row < rows)[:, None] & (output < WIDTH)[None, :]
+    if SPLITS > 1:
+        tl.store(sums + tl.program_id(2) * rows * WIDTH + places, y, wanted)
+    else:
+        if bias is not None:
+            y += tl.load(bias + source).to(tl.float32)[None, :]
+        if ACTIVATION is not None:
+            gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS, 2)))
+            y = activate(gate, ACTIVATION) * up
+        _store(out + places, y * scale, wanted, ACCUMULATE)
+
+
+@triton.jit
+def _add_splits(
+    out: tl.tensor,
+    sums: tl.tensor,
+    bias: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    release_next(CHAINED)
+    output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    places = tl.program_id(1) * WIDTH + output
+    y = tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + output, output < WIDTH, 0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    for split in tl.static_range(SPLITS):
+        y += tl.load(sums + split * tl.num_programs(1) * WIDTH + places, output < WIDTH, 0.0)
+    _store(out + places, y * scale, output < WIDTH, ACCUMULATE)
+
+
+@triton.jit
+def _store(targets: tl.tensor, y: tl.tensor, wanted: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
     if ACCUMULATE:
         y += tl.load(targets, wanted, 0.0).to(tl.float32)
     tl.store(targets, y, wanted)

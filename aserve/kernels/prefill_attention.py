@@ -13,6 +13,7 @@ from aserve.kernels.attend import (
     block_bytes,
     cache_strides,
     empty_state,
+    find_pages,
     head_shape,
     load_part,
 )
@@ -32,11 +33,13 @@ def _tiling(shape: HeadShape, element_size: int, device: Chip) -> Tiling:
     if element_size > 2 or device.shared_bytes < 160 << 10:
         wide = token_bytes > 512
         return Tiling(16 if wide else 64, 16 if wide else 32, warps=4, stages=2)
+    if device.capability != 90:
+        return Tiling(32 if shape.value_block > 256 else 64, 64 if token_bytes <= 512 else 32, warps=4, stages=2)
     if shape.value_block > 256:
-        return Tiling(32, 32, warps=8, stages=3)
-    if shape.value_block > 128:
-        return Tiling(128, 64 if device.capability >= 90 else 32, warps=8, stages=3 if shape.latent else 2)
-    return Tiling(128, 64, warps=8, stages=3)
+        return Tiling(64, 64, warps=8, stages=2)
+    if token_bytes > 512:
+        return Tiling(128, 64, warps=8, stages=3 if token_bytes <= 640 else 2)
+    return Tiling(128, 128, warps=8, stages=3)
 
 
 def prefill_attention(
@@ -140,8 +143,8 @@ def _prefill_attention(
         load_part(query_starts, wanted, MAIN, MAIN_BLOCK),
         load_part(query_starts + MAIN, wanted, TAIL, TAIL_BLOCK),
     )
+    pages = page_table + tl.load(rows + begin) * table_stride
     cache = (
-        page_table + tl.load(rows + begin) * table_stride,
         keys + kv_head * KEY_HEAD_STRIDE,
         KEY_PAGE_STRIDE,
         KEY_STRIDE,
@@ -164,19 +167,22 @@ def _prefill_attention(
 
     state = empty_state(ROWS, VALUE_BLOCK)
     everything = tl.full((KEYS,), True, tl.int1)
+    page = find_pages(pages, open_begin + tl.arange(0, KEYS), stop, PAGE_SIZE)
     for start in range(open_begin, open_end, KEYS):
         key = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
         state = attend_block(
-            state, query, cache, key, everything, None, scale, SOFTCAP, PAGE_SIZE, MAIN, TAIL, VALUE, LATENT
+            state, query, cache, page, key, everything, None, scale, SOFTCAP, PAGE_SIZE, MAIN, TAIL, VALUE, LATENT
         )
+        page = find_pages(pages, key + KEYS, stop, PAGE_SIZE)
     skipped = open_end - open_begin
-    for start in range(window_begin, stop - skipped, KEYS):
+    for start in tl.range(window_begin, stop - skipped, KEYS, num_stages=1):
         key = tl.multiple_of(tl.where(start < open_begin, start, start + skipped), KEYS) + tl.arange(0, KEYS)
+        page = find_pages(pages, key, stop, PAGE_SIZE)
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
         state = attend_block(
-            state, query, cache, key, key < stop, visible, scale, SOFTCAP, PAGE_SIZE, MAIN, TAIL, VALUE, LATENT
+            state, query, cache, page, key, key < stop, visible, scale, SOFTCAP, PAGE_SIZE, MAIN, TAIL, VALUE, LATENT
         )
 
     mixed, _, total = state
