@@ -23,6 +23,8 @@ class Command(NamedTuple):
 # A name may have several words. Every command takes all the settings.
 COMMANDS = {
     "serve": Command("aserve.cli.serve", "Serve a model over HTTP. This is the default command."),
+    "check": Command("aserve.cli.check", "Print the plan and the memory budget, from the config alone."),
+    "bench latency": Command("aserve.cli.latency", "Time the prefill and the decoding of one batch."),
     "build-kernels": Command("aserve.cli.build_kernels", "Build the FlashInfer kernels that a model can use."),
 }
 
