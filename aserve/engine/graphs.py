@@ -5,13 +5,16 @@ from collections.abc import Callable
 
 import torch
 
+# Libraries set themselves up on first use, which a capture cannot record. Larger sizes bring nothing new, and are slow.
+_REHEARSED_SIZE = 512
+
 
 def decode_sizes(largest: int) -> list[int]:
     return _up_to(largest, [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32)])
 
 
 def prefill_sizes(largest: int) -> list[int]:
-    return _up_to(largest, [16, 32, *range(64, 1280, 64), *range(1280, largest, 128)])
+    return _up_to(largest, [16, 32, *range(64, 1280, 64), *range(1280, 2560, 128), *range(2560, largest, 256)])
 
 
 def _up_to(largest: int, sizes: list[int]) -> list[int]:
@@ -26,7 +29,8 @@ class Graphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def capture(self, size: int, work: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> None:
-        work()  # Kernels compile and load on first use, which a capture cannot record.
+        if size <= _REHEARSED_SIZE:
+            work()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")  # A host may use the GPU on other threads.
         try:

@@ -23,7 +23,8 @@ _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,
 }
-_MAX_GRAPH_TOKENS = 2560  # Longer steps keep the GPU busy for more time than launching them takes.
+_LAUNCH_WORK = 400 << 30  # Tokens times a layer's bytes: what a GPU gets through while Python launches that layer.
+_MIN_GRAPH_TOKENS, _MAX_GRAPH_TOKENS = 2560, 8192
 _MAX_REQUESTS = 4096
 
 
@@ -120,6 +121,9 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
     graphs = on_gpu and not settings.disable_cuda_graph
     decode_graphs = graphs and not settings.disable_decode_cuda_graph
     prefill_graphs = graphs and not settings.disable_prefill_cuda_graph
+    # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
+    graph_tokens = _LAUNCH_WORK * len(outline.blocks) // weight_bytes // 256 * 256
+    graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
     return Plan(
         limits=limits,
         dtype=dtype,
@@ -130,7 +134,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
         attention=attention,
         wanted_graph_sizes=(
             min(settings.cuda_graph_max_bs or max_requests, max_requests) if decode_graphs else 0,
-            min(_MAX_GRAPH_TOKENS, budget + max_requests) if prefill_graphs else 0,
+            min(graph_tokens, budget + max_requests) if prefill_graphs else 0,
         ),
         compile_size=_compile_size(settings, limits),
     )

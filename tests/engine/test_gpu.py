@@ -14,19 +14,19 @@ from tests.tiny import oracle_logprobs, save_tiny_model
 pytestmark = pytest.mark.gpu
 
 SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_attention_heads": 8}
-SETTINGS = {"dtype": "bfloat16", "max_running_requests": 48, "max_total_tokens": 16384, "chunked_prefill_size": 3000}
+SETTINGS = {"dtype": "bfloat16", "max_running_requests": 48, "max_total_tokens": 16384, "chunked_prefill_size": 8500}
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    model = save_tiny_model(folder, request.param, max_position_embeddings=4096, initializer_range=0.04, **SHAPE)
+    model = save_tiny_model(folder, request.param, max_position_embeddings=16384, initializer_range=0.04, **SHAPE)
     return folder, model.cuda()
 
 
 def mixed_traffic(engine):
     """A batch that shrinks from 40 to one, with shared prefixes, and a prompt too long for any graph."""
-    shared, long, *short = random_prompts(200, 3300, *range(1, 40))
+    shared, long, *short = random_prompts(200, 9000, *range(1, 40))
     prompts = [long, *(shared + prompt for prompt in short[:20]), *short[20:]]
     return engine.run([engine.request(prompt, 2 + index) for index, prompt in enumerate(prompts)])
 

@@ -53,7 +53,7 @@ def test_triton_back_end_with_shared_prefixes(llama):
     shared, *endings = random_prompts(150, 1, 5, 20)
     with Harness(folder, attention_backend="triton", chunked_prefill_size=100) as engine:
         replies = engine.generate([*(shared + ending for ending in endings), endings[-1]], 5)
-        assert "triton" in str(engine.info.plan["attention"])
+        assert engine.info.plan["attention"][0]["backend"] == "triton"
     for reply in replies:
         assert_matches_oracle(model, reply)
 
