@@ -247,7 +247,10 @@ def _sum_one(
                 expert = tl.maximum(tl.load(chosen + slot), 0).to(tl.int64)
                 shift = tl.where(column < slot * WIDTH, shift, (expert * HIDDEN - slot) * WIDTH)
         inside = column < SLOTS * WIDTH
-        tile = tl.load(starts + shift + column, inside, 0.0, eviction_policy="evict_first")
+        offset = shift + column
+        if WIDTH % 16 == 0:  # Not every Triton can tell that the shift keeps loads whole.
+            offset = tl.max_contiguous(tl.multiple_of(offset, (1, 16)), (1, 16))
+        tile = tl.load(starts + offset, inside, 0.0, eviction_policy="evict_first")
         products += tile.to(tl.float32) * tl.load(gated + column, inside, 0.0).to(tl.float32)
     y = tl.sum(products, 1) * scale
     if ACCUMULATE:
