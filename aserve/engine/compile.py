@@ -32,7 +32,10 @@ from aserve.models.decoder import Decoder, Layer
 logger = logging.getLogger(__name__)
 
 _EXAMPLE_TOKENS = 2  # Dynamo would take a size of 1 for a constant.
-_OPTIONS = {"compile_threads": 1}  # More would start worker processes that outlive the engine.
+_OPTIONS = {
+    "compile_threads": 1,  # More would start worker processes that outlive the engine.
+    "pattern_matcher": False,  # In torch 2.11 it drops the `alpha` of an addition that it fuses into a product.
+}
 
 _attends: ContextVar[Sequence[Attend]] = ContextVar("attends")
 
