@@ -37,19 +37,22 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # Programs that fit one multiprocessor at a time.
-    prefetch: bool = True
 
 
 @functools.cache
-def _tiling(shape: HeadShape, group: int, element_size: int, device: Chip) -> Tiling:
+def _tiling(shape: HeadShape, group: int, element_size: int, device: Chip, alone: bool) -> Tiling:
     token_bytes = block_bytes(shape, element_size)
     rows = max(min(power_of_two(group), 64, 32768 // element_size // shape.value_block), 16)
+    keys = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
     if element_size > 2 or device.capability != 90:
-        keys = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
         return Tiling(rows, keys, warps=4, stages=2, resident=3 if device.shared_bytes >= 160 << 10 else 2)
+    if alone:  # Above 48 KiB of shared memory, Triton shrinks the L1 cache that the products around it depend on.
+        return Tiling(16, keys, warps=4, stages=2, resident=4 if token_bytes <= 512 else 2)
     if token_bytes > 512:
-        return Tiling(rows, 64, warps=8, stages=3 if rows < 64 or token_bytes <= 640 else 2, resident=1)
-    return Tiling(rows, 64, warps=4, stages=3, resident=3 if rows == 16 else 2)
+        return Tiling(rows, keys, warps=4, stages=3, resident=2)
+    if group == 1:
+        return Tiling(rows, keys, warps=4, stages=2, resident=4)
+    return Tiling(64, keys, warps=4, stages=3, resident=2)  # Hopper's widest products, and room for many sharers.
 
 
 class DecodeAttention:
@@ -82,12 +85,12 @@ class DecodeAttention:
         self._max_decodes = max_decodes
         self._shape = head_shape(key_width, value_width, latent)
         self._group = heads // kv_heads
-        self._tiling = tiling = _tiling(self._shape, self._group, dtype.itemsize, chip(device))
+        self._tiling = tiling = _tiling(self._shape, self._group, dtype.itemsize, chip(device), max_decodes == 1)
         self._tile_heads = min(self._group, tiling.rows)
         self._lanes = kv_heads * ceil_div(self._group, tiling.rows)
         self._workers = max(chip(device).processors * tiling.resident // self._lanes, 1)
 
-        segments = 2 * max_decodes
+        segments = max_decodes + ceil_div(2 * max_decodes, 3)  # At worst, three sharers fill two tiles.
         self._segments = rows.new_empty((segments, _RECORD.value))
         self._shares = rows.new_empty((self._workers, _RECORD.value))
         self._parts = rows.new_empty((max_decodes, _RECORD.value))
@@ -108,7 +111,7 @@ class DecodeAttention:
             *(self._part_values, self._part_weights, queries, keys, values, self._page_table),
             *(self._segments, self._shares, scale, self._page_table.stride(0), *queries.stride()[:2]),
             *cache_strides(keys, values),
-            *(self._group, self._tile_heads, keys.shape[2], softcap, tiling.rows, tiling.keys, tiling.prefetch, *shape),
+            *(self._group, self._tile_heads, keys.shape[2], softcap, tiling.rows, tiling.keys, *shape),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **options,
@@ -219,7 +222,6 @@ def _attend_share(
     SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     MAIN: tl.constexpr,
     MAIN_BLOCK: tl.constexpr,
     TAIL: tl.constexpr,
@@ -257,7 +259,7 @@ def _attend_share(
         )
         key = begin + tl.arange(0, KEYS)
         page = find_pages(pages, key, end, PAGE_SIZE)
-        if CHAINED and PREFETCH:  # L2 is coherent, so it does no harm that the newest key is not written yet.
+        if CHAINED:  # L2 is coherent, so it does no harm that the newest key is not written yet.
             key_starts, value_starts = locate(cache, page, key, PAGE_SIZE)
             prefetch_rows(key_starts, MAIN + TAIL)
             if not LATENT:

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     stages: int = 1
 
 
-ONE_TOKEN = (Tiling(1, 4, 1024, warps=4), Tiling(1, 2, 1024, warps=4))  # For `gate_up` and for `down`.
+ONE_TOKEN = (Tiling(1, 2, 1024, warps=4), Tiling(1, 2, 512, warps=2))  # For `gate_up` and for `down`.
 
 
 def mix_experts(
@@ -109,6 +109,8 @@ def _tilings(load: int, element_size: int, device: Chip) -> tuple[Tiling, Tiling
         return (Tiling(16, 64, 32, warps=4, stages=2),) * 2
     if load <= 8:
         return (Tiling(16, 64, 128, warps=4, stages=4),) * 2
+    if load <= 64 and device.shared_bytes >= 200 << 10:
+        return (Tiling(64, 128, 128, warps=4, stages=4),) * 2
     if load <= 64 or device.shared_bytes < 160 << 10:
         return (Tiling(64, 128, 64, warps=4, stages=4),) * 2
     if device.shared_bytes < 200 << 10:

@@ -26,6 +26,7 @@ from aserve.kernels.launch import (
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
 _SUM_BLOCK = 512
+_PREFETCHED = tl.constexpr(512)  # Columns that are sent for while the kernel before still runs.
 
 
 class Tiling(NamedTuple):
@@ -35,7 +36,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int  # Tiles of weights in flight. For one row: those that are loaded while the kernel before still runs.
     splits: int = 1  # Programs that share each output's sum, so that narrow matrices still fill the chip.
-    prefetch: int = 0
 
 
 def project(
@@ -109,7 +109,7 @@ def triton_project(
         return
     sums = x.new_empty((tiling.splits, rows, width), dtype=torch.float32) if tiling.splits > 1 else None
     _project_rows[(ceil_div(rows, tiling.rows), programs, tiling.splits)](
-        *(out, sums, x, weight, bias, scale, rows, x.stride(0), tiling.rows, tiling.splits, tiling.prefetch, *shape),
+        *(out, sums, x, weight, bias, scale, rows, x.stride(0), tiling.rows, tiling.splits, *shape),
         num_stages=tiling.stages,
         **options,
     )
@@ -122,20 +122,16 @@ def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> T
     """None where cuBLAS is faster."""
     device = chip(weight.device)
     if rows == 1:
-        if depth <= 1024 or depth % 1024:
-            return Tiling(1, 2, min(power_of_two(depth), 512), warps=2, stages=2)
-        return (
-            Tiling(1, 4 if gated else 8, 1024, warps=4, stages=1)
-            if weight.numel() > 1 << 23
-            else Tiling(1, 2, 1024, 4, 4)
-        )
+        outputs = 2 if gated else 4
+        if depth >= 4096:
+            return Tiling(1, outputs, 2048, warps=8, stages=1)
+        return Tiling(1, outputs, min(max(power_of_two(depth), 8), 1024), warps=4, stages=1 if gated else 2)
     if rows > 64 or weight.element_size() > 2:
         return None
     outputs = 32 if gated else 64
-    programs = ceil_div(width, outputs)
-    splits = 1 if gated else max(min(device.processors // programs, depth // 256), 1)
-    deep = programs <= device.processors and device.capability == 90
-    return Tiling(32 if rows <= 32 else 64, outputs, 128, warps=4, stages=6 if deep else 3, splits=splits)
+    splits = 1 if gated else max(min(device.processors // ceil_div(width, outputs), depth // 256), 1)
+    stages = 6 if device.shared_bytes >= 200 << 10 else 3
+    return Tiling(32 if rows <= 32 else 64, outputs, 128, warps=4, stages=stages, splits=splits)
 
 
 def _library_project(
@@ -243,7 +239,6 @@ def _project_rows(
     x_stride: int,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -259,8 +254,8 @@ def _project_rows(
     starts = weight + source.to(tl.int64) * DEPTH
     blocks = (DEPTH + BLOCK - 1) // BLOCK
     first, last = tl.program_id(2) * blocks // SPLITS, (tl.program_id(2) + 1) * blocks // SPLITS
-    if CHAINED and PREFETCH > 0:
-        prefetch_rows(starts + tl.maximum(tl.minimum(first * BLOCK, DEPTH - PREFETCH), 0), min(PREFETCH, DEPTH))
+    if CHAINED:
+        prefetch_rows(starts + tl.maximum(tl.minimum(first * BLOCK, DEPTH - _PREFETCHED), 0), min(_PREFETCHED, DEPTH))
     await_inputs(CHAINED)
 
     # The weights are the left operand, whose tile may be tall; the few rows fit the narrow right one.
