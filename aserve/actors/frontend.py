@@ -11,8 +11,8 @@ from aiohttp import web
 
 from aserve.actors.access import allow_origins, check_key
 from aserve.actors.connections import ConnectionWatch
-from aserve.actors.generation import Generation
 from aserve.actors.service import Service
+from aserve.actors.stream import send_events
 from aserve.api import info
 from aserve.api.anthropic import Messages, count_tokens
 from aserve.api.chat import ChatCompletions
@@ -30,9 +30,7 @@ logger = logging.getLogger(__name__)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Dialect = Callable[[Fields, Served], Call]
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _INLINE_BYTES = 2**16  # A larger body is checked in another thread.
-_INLINE_ENTRIES = 2**12  # So is a reply with more tokens or logprobs worded there.
 _CLIENT_LEFT = 499
 
 
@@ -95,40 +93,17 @@ class Frontend:
         async with service.generate(call.jobs, interval, arrived) as generation:
             with self._connections.watching(request.transport, generation):
                 if call.stream:
-                    return await self._stream(request, call, generation)
+                    return await send_events(
+                        request, call, generation, service.workers, partial(_error_events, request)
+                    )
                 deltas = await generation.whole()
-        entries = sum(len(delta.tokens) + len(delta.sample.prefill.scores) for delta in deltas)
-        if entries * max(1 + job.scoring.top if job.scoring else 1 for job in call.jobs) > _INLINE_ENTRIES:
-            return _json(await service.maker.off_loop(call.whole, deltas))
-        return _json(call.whole(deltas))
+        return _json(await service.workers.word(call.whole, deltas))
 
     async def _read_call(self, dialect: Dialect, request: web.Request) -> Call:
         body, service = await self._read(request), self._service
         if len(body) > _INLINE_BYTES or dialect in (ChatCompletions, Messages):  # These render a template.
-            return await service.maker.off_loop(lambda: dialect(parse_body(body), service.served))
+            return await service.workers.text(lambda: dialect(parse_body(body), service.served))
         return dialect(parse_body(body), service.served)
-
-    async def _stream(self, request: web.Request, call: Call, generation: Generation) -> web.StreamResponse:
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
-        try:
-            await response.prepare(request)
-            while True:
-                try:
-                    events = b"".join(map(call.events, await generation.take()))
-                    if generation.exhausted:
-                        events += call.last_events()
-                        break
-                except ConnectionError:
-                    raise
-                except Exception as error:
-                    events = _error_events(request, error)
-                    break
-                if events:
-                    await response.write(events)
-            await response.write_eof(events)
-        except ConnectionError:
-            response.force_close()
-        return response
 
     async def _read(self, request: web.Request) -> bytes:
         """The body, under our limit rather than the host application's."""
@@ -150,7 +125,7 @@ class Frontend:
 
     async def _compute(self, answer: Callable[[Fields, Served], object], request: web.Request) -> web.Response:
         body, service = await self._read(request), self._service
-        return _json(await service.maker.off_loop(lambda: answer(parse_body(body), service.served)))
+        return _json(await service.workers.text(lambda: answer(parse_body(body), service.served)))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         return await self._compute(partial(tokenize, self._service.info), request)

@@ -1,7 +1,7 @@
 """The samples of one call, and the mailbox through which their output reaches its reader."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aserve.api.job import Delta, Sample
 from aserve.messages import Request
@@ -18,6 +18,8 @@ class Generation:
         self.unfinished = len(samples)
         self.pending: dict[int, Delta] = {}
         self.ready = False
+        # May take output in place of the waiting reader, and says whether it did. The end always goes to the reader.
+        self.shortcut: Callable[[], bool] | None = None
         self._error: Exception | None = None
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -36,6 +38,9 @@ class Generation:
                 raise self._error
             self._waiter = self._loop.create_future()
             await self._waiter
+        return self.take_now()
+
+    def take_now(self) -> list[Delta]:
         deltas = list(self.pending.values())
         self.pending.clear()
         self.ready = False
@@ -49,8 +54,11 @@ class Generation:
         return sorted(deltas, key=lambda delta: delta.sample.index)
 
     def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        waiter = self._waiter
+        if waiter is None or waiter.done():
+            return
+        if not (self.shortcut and self.unfinished and not self._error and self.shortcut()):
+            waiter.set_result(None)
 
     def fail(self, error: Exception) -> None:
         if self.unfinished and not self._error:

@@ -16,6 +16,7 @@ from aserve.api.metrics import Metrics
 from aserve.api.request_log import log_start
 from aserve.api.requests import RequestMaker
 from aserve.api.served import Served, load_served
+from aserve.api.workers import Workers
 from aserve.errors import StartError
 from aserve.messages import EngineFailed, EngineInfo, Event
 from aserve.settings import Settings
@@ -32,11 +33,12 @@ _ABORT_SECONDS = 5.0  # Time for the engine to let go of requests that nobody re
 class Service:
     served: Served
     info: EngineInfo
-    maker: RequestMaker
     metrics: Metrics
+    _maker: RequestMaker
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.workers = Workers()
         self.has_started = False
         self._scheduler: Scheduler | None = None
         self._thread: EngineThread | None = None
@@ -63,7 +65,7 @@ class Service:
             await self.close()
             raise
         self.info = event
-        self.maker = RequestMaker(self.served, event)
+        self._maker = RequestMaker(self.served, event, self.workers)
         scheduler.attach(thread, self.served, event)
         self.metrics = scheduler.metrics
         self.has_started = True
@@ -79,8 +81,7 @@ class Service:
         if not self._scheduler:
             return
         self._scheduler.end("The server has shut down.")
-        if self.has_started:
-            self.maker.close()
+        self.workers.close()
         if self._thread and not self._closing:
             self._closing = _in_thread(self._thread.close)
         if self._closing and not self._scheduler.is_frozen:  # A frozen thread ends if and when its step does.
@@ -107,7 +108,7 @@ class Service:
     async def generate(self, jobs: Sequence[Job], interval: float, arrived: float = 0.0) -> AsyncIterator[Generation]:
         """Entering checks and admits the jobs. Leaving aborts whatever still runs."""
         scheduler, arrived = self._started(), arrived or time.monotonic()
-        samples, requests = await self.maker.make(jobs)
+        samples, requests = await self._maker.make(jobs)
         generation = Generation(samples, requests, interval, arrived)
         scheduler.post(Admit(generation))
         try:

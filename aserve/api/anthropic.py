@@ -46,7 +46,7 @@ class Messages(Call):
 
     def events(self, delta: Delta) -> bytes:
         events = []
-        if delta.total == len(delta.tokens):
+        if delta.is_first:
             events.append(_event("message_start", message=self._message(delta)))
         for span in self._turn.read(delta):
             if span.kind != self._open_kind or span.name:

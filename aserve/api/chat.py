@@ -61,7 +61,7 @@ class ChatCompletions(OpenAICall):
         }
 
     def events(self, delta: Delta) -> bytes:
-        spans, is_first = self._turn.read(delta), delta.total == len(delta.tokens)
+        spans, is_first = self._turn.read(delta), delta.is_first
         if self.is_bare and not (is_first or delta.ending) and len(spans) == 1 and spans[0].kind == "content":
             return _BARE_CHUNK % (self.chunk_start, delta.sample.index, dumps(spans[0].text))
         if not self._streams_reasoning:

@@ -91,7 +91,7 @@ class Completions(OpenAICall):
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         sample = delta.sample
-        echoes = self._echo and delta.total == len(delta.tokens)
+        echoes = self._echo and delta.is_first
         echoed = self._prompt_text(sample) if echoes else ""
         choice = {"text": echoed + delta.text, **self.common_fields(delta)}
         if sample.job.scoring:

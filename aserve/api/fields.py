@@ -89,7 +89,8 @@ class Fields:
         value = self.get(name)
         if value is None:
             return default
-        if type(value) is not int and not (isinstance(value, float) and value.is_integer()):
+        is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, int | np.integer)
+        if not is_whole or isinstance(value, bool):
             raise self.invalid(name, "an integer")
         if low is not None and value < low:
             raise self.invalid(name, f"at least {low}")
@@ -101,7 +102,7 @@ class Fields:
         value = self.get(name)
         if value is None:
             return default
-        if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not low <= value <= high:
             raise self.invalid(name, f"a number from {low:g} to {high:g}")
         return float(value)
 

@@ -50,8 +50,7 @@ class Sample:
     prefill: Prefill = Prefill(0, 0.0)  # Replaced before the sample's first delta.  # noqa: RUF009
 
     @property
-    def is_first(self) -> bool:
-        """Among the samples of its prompt."""
+    def leads_its_prompt(self) -> bool:
         return self.index % self.job.options.n == 0
 
 
@@ -72,6 +71,10 @@ class Delta:
     scores: list[TokenScore]
     total: int = 0  # The sample's tokens so far, these included.
     ending: Ending | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.total == len(self.tokens)
 
     @property
     def text(self) -> str:

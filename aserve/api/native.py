@@ -88,7 +88,6 @@ class Generate(Call):
     def _reply(self, delta: Delta) -> dict[str, Any]:
         sample, ending = delta.sample, delta.ending
         written = self._written.get(sample.index)
-        is_first = written is None
         if written is None or not self._cumulative:
             written = self._written[sample.index] = _Written()
         meta: dict[str, Any] = {
@@ -104,7 +103,7 @@ class Generate(Call):
         if ending:
             meta["e2e_latency"] = ending.seconds
         if scoring := sample.job.scoring:
-            inputs = self._input_logprobs(sample, scoring, is_first)
+            inputs = self._input_logprobs(sample, scoring, delta.is_first)
             for name, items in (inputs | self._logprobs("output", delta.scores, scoring)).items():
                 meta[name] = written.extend(name, items)
             meta["output_token_logprobs_length"] = delta.total

@@ -66,12 +66,12 @@ class OpenAICall(Call):
         }
         if self.with_token_ids:
             fields["token_ids"] = delta.tokens
-            if delta.total == len(delta.tokens):
+            if delta.is_first:
                 fields["prompt_token_ids"] = sample.prompt
         return fields
 
     def _usage(self) -> dict[str, Any]:
-        firsts = [delta.sample for delta in self._latest.values() if delta.sample.is_first]
+        firsts = [delta.sample for delta in self._latest.values() if delta.sample.leads_its_prompt]
         prompt = sum(len(sample.prompt) for sample in firsts)
         completion = sum(delta.total for delta in self._latest.values())
         reasoning = self.reasoning_tokens()

@@ -22,6 +22,7 @@ MAX_TOP_LOGPROBS = 256
 MAX_RID_CHARS = 256
 _GREEDY_BELOW = 1e-6
 _SMALLEST_FACTOR = 1e-6  # Keeps a quotient finite, and a product above zero, in float32.
+_LARGEST_BIAS = 1e9  # Decisive, yet finite when divided by the smallest temperature.
 
 UNSUPPORTED = {
     "lora_path": "LoRA adapters",
@@ -59,6 +60,9 @@ _GRAMMAR_FIELDS = {
     "guided_choice": "choice",
     "guided_grammar": "ebnf",
 }
+_SCHEMA_TUNING = dict.fromkeys(
+    ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"), "tuning how a schema is read"
+)
 _STRUCTURED_OUTPUTS = {
     "json": "json_schema",
     "json_object": "json_object",
@@ -138,7 +142,7 @@ def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]
         digits = str(key).strip()
         if not (digits.isdecimal() and len(digits) < 12 and int(digits) < vocab_size):
             raise invalid("Each key of logit_bias", f"a token id from 0 to {vocab_size - 1}", key)
-        by_token[int(digits)] = biases.number(key, 0.0)
+        by_token[int(digits)] = max(-_LARGEST_BIAS, min(biases.number(key, 0.0), _LARGEST_BIAS))
     return tuple(by_token.items())
 
 
@@ -163,7 +167,9 @@ def _read_stops(fields: Fields, name: str, served: Served) -> tuple[str, ...]:
 
 def _read_grammar(fields: Fields, served: Served) -> GrammarSpec | None:
     found: dict[str, GrammarSpec] = {}
-    for source, kinds in ((fields, _GRAMMAR_FIELDS), (fields.child("structured_outputs"), _STRUCTURED_OUTPUTS)):
+    structured = fields.child("structured_outputs")
+    structured.refuse(_SCHEMA_TUNING)
+    for source, kinds in ((fields, _GRAMMAR_FIELDS), (structured, _STRUCTURED_OUTPUTS)):
         for name, kind in kinds.items():
             if source.get(name, "") not in ("", False):
                 found[source.path(name)] = _grammar_spec(source, name, kind)

@@ -105,7 +105,7 @@ def _facts(delta: Delta) -> dict[str, Any]:
         "prompt_tokens": len(delta.sample.prompt),
         "cached_tokens": prefill.cached_tokens,
         "logprobs": _logprobs(delta.scores),
-        "prompt_logprobs": _logprobs(prefill.scores if delta.total == len(delta.tokens) else ()),
+        "prompt_logprobs": _logprobs(prefill.scores if delta.is_first else ()),
     }
 
 

@@ -1,55 +1,38 @@
 """Turns jobs into the engine's requests: tokenizes, checks the lengths and compiles the grammars."""
 
-import asyncio
 import itertools
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
 
-from aserve.api.errors import Unavailable
 from aserve.api.fields import check_ids
 from aserve.api.job import Job, Sample
 from aserve.api.options import MAX_SAMPLES
 from aserve.api.served import Served
+from aserve.api.workers import Workers
 from aserve.errors import RequestError
 from aserve.messages import EngineInfo, Grammar, Request, Scoring
 
-T = TypeVar("T")
-
 MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
-_WORKERS = 4
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class RequestMaker:
-    def __init__(self, served: Served, info: EngineInfo) -> None:
+    def __init__(self, served: Served, info: EngineInfo, workers: Workers) -> None:
         self._served = served
         self._info = info
         self._keys = itertools.count()
-        self._is_closed = False
-        # Two pools, so that slow grammars never hold up plain prompts.
-        self._text_pool = ThreadPoolExecutor(_WORKERS, "aserve-text")
-        self._grammar_pool = ThreadPoolExecutor(_WORKERS, "aserve-grammar")
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._text_pool.shutdown(wait=False)
-        self._grammar_pool.shutdown(wait=False)
-
-    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await self._run(self._text_pool, work, *arguments)
+        self._workers = workers
 
     async def make(self, jobs: Sequence[Job]) -> tuple[list[Sample], list[Request]]:
         count = sum(job.options.n for job in jobs)
         if count > MAX_SAMPLES:
             raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
         chars = sum(len(job.prompt) for job in jobs if isinstance(job.prompt, str))
-        fitted = await self.off_loop(self._fit_all, jobs) if chars > _INLINE_CHARS else self._fit_all(jobs)
+        fitted = await self._workers.text(lambda: self._fit_all(jobs)) if chars > _INLINE_CHARS else self._fit_all(jobs)
         grammars: Sequence[Grammar | None] = [None] * count
         if any(job.options.grammar for job in jobs):
-            grammars = await self._run(self._grammar_pool, self._start_grammars, jobs)
+            grammars = await self._workers.grammar(lambda: self._start_grammars(jobs))
 
         samples: list[Sample] = []
         requests = []
@@ -62,11 +45,6 @@ class RequestMaker:
                 requests.append(Request(next(self._keys), prompt, sampling, scoring, grammars[len(samples)]))
                 samples.append(Sample(len(samples), f"{job.rid}_{turn}" if job.options.n > 1 else job.rid, job, prompt))
         return samples, requests
-
-    async def _run(self, pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
-        if self._is_closed:
-            raise Unavailable("The server has stopped.")
-        return await asyncio.get_running_loop().run_in_executor(pool, work, *arguments)
 
     def _start_grammars(self, jobs: Sequence[Job]) -> list[Grammar | None]:
         grammars: list[Grammar | None] = []

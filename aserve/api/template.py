@@ -13,8 +13,8 @@ from aserve.settings.files import read_text
 # Arguments of transformers' renderer, which a request's variables must not become.
 _RESERVED = frozenset(
     """
-    self conversation conversations messages tools chat_template add_generation_prompt continue_final_message tokenize
-    padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs
+    self conversations messages tools chat_template add_generation_prompt continue_final_message
+    return_assistant_tokens_mask
     """.split()  # noqa: SIM905
 )
 
@@ -52,7 +52,13 @@ class ChatTemplate:
             raise RequestError(f"The chat template refuses these messages: {' '.join(str(error).split())}") from None
 
     def _apply(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
-        return self._hf.apply_chat_template(messages, chat_template=self._override, tokenize=False, **arguments)
+        # Not `apply_chat_template`, whose newer releases drop the null content by which some templates know a call.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        template = self._hf.get_chat_template(self._override, arguments.get("tools"))
+        conversations: Any = [messages]
+        variables = self._hf.special_tokens_map | arguments
+        return render_jinja_template(conversations, chat_template=template, **variables)[0][0]
 
     def _adapt(self, given: dict[str, Any]) -> dict[str, Any]:
         message = dict(given)

@@ -10,7 +10,7 @@ import regex
 from aserve.api.tokenizer import Tokenizer
 from aserve.errors import RequestError
 
-_MAX_REPEATS = 100_000
+_MAX_REPEATS = 10_000
 _LOOKBEHIND_CHARS = 64
 _SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.
 _SEARCH_SECONDS_PER_TOKEN = 0.0002
@@ -26,15 +26,18 @@ class TextRules:
 
 
 def compile_stop_pattern(source: str) -> regex.Pattern[str]:
+    if regex.search(r"\(\?\w*x[\w-]*[:)]", source):  # Spaces and comments could hide a count from the next check.
+        raise RequestError("A stop_regex cannot use the verbose flag.")
     # The library unrolls counted repeats, and nested ones multiply.
-    if math.prod(int(count) or 1 for count in regex.findall(r"\{\s*([0-9]+)", source)) > _MAX_REPEATS:
+    if math.prod(int(count) or 1 for count in regex.findall(r"\{([0-9]+)", source)) > _MAX_REPEATS:
         raise RequestError(f"The repeat counts in a stop_regex may multiply to at most {_MAX_REPEATS}.")
     try:
-        pattern = regex.compile(source)
-        if pattern.match("", timeout=_SEARCH_SECONDS):
-            raise RequestError(f"The stop_regex {source!r} matches the empty text.")
-    except (regex.error, RecursionError, TimeoutError) as error:
+        pattern = regex.compile(source, cache_pattern=False)
+        matches_nothing = pattern.match("", timeout=_SEARCH_SECONDS)
+    except (regex.error, ValueError, OverflowError, RecursionError, TimeoutError) as error:
         raise RequestError(f"The stop_regex {source!r} is invalid: {error}.") from None
+    if matches_nothing:
+        raise RequestError(f"The stop_regex {source!r} matches the empty text.")
     return pattern
 
 

@@ -1,8 +1,11 @@
 """The checkpoint's tokenizer: text to ids, and each id to its bytes."""
 
 import re
+from codecs import charmap_encode
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from tokenizers.decoders import ByteLevel
 
 from aserve.errors import RequestError, StartError
 
@@ -12,22 +15,23 @@ _CUT_MARGIN = 64  # Cutting a text short changes at most its last few tokens.
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+_BYTE_OF_CHAR = {byte: byte for byte in _PRINTABLE} | {
+    0x100 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
 
 class Tokenizer:
     def __init__(self, hf: Any) -> None:
         self.hf = hf
-        self._backend = getattr(hf, "backend_tokenizer", None)
+        self._backend: Any = getattr(hf, "backend_tokenizer", None)
         if self._backend is not None:  # tokenizer.json may hold settings left over from training.
             self._backend.no_truncation()
             self._backend.no_padding()
         self._special = {added.content: token for token, added in hf.added_tokens_decoder.items() if added.special}
         self.special_ids = frozenset([*self._special.values(), *hf.all_special_ids])
         self._size = max(len(hf), max(hf.added_tokens_decoder, default=0) + 1)
-        self._bytes: dict[int, bytes] = {}
+        self._added = frozenset(hf.added_tokens_decoder)
+        self._is_byte_level = isinstance(getattr(self._backend, "decoder", None), ByteLevel)
         self.texts: dict[int, str] = {}  # The ordinary tokens seen so far that hold only whole characters.
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_chars = len(self.decode(self._anchor, False))
@@ -86,28 +90,32 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text that is under way, leading space included."""
-        found = self._bytes.get(token)
-        if found is None:
+        if (text := self.texts.get(token)) is not None:
+            return text.encode()
+        if self._is_byte_level and token not in self._added:  # Several times faster than asking the decoder.
+            data = _from_byte_level(self._backend.id_to_token(token) or "")
+        else:
             text = self.decode([*self._anchor, token], False)[self._anchor_chars :]
-            if "\ufffd" in text:
-                found = self._partial_bytes(token) or text.encode()
-            else:
-                found = text.encode()
-                if token not in self.special_ids:
-                    self.texts[token] = text
-            self._bytes[token] = found
-        return found
+            data = ("\ufffd" in text and self._partial_bytes(token)) or text.encode()
+        text = data.decode(errors="replace")
+        if "\ufffd" not in text and token not in self.special_ids:
+            self.texts[token] = text
+        return data
 
     def token_text(self, token: int) -> str:
         return self.texts.get(token) or self.token_bytes(token).decode(errors="replace")
 
-    def _partial_bytes(self, token: int) -> bytes | None:
+    def _partial_bytes(self, token: int) -> bytes:
         """The bytes of a token that holds part of a character, read from its spelling in the vocabulary."""
         spelling = self.hf.convert_ids_to_tokens(token)
         if isinstance(spelling, bytes):
             return spelling
-        if match := _BYTE_TOKEN.fullmatch(spelling):
-            return bytes.fromhex(match[1])
-        if all(char in _BYTE_OF_CHAR for char in spelling):
-            return bytes(_BYTE_OF_CHAR[char] for char in spelling)
-        return None
+        match = _BYTE_TOKEN.fullmatch(spelling)
+        return bytes.fromhex(match[1]) if match else _from_byte_level(spelling)
+
+
+def _from_byte_level(spelling: str) -> bytes:
+    try:
+        return charmap_encode(spelling, "strict", _BYTE_OF_CHAR)[0]
+    except UnicodeEncodeError:  # It is spelled as plain text.
+        return spelling.encode()

@@ -48,6 +48,7 @@ BAD_COMPLETIONS = [
     ({"stop_regex": "("}, "stop_regex"),
     ({"stop_regex": "a*"}, "empty text"),
     ({"stop_regex": "(a{9999}){9999}"}, "repeat counts"),
+    ({"stop_regex": "(?x)a{9 999 999}"}, "verbose"),
     ({"regex": "("}, "grammar"),
     ({"json_schema": "{"}, "grammar"),
     ({"json_schema": {"type": "nothing"}}, "grammar"),
@@ -82,7 +83,7 @@ BAD_CHATS = [
     ({"messages": [*USER, {"role": "system", "content": "Late"}]}, "System messages come first"),
     *[({"messages": with_call(bad)}, "arguments must be a JSON object") for bad in ("[1]", "{", 7)],
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
-    ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),
+    ({"chat_template_kwargs": {"messages": []}}, "must not set messages"),
     ({"top_logprobs": 2}, "logprobs"),
     ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
     ({"tool_choice": "required"}, "no tools"),
@@ -135,7 +136,14 @@ async def test_bodies_as_windows_saves_them(scripted, encoding):
 
 
 async def test_values_beyond_the_vocabulary_or_a_tensor_type_are_clamped(tiny):
-    for fields in ({"top_k": 10**18}, {"seed": -(2**63)}, {"seed": 10**30}, {"temperature": 3e38}, {"top_p": 1e-300}):
+    for fields in (
+        {"top_k": 10**18},
+        {"seed": -(2**63)},
+        {"seed": 10**30},
+        {"temperature": 3e38},
+        {"top_p": 1e-300},
+        {"logit_bias": {"5": 3e38}, "temperature": 1e-6},
+    ):
         reply = await tiny.complete(**{"prompt": "Hi", "temperature": 1, "ignore_eos": True, "logprobs": 2, **fields})
         assert reply["usage"]["completion_tokens"] == 16
 

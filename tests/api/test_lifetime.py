@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import orjson
 import pytest
-from aiohttp import web
+from aiohttp import ClientSession, HttpVersion10, HttpVersion11, web
 
 import aserve
 from aserve.api.grammar import GrammarCompiler
@@ -136,6 +136,23 @@ async def test_a_client_that_stops_reading_is_cut_and_harms_nobody(scripted_fold
             assert await client.text(prompt="<story>") == (STORY, "stop")
             await client.until_load(0)
         assert (await client.metrics())[ABORTED] == 8
+
+
+async def test_streams_that_the_host_compresses_or_cannot_chunk(scripted_folder):
+    async def compress(request, response):
+        if "gzip" in request.query:
+            response.headers["Content-Encoding"] = "gzip"
+            request.writer.enable_compression("gzip")
+
+    host = web.Application()
+    host.on_response_prepare.append(compress)
+    host.add_subapp("/llm", aserve.create_app(scripted_folder, **small({})))
+    body = {**ENDLESS, "prompt": "<story>", "max_tokens": 100, "stream": True}
+    async with hosting(host) as address:
+        for version, query in ((HttpVersion11, "?gzip"), (HttpVersion10, "")):
+            async with ClientSession(version=version) as session:
+                reply = await session.post(f"{address}/llm/v1/completions{query}", json=body)
+                assert "".join(event["choices"][0]["text"] for event in parse_events(await reply.text())) == STORY
 
 
 async def test_a_body_above_the_hosts_limit_is_accepted(scripted):

@@ -1,0 +1,66 @@
+"""Sends a generation's output as server-sent events."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from aiohttp import HttpVersion11, web
+
+from aserve.actors.generation import Generation
+from aserve.api.job import Call, Delta
+from aserve.api.workers import Workers
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def send_events(
+    request: web.Request,
+    call: Call,
+    generation: Generation,
+    workers: Workers,
+    error_events: Callable[[Exception], bytes],
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_HEADERS)
+    if request.version < HttpVersion11:  # Without chunks, only closing the connection marks the end.
+        response.force_close()
+    try:
+        await response.prepare(request)
+        is_plain = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
+        is_plain &= not any(job.scoring for job in call.jobs)  # Logprobs can be too many to word on the loop.
+        while True:
+            try:
+                events = await workers.word(partial(_events, call), await generation.take())
+                if generation.exhausted:
+                    events += call.last_events()
+                    break
+            except ConnectionError:
+                raise
+            except Exception as error:
+                events = error_events(error)
+                break
+            if events:
+                await response.write(events)
+                if is_plain and request.transport:  # The headers are certain to be out by now.
+                    generation.shortcut = partial(_write_directly, request.transport, call, generation)
+        await response.write_eof(events)
+    except ConnectionError:
+        response.force_close()
+    finally:
+        generation.shortcut = None
+    return response
+
+
+def _events(call: Call, deltas: list[Delta]) -> bytes:
+    return b"".join(map(call.events, deltas))
+
+
+def _write_directly(transport: asyncio.Transport, call: Call, generation: Generation) -> bool:
+    """Write one HTTP chunk to a client that keeps up, which costs less than waking its handler."""
+    if transport.is_closing() or transport.get_write_buffer_size():
+        return False
+    try:
+        if events := _events(call, generation.take_now()):
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+    except Exception as error:
+        generation.fail(error)
+    return True

@@ -1,0 +1,49 @@
+"""Threads for the work that would hold up the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from aserve.api.job import Delta
+
+T = TypeVar("T")
+
+_THREADS = 4
+_INLINE_ENTRIES = 2**12
+
+
+class Workers:
+    def __init__(self) -> None:
+        # Two pools, so that slow grammars never hold up plain prompts.
+        self._text_pool = ThreadPoolExecutor(_THREADS, "aserve-text")
+        self._grammar_pool = ThreadPoolExecutor(_THREADS, "aserve-grammar")
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._text_pool.shutdown(wait=False)
+        self._grammar_pool.shutdown(wait=False)
+
+    async def text(self, work: Callable[[], T]) -> T:
+        return await self._run(self._text_pool, work)
+
+    async def grammar(self, work: Callable[[], T]) -> T:
+        return await self._run(self._grammar_pool, work)
+
+    async def word(self, wording: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
+        """Word some output: right here, unless it holds thousands of tokens or logprobs."""
+        if sum(map(_entries, deltas)) <= _INLINE_ENTRIES:
+            return wording(deltas)
+        return await self.text(lambda: wording(deltas))
+
+    async def _run(self, pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        if self._is_closed:  # The last replies of a shutdown are still to be worded.
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+
+def _entries(delta: Delta) -> int:
+    scoring = delta.sample.job.scoring
+    positions = len(delta.tokens) + (len(delta.sample.prefill.scores) if delta.is_first else 0)
+    return positions * (1 + scoring.top + len(scoring.token_ids)) if scoring else positions
