@@ -32,6 +32,7 @@ from aserve.models.decoder import Decoder, Layer
 logger = logging.getLogger(__name__)
 
 _EXAMPLE_TOKENS = 2  # Dynamo would take a size of 1 for a constant.
+_EXAMPLE_PAGES = 3
 _OPTIONS = {
     "compile_threads": 1,  # More would start worker processes that outlive the engine.
     "pattern_matcher": False,  # In torch 2.11 it drops the `alpha` of an addition that it fuses into a product.
@@ -79,7 +80,8 @@ class CompiledDecoder:
         graphs: list[Any] = []
         self._model = copy.copy(model)
         self._model.blocks = []
-        with torch._dynamo.convert_frame.compile_lock:  # Engines take turns: the compiler's state is the process's.
+        # Engines take turns, because the compiler's state is the process's.
+        with torch._dynamo.convert_frame.compile_lock, _example_pool(model):
             if not torch.cuda.is_available():
                 _keep_fake_cuda_alive()
             for block in model.blocks:
@@ -106,10 +108,23 @@ class CompiledDecoder:
         hidden = model.vocabulary.embed(tokens)
         # With a stated range, dynamo refuses a block that would take another path for some size within it.
         torch._dynamo.mark_dynamic(hidden, 0, min=2, max=max(max_tokens, 3))
-        # The pool's size follows the free memory, and must not decide whether the cache on disk is hit.
-        for tensor in (rows, positions, *(cache.storage for cache in model.caches)):
+        for tensor in (rows, positions):
             torch._dynamo.mark_dynamic(tensor, 0)
         return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=self._attend)
+
+
+@contextmanager
+def _example_pool(model: Decoder) -> Iterator[None]:
+    """The real pool's size follows the free memory, and must not decide whether the cache on disk is hit."""
+    pool = [cache.storage for cache in model.caches]
+    try:
+        for cache in model.caches:
+            cache.storage = cache.storage.new_empty((_EXAMPLE_PAGES, *cache.storage.shape[1:]))
+            torch._dynamo.mark_dynamic(cache.storage, 0)
+        yield
+    finally:
+        for cache, storage in zip(model.caches, pool, strict=True):
+            cache.storage = storage
 
 
 def _compile_despite_the_cache(block: Layer, hidden: Tensor, batch: Batch) -> Any:

@@ -1,0 +1,182 @@
+"""--enable-torch-compile. All engines here share one process, and so dynamo's and Inductor's state."""
+
+import gc
+import os
+import re
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo
+from torch._dynamo.utils import counters
+from torch._inductor.graph import GraphLowering
+from torch._inductor.utils import clear_caches
+
+from aserve.engine import startup
+from aserve.engine.compile import CompiledDecoder
+from aserve.engine.plan import resolve_plan
+from aserve.engine.runner import Runner
+from aserve.errors import StartError
+from aserve.models.checkpoint import open_checkpoint
+from aserve.models.loader import load_model
+from aserve.settings.engine import EngineSettings
+from tests.harness import Harness, assert_matches_oracle, random_prompts
+from tests.tiny import DEVICE, FAMILIES, save_tiny_model
+
+# Windowed and full layers, or dense and routed ones.
+KINDS = {"qwen2": 2, "gemma2": 2, "deepseek_v2": 2, "deepseek_v3": 2}
+
+
+def graphs_so_far():
+    return counters["stats"]["unique_graphs"]
+
+
+def shrinking_batch(engine):
+    """Decodes of five requests down to one."""
+    prompts = random_prompts(1, 23, 24, 41, 72)
+    return engine.run([engine.request(prompt, 4 + 3 * index) for index, prompt in enumerate(prompts)])
+
+
+@pytest.fixture
+def compiled_sizes(monkeypatch):
+    sizes, call = set(), CompiledDecoder.__call__
+    monkeypatch.setattr(CompiledDecoder, "__call__", lambda self, step: sizes.add(len(step.rows)) or call(self, step))
+    return sizes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_compiles_once_for_each_kind_of_block_and_never_under_load(tmp_path, family, compiled_sizes):
+    model = save_tiny_model(tmp_path, family, num_hidden_layers=4)
+    before, breaks = graphs_so_far(), counters["graph_break"].total()
+    with Harness(tmp_path, enable_torch_compile=True, torch_compile_max_bs=4) as engine:
+        assert graphs_so_far() - before == KINDS.get(family, 1)
+        replies = shrinking_batch(engine)
+    assert graphs_so_far() - before == KINDS.get(family, 1)
+    assert counters["graph_break"].total() == breaks
+    assert compiled_sizes == ({1, 2, 3, 4} if DEVICE == "cpu" else {1, 2, 4})  # A GPU pads to its graphs' sizes.
+    for reply in replies:
+        assert_matches_oracle(model, reply)
+
+
+@pytest.fixture
+def compile_for_a_gpu(monkeypatch):
+    """Returns Inductor's code. Compiling runs no kernel, so without a GPU dynamo only has to take its branches."""
+    if DEVICE == "cpu":
+        variables = torch._dynamo.variables
+        monkeypatch.setattr(
+            variables.TensorVariable, "method_attr_is_cuda", lambda *_: variables.ConstantVariable(True)
+        )
+
+    @torch.no_grad()
+    def run(folder, pages=5):
+        sources = []
+        monkeypatch.setattr(GraphLowering, "save_output_code", sources.append)
+        checkpoint = open_checkpoint(str(folder))
+        plan = resolve_plan(EngineSettings(model=str(folder), dtype="bfloat16", enable_torch_compile=True), checkpoint)
+        model = load_model(
+            checkpoint,
+            device=plan.limits.device,
+            dtype=plan.dtype,
+            context_length=plan.limits.context_length,
+            load_format="auto",
+            seed=0,
+            weight_bytes=plan.weight_bytes,
+            check_cancelled=lambda: None,
+        )
+        runner = Runner(plan, model)
+        runner.allocate_cache(pages)
+        runner.compile_blocks(lambda: None)
+        return sources
+
+    return run
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "minicpm3", "deepseek_v3"])
+def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a_gpu):
+    """Any copy of the cache or of the residual would be a kernel of Inductor's own."""
+    save_tiny_model(tmp_path, family)
+    sources = compile_for_a_gpu(tmp_path)
+    assert len(sources) == KINDS.get(family, 1)
+    for source in sources:
+        code = "\n".join(line for line in source.splitlines() if not line.lstrip().startswith("#"))
+        assert {"triton_project", "attend"} <= set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
+        assert not re.findall(r"\w*_fused\w*|extern_kernels\.\w+|torch\.ops\.aten\.\w+|\.copy_\(", code)
+
+
+def test_an_engine_serves_on_while_another_compiles_and_the_host_changes_torch(tmp_path):
+    model = save_tiny_model(tmp_path, num_hidden_layers=4)
+    options = {"enable_torch_compile": True, "torch_compile_max_bs": 4}
+    with Harness(tmp_path, **options) as first:
+        replies = first.submit([first.request(prompt, 400) for prompt in random_prompts(5, 9)])
+        with Harness(tmp_path, max_total_tokens=512, **options) as second:
+            before, threads = graphs_so_far(), torch.get_num_threads()
+            torch.set_num_threads(threads + 1)  # Dynamo guards on this.
+            try:
+                replies += shrinking_batch(second) + shrinking_batch(first)
+            finally:
+                torch.set_num_threads(threads)
+        while any(reply.finish is None for reply in replies):
+            first.next_event()
+    assert graphs_so_far() == before
+    for reply in replies:
+        assert_matches_oracle(model, reply)
+
+
+def test_closing_leaves_no_memory_no_process_and_no_setting(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, num_hidden_layers=4)
+    weights = []
+
+    def load(*args, **kwargs):
+        model = load_model(*args, **kwargs)
+        weights.append(weakref.ref(model.blocks[0].attention.qkv.weight))
+        return model
+
+    def process_state():
+        children = {pid for task in Path("/proc/self/task").glob("*/children") for pid in task.read_text().split()}
+        configs = (torch._dynamo.config, torch._inductor.config, torch._functorch.config)
+        return children, [config.get_config_copy() for config in configs]
+
+    monkeypatch.setattr(startup, "load_model", load)
+    before = process_state()
+    gc.disable()
+    try:
+        with Harness(tmp_path, enable_torch_compile=True, torch_compile_max_bs=4) as engine:
+            shrinking_batch(engine)
+        assert weights[0]() is None
+    finally:
+        gc.enable()
+    assert process_state() == before
+
+
+def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, compile_for_a_gpu, monkeypatch, caplog):
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    save_tiny_model(tmp_path)
+
+    def start(pages):
+        clear_caches()  # Those in memory, as in a new process.
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        assert compile_for_a_gpu(tmp_path, pages)
+        return counters["aot_autograd"]["autograd_cache_hit"] - hits
+
+    assert [start(5), start(9)] == [0, 1]
+    for path in [path for path in cache.rglob("*") if path.is_file()]:
+        path.unlink()
+        path.write_bytes(b"damaged (")
+    assert start(5) == 0  # Inductor writes these again by itself.
+    for path in [path for path in cache.iterdir() if path.is_dir()]:
+        shutil.rmtree(path)
+        path.touch()
+    assert start(5) == 0
+    assert f"delete {cache}" in caplog.text
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(cache)
+
+
+def test_the_cpu_needs_a_compiler(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    refusal = pytest.raises(StartError, match=r"needs no-such-compiler.*drop the flag")
+    with refusal, Harness(tmp_path, device="cpu", enable_torch_compile=True):
+        pass
