@@ -1,6 +1,7 @@
 """Reads a request's JSON, and refuses a wrong value by its name."""
 
 import json
+import re
 import reprlib
 from array import array
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ import orjson
 from aserve.errors import RequestError
 
 _FLOAT32_MAX = 3.4e38
+_NUMBER = re.compile(r"-?[0-9]{1,32}(\.[0-9]{1,32})?([eE][-+]?[0-9]{1,3})?")
 
 
 def parse_body(body: bytes) -> "Fields":
@@ -86,7 +88,7 @@ class Fields:
         return bool(value)
 
     def integer(self, name: str, default: Any = None, low: int | None = None, high: int | None = None) -> Any:
-        value = self.get(name)
+        value = self._numeric(name)
         if value is None:
             return default
         is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, int | np.integer)
@@ -99,12 +101,19 @@ class Fields:
         return int(value)
 
     def number(self, name: str, default: float, low: float = -_FLOAT32_MAX, high: float = _FLOAT32_MAX) -> float:
-        value = self.get(name)
+        value = self._numeric(name)
         if value is None:
             return default
         if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not low <= value <= high:
             raise self.invalid(name, f"a number from {low:g} to {high:g}")
         return float(value)
+
+    def _numeric(self, name: str) -> Any:
+        """Other servers take a number in quotes too, and some clients rely on it."""
+        value = self.get(name)
+        if isinstance(value, str) and _NUMBER.fullmatch(value):
+            return int(value) if value.lstrip("-").isdecimal() else float(value)
+        return value
 
     def string(self, name: str, default: Any = None) -> Any:
         value = self.get(name, default)

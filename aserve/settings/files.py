@@ -29,7 +29,10 @@ def read_config(path: str) -> dict[str, object]:
         try:
             pairs = _plain(yaml.compose(text, yaml.SafeLoader)) or ()
         except (yaml.YAMLError, RecursionError) as error:
-            raise StartError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+            mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may be a key.
+            place = f", at line {mark.line + 1}" if mark else ""
+            cause = getattr(error, "problem", None) or "it cannot be parsed"
+            raise StartError(f"{path} is not valid YAML{place}: {cause}.") from error
     if not isinstance(pairs, tuple):
         raise StartError(f"{path} must map the names of flags to their values.")
     return _by_name(pairs, path)
@@ -48,6 +51,7 @@ def _by_name(pairs: Iterable[tuple[object, object]], path: str) -> dict[str, obj
     values: dict[str, object] = {}
     for key, value in pairs:
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
-        if values.setdefault(name, value) != value:
+        if name in values and values[name] != value:
             raise StartError(f"{path} sets {key} twice, with different values.")
+        values[name] = value
     return values

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -119,10 +119,10 @@ def _convert(value: Any, kind: type) -> Any:
     if kind is str:
         text = os.fspath(value) if isinstance(value, os.PathLike) else value
         return text if isinstance(text, str) and text else None
-    if isinstance(value, bool) or not isinstance(value, str | (Integral if kind is int else Real)):
+    if isinstance(value, bool) or not isinstance(value, str | Real):
         return None
     try:
         number = kind(value)
-        return number if math.isfinite(number) else None
+        return number if math.isfinite(number) and (isinstance(value, str) or number == value) else None
     except (ValueError, OverflowError):
         return None

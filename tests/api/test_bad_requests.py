@@ -35,7 +35,7 @@ BAD_COMPLETIONS = [
     ({"min_p": 2}, "min_p"),
     ({"frequency_penalty": 3}, "frequency_penalty"),
     ({"repetition_penalty": 0}, "repetition_penalty"),
-    *[({"max_tokens": bad}, "max_tokens") for bad in (-1, 1.5, "8")],
+    *[({"max_tokens": bad}, "max_tokens") for bad in (-1, 1.5, "eight")],
     ({"max_tokens": 10**20}, "maximum context length is 512 tokens"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
     *[({"n": bad}, "n must be") for bad in (0, 129)],
@@ -128,8 +128,10 @@ async def test_malformed_bodies(tiny, body):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-async def test_bodies_as_windows_saves_them(scripted, encoding):
-    body = json.dumps({"prompt": "é<story>", "max_tokens": 20.0}, ensure_ascii=False).encode(encoding)
+async def test_other_encodings_and_spellings_of_numbers(scripted, encoding):
+    body = json.dumps({"prompt": "é<story>", "max_tokens": 20.0, "temperature": "0.0"}, ensure_ascii=False).encode(
+        encoding
+    )
     status, text = await scripted.send("/v1/completions", data=body)
     assert status == 200
     assert json.loads(text)["choices"][0]["text"] == STORY

@@ -92,7 +92,7 @@ def test_secrets_are_never_shown():
     "text",
     [
         "model-path: m\r\nport: 1\r\napi-key: 0123\r\nlog-requests: yes\r\nrevision:\r\nallowed-origins: [a, b]\r\n",
-        '{\n\t"model": "m", "port": 1, "api_key": "0123", "log_requests": true, "allowed_origins": "a,b"}',
+        '{\n\t"model": "m", "port": 1.0, "api_key": "0123", "log_requests": true, "allowed_origins": "a,b"}',
     ],
     ids=["yaml", "json"],
 )
