@@ -44,8 +44,14 @@ class Grammar(Protocol):
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         """Set bit `id % 32` of word `id // 32` for each token that may come next, and clear the others."""
 
-    def advance(self, token: int) -> bool:
-        """Consume a token, and say whether it ended the output."""
+    def ends_with(self, token: int) -> bool:
+        """Whether this token, where the mask allows it, ends the output."""
+
+    def advance(self, token: int) -> None:
+        """Consume a token that does not end the output."""
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +114,7 @@ class Output(NamedTuple):
     scores: tuple[TokenScore, ...] = ()  # One per token, if the request has a `Scoring`.
     prefill: Prefill | None = None  # On the first output, unless the request ended before its prompt was done.
     finish: Finish | None = None
+    drafted: int = 0  # Drafts that the step verified. All of `tokens` but one were among them.
 
 
 class Load(NamedTuple):

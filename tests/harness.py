@@ -21,6 +21,7 @@ class Reply:
     scores: list = field(default_factory=list)
     prefill: Prefill | None = None
     finish: Finish | None = None
+    steps: int = 0
 
 
 class Harness:
@@ -53,6 +54,7 @@ class Harness:
             reply = self.replies[output.key]
             assert reply.finish is None, "output after the final one"
             reply.tokens += output.tokens
+            reply.steps += 1
             reply.scores += output.scores
             reply.prefill = reply.prefill or output.prefill
             reply.finish = output.finish

@@ -97,14 +97,15 @@ def test_every_eos_waits_for_the_end(eos):
         position = compiled.start()
         for token in vocabulary.encode("xyz"):
             assert not vocabulary.allowed(position) & vocabulary.eos
-            assert not position.advance(token)
+            assert not position.ends_with(token)
+            position.advance(token)
         assert vocabulary.allowed(position) >= vocabulary.eos
-        assert position.advance(last)
+        assert position.ends_with(last)
 
 
 def test_a_finished_grammar_allows_only_eos(vocabulary):
     position = vocabulary.compiler.compile(GrammarSpec("regex", "x")).start()
-    assert not position.advance(*vocabulary.encode("x"))
+    position.advance(*vocabulary.encode("x"))
     assert vocabulary.allowed(position) == vocabulary.eos
 
 

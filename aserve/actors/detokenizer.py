@@ -96,7 +96,7 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             self._wake_some()
 
     def _file(self, lane: _Lane, output: Output, now: float) -> None:
-        key, tokens, scores, prefill, finish = output
+        key, tokens, scores, prefill, finish, _ = output
         generation, decoder, stops = lane.generation, lane.decoder, lane.stops
         if prefill:
             self._count_prefill(lane, prefill, now)

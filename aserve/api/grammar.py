@@ -101,10 +101,16 @@ class _Position:
         if self._matcher.is_error():
             raise self._failure()
 
-    def advance(self, token: int) -> bool:
+    def ends_with(self, token: int) -> bool:
+        return token in self._vocabulary.eos_ids
+
+    def advance(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             raise self._failure()
-        return token in self._vocabulary.eos_ids
+
+    def rollback(self, count: int) -> None:
+        if not self._matcher.rollback(count):
+            raise self._failure()
 
     def _failure(self) -> EngineError:
         return EngineError(f"The grammar could not be followed: {_one_line(self._matcher.get_error())}.")

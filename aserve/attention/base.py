@@ -25,13 +25,18 @@ class AttentionSpec:
     window: int | None = None  # Keys that a query sees, its own included.
     softcap: float | None = None
     latent: bool = False  # The value is the start of the key, so only keys are stored.
+    narrow_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.narrow_cache else self.dtype
 
     def cache_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
         return (pages, 1 if self.latent else 2, self.kv_heads, page_size, self.key_width)
 
     @property
     def token_bytes(self) -> int:
-        return torch.Size(self.cache_shape(1, 1)).numel() * self.dtype.itemsize
+        return torch.Size(self.cache_shape(1, 1)).numel() * self.cache_dtype.itemsize
 
     def split(self, cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values, each [pages, KV heads, page size, width]."""
@@ -43,7 +48,7 @@ class Layout(Protocol):
 
     decodes: int
     rows: list[int]
-    starts: list[int]  # The position of the request's first token in this step.
+    starts: list[int]  # The position of its first token. With speculation, only a bound for decodes.
     counts: list[int]
     pages: list[list[int]]  # May go on past the step's last token.
 

@@ -27,6 +27,8 @@ def unsupported(spec: AttentionSpec) -> str | None:
     """Why FlashInfer cannot serve such layers on any GPU, as a clause."""
     if spec.dtype not in (torch.bfloat16, torch.float16):
         return f"it has no {str(spec.dtype).removeprefix('torch.')} kernels"
+    if spec.narrow_cache:
+        return "only our own kernels read an 8-bit cache"
     if spec.latent:
         rank, rotary = spec.value_width, spec.key_width - spec.value_width
         if (rank, rotary) != _LATENT_WIDTHS or spec.window or spec.softcap:

@@ -19,13 +19,13 @@ class _Run(NamedTuple):
     token: int
     row: int
     start: int
-    count: int
+    size: int
 
 
 class _Piece(NamedTuple):
-    """Runs of equal count, padded to the same number of keys."""
+    """Runs of equal size, padded to the same number of keys."""
 
-    tokens: Tensor  # [runs, count]
+    tokens: Tensor  # [runs, size]
     sources: Tensor  # [keys and values, runs, KV heads, keys]: indices of the cache's vectors.
     hidden: Tensor | None  # [runs, 1, query rows, keys]: what to add to the scores.
 
@@ -40,7 +40,7 @@ class TorchBackend(Backend):
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             out = queries.new_zeros((queries.shape[0], spec.heads, spec.value_width))
             for piece in pieces:
-                stored = F.embedding(piece.sources, cache.view(-1, spec.key_width))
+                stored = F.embedding(piece.sources, cache.view(-1, spec.key_width)).to(queries.dtype)
                 # The query heads of one KV head become extra query rows, so keys are never repeated.
                 rows = queries[piece.tokens].unflatten(2, (spec.kv_heads, -1)).transpose(1, 2).flatten(2, 3)
                 mixed = self._mix(rows, stored[0], stored[-1, ..., : spec.value_width], piece.hidden)
@@ -58,7 +58,7 @@ class TorchBackend(Backend):
 
     def _piece(self, page_table: Tensor, runs: list[_Run]) -> _Piece:
         spec, page_size, device = self.spec, self.limits.page_size, page_table.device
-        count = runs[0].count
+        count = runs[0].size
         window = spec.window or self.limits.context_length
         length = max(min(run.start, window - 1) for run in runs) + count
         tokens, rows, starts, _ = torch.tensor(runs, device=device)[:, :, None].unbind(1)
@@ -81,7 +81,8 @@ class TorchBackend(Backend):
 def _similar_runs(batch: Batch) -> Iterator[list[_Run]]:
     """Decodes of similar length together, and each prompt chunk alone, in slices."""
     layout = batch.layout
-    decodes = [_Run(token, layout.rows[token], layout.starts[token], 1) for token in range(layout.decodes)]
+    rows, positions = (part[: layout.decodes].tolist() for part in (batch.rows, batch.positions))
+    decodes = [_Run(token, rows[token], positions[token], 1) for token in range(layout.decodes)]
     together: list[_Run] = []
     for run in sorted(decodes, key=lambda run: -run.start):
         longest = together[0].start if together else 0

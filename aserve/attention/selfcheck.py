@@ -42,10 +42,10 @@ class SelfCheck:
         random = torch.Generator().manual_seed(0)
         self._pages = torch.randperm(pages, generator=random, device="cpu") + 1
         shape = spec.cache_shape(pages + 1, limits.page_size)
-        self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.dtype)
+        self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.cache_dtype)
         self._queries = self._draw_queries(random).to(spec.dtype)
         on_cpu = replace(self.limits, device=torch.device("cpu"))
-        reference = TorchBackend(replace(spec, dtype=torch.float32), on_cpu)
+        reference = TorchBackend(replace(spec, dtype=torch.float32, narrow_cache=False), on_cpu)
         attend = reference.bind(self._batch(len(self._starts), False, on_cpu.device))
         self._expected = attend(self._queries.float(), self._cache.float())
 
@@ -68,11 +68,11 @@ class SelfCheck:
     def _draw_queries(self, random: torch.Generator) -> Tensor:
         """Every other head seeks the keys on both sides of each edge, so that one key too many or too few shows."""
         spec, positions = self._spec, torch.tensor(self._positions, device="cpu")
-        keys = self._cache[self._pages, 0].transpose(1, 2).flatten(0, 1)
+        keys = self._cache.float()[self._pages, 0].transpose(1, 2).flatten(0, 1)
         edges = [positions, positions + 1]
         if spec.window:
             edges += [(edge - spec.window).clamp(min=0) for edge in edges]
-        sought = torch.stack([keys[edge] for edge in edges]).float().sum(0)
+        sought = torch.stack([keys[edge] for edge in edges]).sum(0)
         queries = 2 * torch.randn((len(positions), spec.heads, spec.key_width), generator=random, device="cpu")
         queries[:, ::2] = sought.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, ::2]
         return queries / (spec.scale * spec.key_width**0.5)

@@ -3,6 +3,10 @@
 They are made from the tokens on the host, so they survive retraction and need no state on the device.
 """
 
+from array import array
+from itertools import groupby
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -25,22 +29,38 @@ def _is_penalized(request: Request) -> bool:
     return bool(chosen.frequency_penalty or chosen.presence_penalty or chosen.repetition_penalty != 1.0)
 
 
-def adjust_logits(logits: Tensor, sequences: list[Sequence]) -> dict[int, str]:
-    """Row i of `logits` belongs to `sequences[i]`. Returns the error of each row whose grammar failed."""
-    live = {index: sequence for index, sequence in enumerate(sequences) if not sequence.finished}
-    _penalize(logits, {i: s for i, s in live.items() if _is_penalized(s.request) and s.generated})
+class _Row(NamedTuple):
+    """A row of logits, for the token after a request's output and the first `depth` of its drafts."""
+
+    sequence: Sequence
+    depth: int
+
+    @property
+    def generated(self) -> int:
+        return self.sequence.generated + self.depth
+
+    def output(self) -> bytes:
+        sequence = self.sequence
+        return (sequence.tokens[sequence.prompt_length :] + array("i", sequence.drafts[: self.depth])).tobytes()
+
+
+def adjust_logits(logits: Tensor, sequences: list[Sequence], counts: list[int]) -> dict[int, str]:
+    """Each sequence has `counts[i]` adjacent rows of `logits`. Returns the error of each row whose grammar failed."""
+    rows = (_Row(sequence, depth) for sequence, count in zip(sequences, counts, strict=True) for depth in range(count))
+    live = {index: row for index, row in enumerate(rows) if not row.sequence.finished}
+    _penalize(logits, {i: row for i, row in live.items() if _is_penalized(row.sequence.request) and row.generated})
     _bias(logits, live)
-    return _constrain(logits, {i: s for i, s in live.items() if s.request.grammar})
+    return _constrain(logits, {i: row for i, row in live.items() if row.sequence.request.grammar})
 
 
-def _penalize(logits: Tensor, sequences: dict[int, Sequence]) -> None:
-    if not sequences:
+def _penalize(logits: Tensor, rows: dict[int, _Row]) -> None:
+    if not rows:
         return
     device, flat = logits.device, logits.view(-1)
-    outputs = b"".join(sequence.tokens[sequence.prompt_length :].tobytes() for sequence in sequences.values())
-    owners = np.repeat(np.arange(len(sequences)), [sequence.generated for sequence in sequences.values()])
-    places = np.fromiter(sequences, np.int64)[owners] * logits.shape[1] + np.frombuffer(outputs, np.int32)
-    chosen = [sequence.request.sampling for sequence in sequences.values()]
+    outputs = b"".join(row.output() for row in rows.values())
+    owners = np.repeat(np.arange(len(rows)), [row.generated for row in rows.values()])
+    places = np.fromiter(rows, np.int64)[owners] * logits.shape[1] + np.frombuffer(outputs, np.int32)
+    chosen = [row.sequence.request.sampling for row in rows.values()]
     table = upload(
         [(c.repetition_penalty, c.presence_penalty, c.frequency_penalty) for c in chosen], flat.dtype, device
     )
@@ -53,45 +73,57 @@ def _penalize(logits: Tensor, sequences: dict[int, Sequence]) -> None:
     flat.index_add_(0, index, frequency, alpha=-1)
 
 
-def _bias(logits: Tensor, sequences: dict[int, Sequence]) -> None:
+def _bias(logits: Tensor, rows: dict[int, _Row]) -> None:
     biases: dict[int, float] = {}
-    for index, sequence in sequences.items():
-        chosen, origin = sequence.request.sampling, index * logits.shape[1]
+    for index, row in rows.items():
+        chosen, origin = row.sequence.request.sampling, index * logits.shape[1]
         for token, bias in chosen.logit_bias:
             biases[origin + token] = min(max(bias, -_LARGEST_LOGIT), _LARGEST_LOGIT)
-        if sequence.generated < chosen.min_new_tokens and not sequence.request.grammar:
+        if row.generated < chosen.min_new_tokens and not row.sequence.request.grammar:
             biases.update((origin + token, -np.inf) for token in chosen.stop_token_ids)
     if biases:
         places = upload(list(biases), torch.int64, logits.device)
         logits.view(-1).index_add_(0, places, upload(list(biases.values()), logits.dtype, logits.device))
 
 
-def _constrain(logits: Tensor, sequences: dict[int, Sequence]) -> dict[int, str]:
-    if not sequences:
+def _constrain(logits: Tensor, rows: dict[int, _Row]) -> dict[int, str]:
+    if not rows:
         return {}
     device, vocabulary = logits.device, logits.shape[1]
-    staged = torch.empty((len(sequences), -(-vocabulary // 32)), dtype=torch.int32, pin_memory=logits.is_cuda)
-    errors = {}
-    for mask, (index, sequence) in zip(staged.numpy(), sequences.items(), strict=True):
+    staged = torch.empty((len(rows), -(-vocabulary // 32)), dtype=torch.int32, pin_memory=logits.is_cuda)
+    masks, errors, first = staged.numpy(), {}, 0
+    for sequence, own in groupby(rows, key=lambda index: rows[index].sequence):
+        indices = list(own)
         try:
-            _fill_mask(mask, sequence)
+            _fill_masks(masks[first : first + len(indices)], sequence)
         except Exception as error:  # A grammar's failure is its request's alone.
-            errors[index] = f"The grammar failed: {error}"
-            mask[:] = -1
+            errors[indices[0]] = f"The grammar failed: {error}"
+        first += len(indices)
     octets = staged.to(device, non_blocking=True).view(torch.uint8)
     banned = (octets[:, :, None] & upload([1 << bit for bit in range(8)], torch.uint8, device)) == 0
-    rows = upload(list(sequences), torch.int64, device)
-    logits[rows] = logits[rows].masked_fill_(banned.flatten(1)[:, :vocabulary], -torch.inf)
+    places = upload(list(rows), torch.int64, device)
+    logits[places] = logits[places].masked_fill_(banned.flatten(1)[:, :vocabulary], -torch.inf)
     return errors
 
 
-def _fill_mask(mask: NDArray[np.int32], sequence: Sequence) -> None:
+def _fill_masks(masks: NDArray[np.int32], sequence: Sequence) -> None:
+    """Walks the grammar along the drafts and back. Rows behind a draft that it forbids, or that ends it, go unused."""
     grammar, chosen = sequence.request.grammar, sequence.request.sampling
     assert grammar is not None
-    grammar.fill_mask(mask)
-    if sequence.generated < chosen.min_new_tokens:
-        without_stops = mask.copy()
-        for token in chosen.stop_token_ids:
-            without_stops.view(np.uint8)[token // 8] &= 255 ^ 1 << token % 8
-        if without_stops.any():  # Otherwise the grammar can only end, and it wins.
-            mask[:] = without_stops
+    depth = 0
+    for depth, mask in enumerate(masks):
+        grammar.fill_mask(mask)
+        if sequence.generated + depth < chosen.min_new_tokens:
+            without_stops = mask.copy()
+            for token in chosen.stop_token_ids:
+                without_stops.view(np.uint8)[token // 8] &= 255 ^ 1 << token % 8
+            if without_stops.any():  # Otherwise the grammar can only end, and it wins.
+                mask[:] = without_stops
+        if depth == len(masks) - 1:
+            break
+        draft = sequence.drafts[depth]
+        if not mask[draft // 32] >> draft % 32 & 1 or grammar.ends_with(draft):
+            break
+        grammar.advance(draft)
+    if depth:
+        grammar.rollback(depth)

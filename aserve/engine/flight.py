@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from aserve.attention.base import Batch
 from aserve.engine.scoring import Scores
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import StepPlan
@@ -49,7 +50,9 @@ class Lane:
 class Flight:
     plan: StepPlan
     lane: Lane
+    batch: Batch
     logits: Tensor | None = None  # Set while sampling waits for the tokens of the step before.
-    errors: dict[int, str] = field(default_factory=dict)  # By index in `plan.sampled`.
+    errors: dict[int, str] = field(default_factory=dict)  # By sample.
     alternatives: list[tuple[list[int], Scores]] = field(default_factory=list)  # Likewise.
+    upcoming: Tensor | None = None  # With speculation: by row, the newest token and the drafts after it.
     prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)

@@ -45,5 +45,12 @@ class Graphs:
         index = bisect_left(self._sizes, size)
         return self._sizes[index] if index < len(self._sizes) else None
 
+    def run(self, size: int, work: Callable[[int], None]) -> None:
+        """Replays the graph that holds `size`, or else calls `work`."""
+        if padded := self.fit(size):
+            self.replay(padded)
+        else:
+            work(size)
+
     def replay(self, size: int) -> None:
         self._graphs[size].replay()

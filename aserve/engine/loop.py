@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from aserve.engine.flight import Flight
 from aserve.engine.runner import Runner
@@ -26,6 +26,16 @@ from aserve.scheduling.planner import Planner
 from aserve.scheduling.sequence import Sequence
 
 _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have overflowed, so try --dtype bfloat16."
+
+
+class _Samples(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    detailed: dict[int, TokenScore]
+    errors: dict[int, str]
+
+    def score(self, index: int) -> TokenScore:
+        return self.detailed.get(index) or TokenScore(self.tokens[index], max(self.logprobs[index], LOWEST_LOGPROB))
 
 
 class StepLoop:
@@ -81,43 +91,56 @@ class StepLoop:
         for indices, scores in flight.alternatives:
             detailed.update(zip(indices, scores.read(), strict=True))
 
-        sampled, errors = flight.plan.sampled, flight.errors
-        tokens = flight.lane.tokens[: len(sampled)].tolist()
-        logprobs = flight.lane.logprobs[: len(sampled)].tolist()
-        outputs = []
-        for index, sequence in enumerate(sampled):
-            sequence.in_flight -= 1
+        step = flight.plan
+        tokens = flight.lane.tokens[: len(step.sample_offsets)].tolist()
+        samples = _Samples(tokens, flight.lane.logprobs[: len(tokens)].tolist(), detailed, flight.errors)
+        upcoming = None if flight.upcoming is None else flight.upcoming.numpy()
+        outputs, end, accepted, rejected = [], 0, 0, 0
+        for sequence, count in zip(step.sampled, step.sample_counts, strict=True):
+            first, end = end, end + count
+            sequence.in_flight -= count
             if sequence.finished:  # It ended while this step was already launched.
                 continue
-            if index in errors or math.isnan(logprobs[index]):
-                finish = self._finish(sequence, "error", errors.get(index, _NOT_A_NUMBER))
-                outputs.append(Output(sequence.request.key, (), finish=finish))
-            else:
-                outputs.append(self._commit(sequence, tokens[index], logprobs[index], detailed.get(index)))
+            kept = 1
+            if upcoming is not None:
+                while kept < count and tokens[first + kept - 1] == sequence.drafts[kept - 1]:
+                    kept += 1
+                sequence.computed -= count - kept
+                sequence.drafts = upcoming[sequence.row, 1:].tolist()
+                accepted, rejected = accepted + kept - 1, rejected + (kept < count)
+            outputs.append(self._commit(sequence, samples, range(first, first + kept), count - 1))
+        self._planner.record_drafts(accepted, rejected)
         self._report(outputs)
 
-    def _commit(self, sequence: Sequence, token: int, logprob: float, score: TokenScore | None) -> Output:
-        request = sequence.request
-        prefill = None
-        if len(sequence.tokens) == sequence.prompt_length:
+    def _commit(self, sequence: Sequence, samples: _Samples, indices: range, drafted: int) -> Output:
+        request, known = sequence.request, len(sequence.tokens)
+        prefill, finish = None, None
+        if known == sequence.prompt_length:
             prefill = Prefill(sequence.cached_tokens, sequence.queue_seconds, tuple(sequence.prompt_scores))
-            if not request.sampling.max_new_tokens:
-                return Output(request.key, (), (), prefill, self._finish(sequence, "length"))
+        for index in indices:
+            if index in samples.errors or math.isnan(samples.logprobs[index]):
+                finish = self._finish(sequence, "error", samples.errors.get(index, _NOT_A_NUMBER))
+            else:
+                finish = self._append(sequence, samples.tokens[index])
+            if finish:
+                break
+        tokens = tuple(sequence.tokens[known:])
+        scores = tuple(map(samples.score, indices[: len(tokens)])) if request.scoring else ()
+        return Output(request.key, tokens, scores, prefill, finish, drafted)
 
+    def _append(self, sequence: Sequence, token: int) -> Finish | None:
+        chosen, grammar = sequence.request.sampling, sequence.request.grammar
+        if not chosen.max_new_tokens:
+            return self._finish(sequence, "length")
         sequence.tokens.append(token)
-        stopped = token in request.sampling.stop_token_ids
-        if request.grammar and not stopped:
+        if token in chosen.stop_token_ids or (grammar and grammar.ends_with(token)):
+            return self._finish(sequence, "stop")
+        if grammar:
             try:
-                stopped = request.grammar.advance(token)
+                grammar.advance(token)
             except Exception as error:  # A grammar's failure is its request's alone.
-                return Output(
-                    request.key, (), (), prefill, self._finish(sequence, "error", f"The grammar failed: {error}")
-                )
-        finish = None
-        if stopped or len(sequence.tokens) == sequence.max_length:
-            finish = self._finish(sequence, "stop" if stopped else "length")
-        scores = (score or TokenScore(token, max(logprob, LOWEST_LOGPROB)),) if request.scoring else ()
-        return Output(request.key, (token,), scores, prefill, finish)
+                return self._finish(sequence, "error", f"The grammar failed: {error}")
+        return self._finish(sequence, "length") if len(sequence.tokens) == sequence.max_length else None
 
     def _finish(
         self, sequence: Sequence, reason: Literal["stop", "length", "abort", "error"], message: str = ""

@@ -3,17 +3,19 @@
 import os
 import secrets
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import Choice, choose_backend
+from aserve.engine.speculation.plan import Speculation, resolve_speculation
 from aserve.errors import StartError
 from aserve.layers.rope import trained_context
 from aserve.models.checkpoint import Checkpoint
+from aserve.models.draft_loader import outline_draft
 from aserve.models.families import find_family
-from aserve.models.loader import outline_model
+from aserve.models.loader import checkpoint_quantization, outline_model
 from aserve.settings.engine import EngineSettings
 
 _DTYPES = {
@@ -39,6 +41,9 @@ class Plan:
     attention: dict[AttentionSpec, Choice]  # In the order of the cache groups. The self-check may replace a choice.
     wanted_graph_sizes: tuple[int, int]  # For decodes and for steps with chunks, if the back ends allow.
     compile_size: int  # The largest decode step that runs compiled; 0 for none.
+    speculation: Speculation | None = None
+    draft_bytes: int = 0  # Counted in `weight_bytes` too.
+    weight_format: str | None = None  # None for float weights.
 
     @property
     def decode_graph_size(self) -> int:
@@ -50,13 +55,18 @@ class Plan:
         return self.wanted_graph_sizes[1] if all(c.backend.captures_prefill for c in self.attention.values()) else 0
 
     @property
+    def max_samples(self) -> int:
+        return _max_samples(self.limits, self.speculation)
+
+    @property
     def max_step_tokens(self) -> int:
-        return self.prefill_budget + self.limits.max_requests
+        return self.prefill_budget + self.max_samples
 
     def describe(self) -> dict[str, object]:
         return {
             "device": str(self.limits.device),
             "dtype": str(self.dtype).removeprefix("torch."),
+            "quantization": self.weight_format,
             "context_length": self.limits.context_length,
             "max_running_requests": self.limits.max_requests,
             "chunked_prefill_size": self.prefill_budget,
@@ -68,11 +78,12 @@ class Plan:
             "decode_graph_size": self.decode_graph_size,
             "prefill_graph_size": self.prefill_graph_size,
             "compile_size": self.compile_size,
+            "speculation": self.speculation and str(self.speculation),
         }
 
     def lines(self) -> list[str]:
         """The same for people."""
-        limits = self.limits
+        limits, weights = self.limits, self.weight_format or str(self.dtype).removeprefix("torch.")
         kinds = [("decodes", "requests", self.decode_graph_size), ("prompts", "tokens", self.prefill_graph_size)]
         graphs = [
             f"{kind} of up to {size} {unit}" if size else f"not for {kind}, which the attention plans on the host"
@@ -80,13 +91,14 @@ class Plan:
             if wanted
         ]
         return [
-            f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {str(self.dtype).removeprefix('torch.')} weights on "
+            f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
             f"{limits.device}, {self.token_bytes / 1024:g} KiB of KV for each token.",
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
             f"{self.prefill_budget} prompt tokens in a step.",
             *(f"Attention, {describe_layers(spec)}: {choice}." for spec, choice in self.attention.items()),
             f"CUDA graphs: {'; '.join(graphs) or 'off'}. "
             f"torch.compile: {f'decodes of up to {self.compile_size} requests' if self.compile_size else 'off'}.",
+            *([f"Speculation: {self.speculation}."] if self.speculation else []),
         ]
 
 
@@ -95,7 +107,8 @@ def describe_layers(spec: AttentionSpec) -> str:
     if spec.latent:
         shape = f"{spec.heads} heads over a latent of {spec.value_width}+{spec.key_width - spec.value_width}"
     options = {"window": spec.window, "softcap": spec.softcap}
-    return shape + "".join(f", {name} {value:g}" for name, value in options.items() if value)
+    shape += "".join(f", {name} {value:g}" for name, value in options.items() if value)
+    return f"{shape}, 8-bit cache" if spec.narrow_cache else shape
 
 
 def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
@@ -116,8 +129,14 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
     budget = context_length if budget < 0 else budget
 
     limits = Limits(device, settings.page_size, max_requests, context_length)
-    outline, weight_bytes = outline_model(checkpoint, dtype, context_length)
-    attention = {spec: choose_backend(settings, spec, limits) for spec in outline.specs}
+    quantization = checkpoint_quantization(checkpoint, settings.quantization)
+    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization)
+    speculation, draft_bytes = resolve_speculation(settings, checkpoint, max_requests), 0
+    if speculation and speculation.checkpoint:
+        draft_bytes = outline_draft(speculation.model, speculation.checkpoint, outline, checkpoint, context_length)
+    samples, narrow = _max_samples(limits, speculation), _narrow_cache(settings, device)
+    specs = [replace(spec, narrow_cache=narrow) for spec in outline.specs]
+    attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
     graphs = on_gpu and not settings.disable_cuda_graph
     decode_graphs = graphs and not settings.disable_decode_cuda_graph
     prefill_graphs = graphs and not settings.disable_prefill_cuda_graph
@@ -128,16 +147,32 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
         limits=limits,
         dtype=dtype,
         seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
-        weight_bytes=weight_bytes,
-        token_bytes=sum(cache.spec.token_bytes for cache in outline.caches),
+        weight_bytes=weight_bytes + draft_bytes,
+        token_bytes=sum(specs[cache.group].token_bytes for cache in outline.caches),
         prefill_budget=budget,
         attention=attention,
         wanted_graph_sizes=(
-            min(settings.cuda_graph_max_bs or max_requests, max_requests) if decode_graphs else 0,
-            min(graph_tokens, budget + max_requests) if prefill_graphs else 0,
+            min(settings.cuda_graph_max_bs or samples, samples) if decode_graphs else 0,
+            min(graph_tokens, budget + samples) if prefill_graphs else 0,
         ),
-        compile_size=_compile_size(settings, limits),
+        compile_size=_compile_size(settings, limits.device, speculation, samples),
+        speculation=speculation,
+        draft_bytes=draft_bytes,
+        weight_format=quantization.format.name if quantization else None,
     )
+
+
+def _max_samples(limits: Limits, speculation: Speculation | None) -> int:
+    """In one step, and so also the most decodes."""
+    return limits.max_requests + (speculation.max_requests * speculation.steps if speculation else 0)
+
+
+def _narrow_cache(settings: EngineSettings, device: torch.device) -> bool:
+    if settings.kv_cache_dtype == "auto":
+        return False
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartError(f"{torch.cuda.get_device_name(device)} has no 8-bit floats; drop --kv-cache-dtype.")
+    return True
 
 
 def _refuse_contradictions(settings: EngineSettings) -> None:
@@ -150,12 +185,12 @@ def _refuse_contradictions(settings: EngineSettings) -> None:
             raise StartError(f"{flag} contradicts --disable-flashinfer; drop one of them.")
 
 
-def _compile_size(settings: EngineSettings, limits: Limits) -> int:
+def _compile_size(settings: EngineSettings, device: torch.device, speculation: Speculation | None, most: int) -> int:
     if not settings.enable_torch_compile:
         return 0
-    if limits.device.type == "cpu" and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+    if device.type == "cpu" and not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise StartError(f"--enable-torch-compile needs {compiler} on the CPU; install it, set CXX, or drop the flag.")
-    return min(settings.torch_compile_max_bs, limits.max_requests)
+    return min(settings.torch_compile_max_bs * (speculation.steps + 1 if speculation else 1), most)
 
 
 def _device(name: str) -> torch.device:

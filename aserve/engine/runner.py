@@ -2,7 +2,8 @@
 
 import itertools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -36,9 +37,9 @@ class Runner:
         self._device = limits.device
         self._backends = [choice.create(spec, limits) for spec, choice in plan.attention.items()]
         self._staging = Staging(plan)
-        self._lanes = itertools.cycle([Lane(self._device, self._staging.size, limits.max_requests) for _ in range(2)])
+        self._lanes = itertools.cycle([Lane(self._device, self._staging.size, plan.max_samples) for _ in range(2)])
         self._hidden = torch.zeros((plan.max_step_tokens, model.width), dtype=plan.dtype, device=self._device)
-        self._results = torch.zeros((limits.max_requests, 2), dtype=torch.int32, device=self._device)
+        self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=self._device)
         self._decode_graphs, self._prefill_graphs, self._sample_graphs = Graphs(), Graphs(), Graphs()
         self._captured_batches: dict[Shape, Batch] = {}
         self._particular_rows: set[int] = set()  # Their requests need more than the captured sampler does.
@@ -48,28 +49,29 @@ class Runner:
         # Untouched memory costs a CPU nothing. Kernels of other libraries may read past a request's last token.
         allocate = torch.zeros if self._device.type == "cuda" else torch.empty
         for cache in self._model.caches:
-            shape = cache.spec.cache_shape(pages + 1, self._plan.limits.page_size)
-            cache.storage = allocate(shape, dtype=cache.spec.dtype, device=self._device)
+            spec = self._backends[cache.group].spec
+            shape = spec.cache_shape(pages + 1, self._plan.limits.page_size)
+            cache.storage = allocate(shape, dtype=spec.cache_dtype, device=self._device)
 
     def launch(self, step: StepPlan) -> Flight:
         """If the flight comes back with `logits`, call `sample_late` once the step before has been committed."""
-        flight = Flight(step, next(self._lanes))
         for sequence in step.admitted:
             request = sequence.request
             particular = needs_adjustment(request) or wants_alternatives(request.scoring)
             (self._particular_rows.add if particular else self._particular_rows.discard)(sequence.row)
         late = not self._particular_rows.isdisjoint(step.rows)
-        count = len(step.sampled)
+        count = len(step.sample_offsets)
         sample_graph = None if late or not count else self._sample_graphs.fit(count)
         shape, graphs = self._shape(step)
 
-        flight.lane.mark_start()
-        self._staging.send(step, shape, sample_graph or count, flight.lane.inputs)
-        batch = self._plan_attention(step, shape)
+        lane = next(self._lanes)
+        lane.mark_start()
+        self._staging.send(step, shape, sample_graph or count, lane.inputs)
+        flight = Flight(step, lane, self._plan_attention(step, shape))
         if shape.captured:
             graphs.replay(shape.tokens)
         else:
-            self._forward(batch, shape)
+            self._forward(flight.batch, shape)
         for prompt in step.scored:
             self._score_prompt(flight, prompt)
         if late and count:
@@ -83,14 +85,15 @@ class Runner:
         return flight
 
     def sample_late(self, flight: Flight) -> None:
-        logits, flight.logits, sampled = flight.logits, None, flight.plan.sampled
+        logits, flight.logits, step = flight.logits, None, flight.plan
         assert logits is not None
-        flight.errors = adjust_logits(logits, sampled)
-        sample(self._results, self._staging.last_tokens, logits, self._staging.samples(len(sampled))[1])
-        wanted = [index for index, sequence in enumerate(sampled) if wants_alternatives(sequence.request.scoring)]
+        flight.errors = adjust_logits(logits, step.sampled, step.sample_counts)
+        self._draw(logits)
+        owners = [s.request for s, count in zip(step.sampled, step.sample_counts, strict=True) for _ in range(count)]
+        wanted = [index for index, request in enumerate(owners) if wants_alternatives(request.scoring)]
         for first in range(0, len(wanted), SLICE_ROWS):
             indices = wanted[first : first + SLICE_ROWS]
-            requests = [sampled[index].request for index in indices]
+            requests = [owners[index] for index in indices]
             rows = upload(indices, torch.int64, self._device)
             heat = upload([[request.sampling.temperature or 1.0] for request in requests], logits.dtype, self._device)
             scorings = [request.scoring or Scoring() for request in requests]
@@ -113,23 +116,27 @@ class Runner:
             self._compiled = CompiledDecoder(self._model, batch, size, check_cancelled)
 
     def capture_graphs(self, check_cancelled: Callable[[], None]) -> None:
+        if self._plan.decode_graph_size or self._plan.prefill_graph_size:
+            pool = torch.cuda.graph_pool_handle()
+            for graphs, size, work in self._captures():
+                check_cancelled()
+                graphs.capture(size, work, pool)
+
+    def _captures(self) -> Iterator[tuple[Graphs, int, Callable[[], None]]]:
         """Largest first, so that smaller graphs reuse its memory."""
-        plan = self._plan
-        if not (plan.decode_graph_size or plan.prefill_graph_size):
-            return
-        pool, lane = torch.cuda.graph_pool_handle(), next(self._lanes)
+        for size in reversed(prefill_sizes(self._plan.prefill_graph_size)):
+            shape = self._prefill_shape(size)
+            yield self._prefill_graphs, size, partial(self._forward, self._stage_scratch(shape), shape)
+        for size in reversed(decode_sizes(self._plan.decode_graph_size)):
+            shape = Shape(size, size, 0, True)
+            yield self._decode_graphs, size, partial(self._forward, self._stage_scratch(shape), shape)
+            yield self._sample_graphs, size, partial(self._sample, size)
 
-        def capture(graphs: Graphs, step: StepPlan, shape: Shape) -> None:
-            check_cancelled()
-            self._staging.send(step, shape, len(step.sampled), lane.inputs)
-            graphs.capture(shape.tokens, partial(self._forward, self._plan_attention(step, shape), shape), pool)
-            torch.cuda.current_stream().synchronize()  # Before the lane is written again.
-
-        for size in reversed(prefill_sizes(plan.prefill_graph_size)):
-            capture(self._prefill_graphs, self._scratch_step(0, min(size, 16)), self._prefill_shape(size))
-        for size in reversed(decode_sizes(plan.decode_graph_size)):
-            capture(self._decode_graphs, self._scratch_step(size, 0), Shape(size, size, 0, True))
-            self._sample_graphs.capture(size, partial(self._sample, size), pool)
+    def _stage_scratch(self, shape: Shape) -> Batch:
+        step = self._scratch_step(0, min(shape.tokens, 16)) if shape.max_chunks else self._scratch_step(shape.tokens, 0)
+        torch.cuda.current_stream().synchronize()  # Before a lane is written again.
+        self._staging.send(step, shape, len(step.sampled), next(self._lanes).inputs)
+        return self._plan_attention(step, shape)
 
     def _shape(self, step: StepPlan) -> tuple[Shape, Graphs]:
         tokens, chunks = len(step.tokens), len(step.rows) - step.decodes
@@ -140,7 +147,7 @@ class Runner:
         return self._prefill_shape(size) if chunks else Shape(size, size, 0, True), graphs
 
     def _prefill_shape(self, size: int) -> Shape:
-        return Shape(size, min(size, self._plan.limits.max_requests), min(size, MAX_CHUNKS), True)
+        return Shape(size, min(size, self._plan.max_samples), min(size, MAX_CHUNKS), True)
 
     def _plan_attention(self, step: StepPlan, shape: Shape) -> Batch:
         batch = self._captured_batches.get(shape) or self._staging.batch(step, shape)
@@ -153,16 +160,20 @@ class Runner:
 
     def _forward(self, batch: Batch, shape: Shape) -> None:
         self._staging.begin(batch, shape)
-        batch.attend = [backend.bind(batch) for backend in self._backends]
         compiled = None if shape.max_chunks or shape.tokens > self._plan.compile_size else self._compiled
-        self._hidden[: shape.tokens].copy_((compiled or self._model)(batch))
-        batch.attend = ()
+        self._hidden[: shape.tokens].copy_((compiled or self._model)(self._bound(batch)))
+
+    def _bound(self, batch: Batch) -> Batch:
+        return replace(batch, attend=[backend.bind(batch) for backend in self._backends])
 
     def _logits(self, count: int) -> Tensor:
         return self._model.logits(self._hidden.index_select(0, self._staging.samples(count)[0]))
 
     def _sample(self, count: int) -> None:
-        sample(self._results, self._staging.last_tokens, self._logits(count), self._staging.samples(count)[1])
+        self._draw(self._logits(count))
+
+    def _draw(self, logits: Tensor) -> None:
+        sample(self._results, self._staging.last_tokens, logits, self._staging.samples(len(logits))[1])
 
     def _score_prompt(self, flight: Flight, prompt: PromptSlice) -> None:
         scoring = prompt.sequence.request.scoring or Scoring()
@@ -177,7 +188,7 @@ class Runner:
         flight.lane.mark_end()
 
     def _scratch_step(self, decodes: int, prompt_tokens: int, particular: bool = False) -> StepPlan:
-        limits = self._plan.limits
+        limits, speculation = self._plan.limits, self._plan.speculation
         whole, rest = divmod(prompt_tokens, limits.context_length)
         chunks = ([limits.context_length] * whole + [rest] * bool(rest))[:MAX_CHUNKS]
         counts = [1] * decodes + chunks
@@ -192,5 +203,7 @@ class Runner:
             tokens=array("i", [0]) * sum(counts),
             admitted=[sequence],
             sampled=[sequence] * samples,
+            sample_counts=[1] * samples,
             sample_offsets=[0] * samples,
+            drafts=speculation.steps if speculation and samples <= speculation.max_requests else 0,
         )

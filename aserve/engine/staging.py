@@ -48,8 +48,8 @@ class Staging:
 
     def __init__(self, plan: Plan) -> None:
         limits = plan.limits
-        self._origin = _aligned(limits.max_requests) * (sampling.RECORD + 1)
-        self.size = self._origin + self._offsets(Shape(plan.max_step_tokens, limits.max_requests, 0, False))[-1] + 1
+        self._origin = _aligned(plan.max_samples) * (sampling.RECORD + 1)
+        self.size = self._origin + self._offsets(Shape(plan.max_step_tokens, plan.max_samples, 0, False))[-1] + 1
         self.size += _MAX_EDITS
         self._block = torch.zeros(self.size, dtype=torch.int32, device=limits.device)
         rows = limits.max_requests + 1
@@ -114,10 +114,11 @@ class Staging:
         offsets, records = self._sample_views(block, padded)
         begin = len(block) - _aligned(padded) - records.size
         block[begin:] = 0
-        count = len(step.sampled)
+        count = len(step.sample_offsets)
         offsets[:count] = step.sample_offsets
-        records[:count] = self._records[[sequence.row for sequence in step.sampled]]
-        records[:count, sampling.POSITION] = [sequence.computed for sequence in step.sampled]
+        own = self._records[[sequence.row for sequence in step.sampled]]
+        own[:, sampling.POSITION] = [sequence.computed for sequence in step.sampled]
+        records[:count] = own if len(own) == count else own.repeat(step.sample_counts, axis=0)
         return begin
 
     def _write_forward(self, block: NDArray[np.int32], step: StepPlan, shape: Shape) -> int:

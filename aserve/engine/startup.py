@@ -11,13 +11,20 @@ from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.memory import Budget, check_weights_fit, divide_memory, free_bytes
 from aserve.engine.plan import Plan, describe_layers
 from aserve.engine.runner import Runner
+from aserve.engine.speculation.runner import SpeculativeRunner
 from aserve.errors import StartError
 from aserve.models.checkpoint import Checkpoint
+from aserve.models.draft_loader import load_draft
 from aserve.models.loader import load_model
+from aserve.scheduling.pacing import Pacer
 from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
+
+# As shares of a step of one decode: a drafting pass beyond reading its weights, and each further token of a step.
+_DRAFT_OVERHEAD = 0.02
+_TOKEN_COST = {"cuda": 0.004, "cpu": 0.08}
 
 
 def start_runner(
@@ -36,16 +43,28 @@ def start_runner(
         dtype=plan.dtype,
         context_length=plan.limits.context_length,
         load_format=settings.load_format,
+        quantization=settings.quantization,
         seed=plan.seed,
-        weight_bytes=plan.weight_bytes,
+        weight_bytes=plan.weight_bytes - plan.draft_bytes,
         check_cancelled=check_cancelled,
     )
+    draft, speculation = None, plan.speculation
+    if speculation and speculation.checkpoint:
+        draft = load_draft(
+            speculation.model,
+            speculation.checkpoint,
+            model,
+            checkpoint,
+            plan.limits.context_length,
+            settings.load_format,
+            plan.seed,
+        )
     loaded = time.monotonic()
     weights, peak = plan.weight_bytes, 0
     if device.type == "cuda":
         weights = max(free - _free_after_collecting(device), weights)
     try:
-        runner = Runner(plan, model)
+        runner = SpeculativeRunner(plan, model, draft) if speculation else Runner(plan, model)
         if device.type == "cuda":
             runner.allocate_cache(0)
             # The allocator keeps what a step took, so what is free afterwards tells its peak.
@@ -68,6 +87,20 @@ def start_runner(
     )
     logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
     return runner, budget
+
+
+def make_pacer(settings: EngineSettings, plan: Plan) -> Pacer | None:
+    if plan.speculation is None:
+        return None
+    draft_cost = plan.draft_bytes / (plan.weight_bytes - plan.draft_bytes) + _DRAFT_OVERHEAD
+    adaptive = not settings.disable_speculative_backoff
+    return Pacer(
+        plan.speculation.steps,
+        plan.speculation.max_requests,
+        draft_cost,
+        _TOKEN_COST[plan.limits.device.type],
+        adaptive,
+    )
 
 
 def _prove_attention(plan: Plan) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from aserve.engine.loop import StepLoop
 from aserve.engine.plan import Plan, resolve_plan
-from aserve.engine.startup import start_runner
+from aserve.engine.startup import make_pacer, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
 from aserve.models.checkpoint import Checkpoint
@@ -79,6 +79,7 @@ class EngineThread:
             prefill_budget=plan.prefill_budget,
             split_prompts=settings.chunked_prefill_size != -1,
             reuse_prefixes=not settings.disable_radix_cache,
+            pacer=make_pacer(settings, plan),
         )
         pool_tokens = budget.pages * limits.page_size
         pool_tokens = min(pool_tokens, settings.max_total_tokens or pool_tokens)

@@ -89,10 +89,10 @@ def attend_block(
     mixed, best, total = state
     query_main, query_tail = query
     key_starts, value_starts = locate(cache, page, key_position, PAGE_SIZE)
-    key_main = load_part(key_starts, present, MAIN, query_main.shape[1])
+    key_main = load_part(key_starts, present, MAIN, query_main.shape[1]).to(query_main.dtype)
     scores = tl.dot(query_main, tl.trans(key_main), input_precision="ieee")
     if TAIL > 0:
-        key_tail = load_part(key_starts + MAIN, present, TAIL, query_tail.shape[1])
+        key_tail = load_part(key_starts + MAIN, present, TAIL, query_tail.shape[1]).to(query_tail.dtype)
         scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
     if SOFTCAP is not None:
         scores = 1.0 - 2.0 / (tl.exp2(scores * (2.0 * LOG2_E * scale / SOFTCAP)) + 1.0)  # tanh
@@ -102,7 +102,7 @@ def attend_block(
     new_best = tl.maximum(best, tl.max(scores, 1) * (scale * LOG2_E))
     weights = tl.exp2(scores * (scale * LOG2_E) - new_best[:, None])
     decay = tl.exp2(best - new_best)
-    value = key_main if LATENT else load_part(value_starts, present, VALUE, mixed.shape[1])
+    value = key_main if LATENT else load_part(value_starts, present, VALUE, mixed.shape[1]).to(key_main.dtype)
     mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
     return mixed, new_best, total * decay + tl.sum(weights, 1)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aserve.kernels.launch import await_inputs, ceil_div, chained, opaque, power_of_two, release_next
 from aserve.kernels.norm import reference_rms_norm
+from aserve.kernels.rope import reference_store
 
 _FEW_TOKENS = 64  # Beyond this the products for each head go to cuBLAS.
 _ROWS = tl.constexpr(16)
@@ -57,7 +58,7 @@ def reference_store_latents(
     eps: float,
     interleaved: bool,
 ) -> None:
-    rotary, page_size = angles.shape[1], cache.shape[3]
+    rotary = angles.shape[1]
     turned = torch.cat([raw_queries[..., -rotary:], latents[:, None, -rotary:]], dim=1).float()
     first, second = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
     cos, sin = angles[positions, None].chunk(2, dim=-1)
@@ -67,7 +68,7 @@ def reference_store_latents(
         plain = (plain.transpose(0, 1) @ key_up).transpose(0, 1)
     queries.copy_(torch.cat([plain, turned[:, :-1]], dim=-1))
     stored = torch.cat([reference_rms_norm(latents[:, :-rotary], gain, eps), turned[:, -1]], dim=-1)
-    cache[page_table[rows, positions // page_size], :, :, positions % page_size] = stored[:, None, None]
+    reference_store(cache, page_table, rows, positions, stored[:, None, None])
 
 
 @opaque("queries", "cache")

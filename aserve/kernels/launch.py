@@ -62,9 +62,10 @@ def prefetch(pointers: tl.tensor) -> None:
 
 @triton.jit
 def prefetch_rows(starts: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """The first WIDTH 16-bit elements from each of `starts` on."""
-    line = tl.arange(0, triton.next_power_of_2((WIDTH + 63) // 64))
-    prefetch(starts[:, None] + tl.minimum(line * 64, WIDTH - 1)[None, :])
+    """The first WIDTH elements from each of `starts` on."""
+    LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
+    line = tl.arange(0, triton.next_power_of_2((WIDTH + LINE - 1) // LINE))
+    prefetch(starts[:, None] + tl.minimum(line * LINE, WIDTH - 1)[None, :])
 
 
 # Triton's own versions of these two cost microseconds when called from Python.

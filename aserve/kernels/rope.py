@@ -43,7 +43,7 @@ def reference_rotate_and_store(
     gains: Tensor | None,
     eps: float,
 ) -> None:
-    _, _, kv_heads, page_size, width = cache.shape
+    _, _, kv_heads, _, width = cache.shape
     heads = queries.shape[1]
     turned, values = qkv.unflatten(1, (-1, width)).split([heads + kv_heads, kv_heads], dim=1)
     turned = turned.float()
@@ -57,9 +57,15 @@ def reference_rotate_and_store(
     first, second, rest = turned.split([half, half, width - 2 * half], dim=-1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(qkv.dtype)
     queries.copy_(turned[:, :heads])
-    cache[page_table[rows, positions // page_size], :, :, positions % page_size] = torch.stack(
-        [turned[:, heads:], values], dim=1
-    )
+    reference_store(cache, page_table, rows, positions, torch.stack([turned[:, heads:], values], dim=1))
+
+
+def reference_store(cache: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor, stored: Tensor) -> None:
+    """Writes `stored` [tokens, keys and values, heads, width]. Like the kernels, it saturates an 8-bit cache."""
+    if cache.dtype != stored.dtype:
+        most = torch.finfo(cache.dtype).max
+        stored = stored.clamp(-most, most).to(cache.dtype)
+    cache[page_table[rows, positions // cache.shape[3]], :, :, positions % cache.shape[3]] = stored
 
 
 @opaque("queries", "cache")

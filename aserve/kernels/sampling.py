@@ -63,7 +63,7 @@ def _reference_noise(low: int, high: int, position: int, size: int) -> Tensor:
     def mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
         bits = (bits ^ bits >> 16) * np.uint32(0x7FEB352D)
         bits = (bits ^ bits >> 15) * np.uint32(0x846CA68B)
-        return bits ^ bits >> 16
+        return np.bitwise_xor(bits, bits >> 16)
 
     first = mix(mix(np.array([low], np.uint32)) + np.uint32(position))
     second = mix(mix(first) + np.uint32(high) + np.uint32(low))

@@ -30,11 +30,13 @@ class Attention:
         scale: float | None = None,
         window: int | None = None,
         softcap: float | None = None,
+        inputs: int | None = None,
     ) -> None:
         heads, width = config.num_attention_heads, head_width(config)
         kv_heads = config.num_key_value_heads or heads
         parts = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
-        self.qkv = Linear(scope, config.hidden_size, {"qkv_proj": sum(parts.values())} if fused else parts, qkv_bias)
+        parts = {"qkv_proj": sum(parts.values())} if fused else parts
+        self.qkv = Linear(scope, inputs or config.hidden_size, parts, qkv_bias)
         self.output = Linear(scope, heads * width, {"o_proj": config.hidden_size}, output_bias)
         self.angles = angles
         self.eps = config.rms_norm_eps

@@ -100,11 +100,11 @@ class Expansion:
     def _expand(self, cache: Tensor, key_up: Tensor, value_up: Tensor) -> tuple[Tensor, Tensor]:
         heads, rank, count = self._spec.heads, self._spec.value_width, len(self._pages) * self._page_size
         # Always the same size, so that the memory which the warm-up measures is enough for any cached prefix.
-        workspace = cache.new_empty(self._capacity * sum(self._widths))
+        workspace = key_up.new_empty(self._capacity * sum(self._widths))
         parts = workspace.split([self._capacity * width for width in self._widths])
         latents, keys, values = (part.view(self._capacity, -1)[:count] for part in parts)
         keys, values = keys.unflatten(1, (heads, -1)), values.unflatten(1, (heads, -1))
-        torch.index_select(cache, 0, self._pages, out=latents.view(-1, *cache.shape[1:]))
+        latents.view(-1, *cache.shape[1:]).copy_(cache.index_select(0, self._pages))
         for_each_head = latents[:, :rank].expand(heads, -1, -1)
         torch.bmm(for_each_head, key_up.mT, out=keys[..., : self._plain_width].transpose(0, 1))
         torch.bmm(for_each_head, value_up.mT, out=values.transpose(0, 1))

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from aserve.attention.base import Batch
+from aserve.attention.base import AttentionSpec, Batch
 from aserve.layers.embedding import Vocabulary
 from aserve.layers.moe import MixtureOfExperts
 from aserve.layers.norm import RMSNorm
@@ -66,13 +66,20 @@ class Decoder:
         self.blocks = [block(scope / "model" / "layers" / index, index) for index in range(config.num_hidden_layers)]
         self.norm = RMSNorm(scope / "model" / "norm", config.hidden_size, config.rms_norm_eps, norm_offset)
         self.caches = scope.caches
-        self.specs = scope.specs
+        self.taps: dict[int, list[Tensor]] = {}  # By layer, buffers that receive its input.
         self.width: int = config.hidden_size
+
+    @property
+    def specs(self) -> list[AttentionSpec]:
+        """In the order of their groups. A draft's layers are among them, since it is built in the same scope."""
+        return list(dict.fromkeys(cache.spec for cache in self.caches))
 
     def __call__(self, batch: Batch) -> Tensor:
         """The residual stream after the last block, [tokens, hidden]."""
         hidden = self.vocabulary.embed(batch.tokens)
-        for block in self.blocks:
+        for index, block in enumerate(self.blocks):
+            for tap in self.taps.get(index, ()):
+                tap[: len(hidden)] = hidden
             hidden = block(hidden, batch)
         return hidden
 

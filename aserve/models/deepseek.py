@@ -14,17 +14,21 @@ _GROUP_LEADERS = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
 def deepseek(scope: Scope, config: Any) -> Decoder:
-    heads = LatentHeads(scope, config, interleaved=getattr(config, "rope_interleave", True))
+    heads, dense_layers = deepseek_heads(scope, config), config.first_k_dense_replace or 0
+    return Decoder(scope, config, lambda layer, index: deepseek_block(layer, config, heads, index < dense_layers))
 
-    def block(scope: Scope, index: int) -> Block:
-        attention = LatentAttention(scope / "self_attn", config, heads)
-        if index >= (config.first_k_dense_replace or 0):
-            return Block(scope, config, attention, _experts(scope / "mlp", config))
-        bias = getattr(config, "mlp_bias", False)
-        mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
-        return Block(scope, config, attention, mlp)
 
-    return Decoder(scope, config, block)
+def deepseek_heads(scope: Scope, config: Any) -> LatentHeads:
+    return LatentHeads(scope, config, interleaved=getattr(config, "rope_interleave", True))
+
+
+def deepseek_block(scope: Scope, config: Any, heads: LatentHeads, dense: bool) -> Block:
+    attention = LatentAttention(scope / "self_attn", config, heads)
+    if not dense:
+        return Block(scope, config, attention, _experts(scope / "mlp", config))
+    bias = getattr(config, "mlp_bias", False)
+    mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
+    return Block(scope, config, attention, mlp)
 
 
 def _experts(scope: Scope, config: Any) -> MixtureOfExperts:

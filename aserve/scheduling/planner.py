@@ -7,6 +7,7 @@ is still running, and a prompt's pages enter the prefix tree as soon as the step
 import time
 from collections import OrderedDict
 
+from aserve.scheduling.pacing import Pacer
 from aserve.scheduling.pages import PagePool
 from aserve.scheduling.radix import RadixTree
 from aserve.scheduling.sequence import Sequence
@@ -26,7 +27,11 @@ class Planner:
         prefill_budget: int,
         split_prompts: bool = True,
         reuse_prefixes: bool = True,
+        pacer: Pacer | None = None,
     ) -> None:
+        self._pacer = pacer
+        self._lookahead = pacer.steps if pacer else 0  # Positions past a step's own that drafting writes to.
+        self._drafts = 0  # How many the last step made.
         self._page_size = page_size
         self._prefill_budget = prefill_budget
         self._split_prompts = split_prompts
@@ -56,33 +61,49 @@ class Planner:
         else:
             del self.waiting[sequence.request.key]
 
+    def record_drafts(self, accepted: int, rejected: int) -> None:
+        if self._pacer:
+            self._pacer.record(accepted, rejected)
+
     def plan(self) -> StepPlan | None:
         plan = StepPlan()
+        if self._pacer and not self._pacer.allows(len(self.running)):
+            self._drafts = 0
         decodes, prefills = self._sort_running(plan)
-        self._add_decodes(plan, decodes)
+        (self._add_verifying if self._drafts else self._add_decodes)(plan, decodes)
         budget = self._prefill_budget
         for sequence in prefills:
             budget -= self._add_chunk(plan, sequence, budget)
         if self.waiting:
             self._admit(plan, budget)
-        return plan if plan.rows else None
+        if not plan.rows:
+            return None
+        if self._pacer:
+            plan.drafts = self._drafts = self._pacer.drafts_for(len(self.running))
+        return plan
 
     def _sort_running(self, plan: StepPlan) -> tuple[list[Sequence], list[Sequence]]:
-        """Those that decode, with room for their next token, and those still in their prompt."""
+        """Those that decode, with room for their next tokens, and those still in their prompt."""
         decodes, prefills = [], []
+        ahead = 1 + self._drafts + self._lookahead
         for sequence in list(self.running.values()):
             known = len(sequence.tokens)
             if not sequence.row or known + sequence.in_flight >= sequence.max_length:
                 continue
             if sequence.computed < known - 1 or sequence.computed < sequence.prompt_length:
                 prefills.append(sequence)
-            elif sequence.computed < len(sequence.pages) * self._page_size or self._grow(plan, sequence):
+            elif sequence.computed + ahead <= len(sequence.pages) * self._page_size or self._grow(
+                plan, sequence, ahead
+            ):
                 decodes.append(sequence)
         return decodes, prefills
 
-    def _grow(self, plan: StepPlan, sequence: Sequence) -> bool:
-        """Retracts the youngest until a page is free. The oldest always advances, since it fits the pool alone."""
-        while not self.pool.available:
+    def _grow(self, plan: StepPlan, sequence: Sequence, ahead: int) -> bool:
+        """Retracts the youngest until pages are free. The oldest always advances, since it fits the pool alone."""
+        while len(sequence.pages) < self._pages_until(sequence, sequence.computed + ahead):
+            if self.pool.available:
+                sequence.pages.append(self.pool.allocate())
+                continue
             youngest = next(reversed(self.running.values()))
             self._release(youngest)
             youngest.retractions += 1
@@ -90,9 +111,13 @@ class Planner:
             self.waiting.move_to_end(youngest.request.key, last=False)
             if youngest is sequence:
                 return False
-        sequence.pages.append(self.pool.allocate())
-        plan.page_edits += (sequence.row, len(sequence.pages) - 1, sequence.pages[-1])
+        self._announce_pages(plan, sequence)
         return True
+
+    def _announce_pages(self, plan: StepPlan, sequence: Sequence) -> None:
+        for index in range(sequence.announced_pages, len(sequence.pages)):
+            plan.page_edits += (sequence.row, index, sequence.pages[index])
+        sequence.announced_pages = len(sequence.pages)
 
     def _add_decodes(self, plan: StepPlan, decodes: list[Sequence]) -> None:
         if decodes != self._grouped_decodes:
@@ -104,12 +129,32 @@ class Planner:
         plan.starts = [sequence.computed for sequence in decodes]
         plan.counts = [1] * len(decodes)
         plan.pages = [sequence.pages for sequence in decodes]
-        plan.tokens.fromlist([PENDING if sequence.in_flight else sequence.tokens[-1] for sequence in decodes])
+        plan.tokens.fromlist([PENDING] * len(decodes))
         plan.sampled = decodes.copy()
+        plan.sample_counts = [1] * len(decodes)
         plan.sample_offsets = list(range(len(decodes)))
         for sequence in decodes:
             sequence.computed += 1
             sequence.in_flight += 1
+
+    def _add_verifying(self, plan: StepPlan, decodes: list[Sequence]) -> None:
+        """Each draft is a decode of its own. Their `starts` assume that the step in flight accepts everything."""
+        self._grouped_decodes, self._grouping = [], ([], [])
+        for sequence in decodes:
+            count = min(1 + self._drafts, sequence.max_length - len(sequence.tokens) - sequence.in_flight)
+            if count > 1:
+                plan.sharing.append((plan.decodes, plan.decodes + count, len(sequence.tokens) - 1))
+            plan.decodes += count
+            plan.rows += [sequence.row] * count
+            plan.starts += range(sequence.computed, sequence.computed + count)
+            plan.counts += [1] * count
+            plan.pages += [sequence.pages] * count
+            plan.tokens.extend(range(PENDING, PENDING - count, -1))
+            plan.sampled.append(sequence)
+            plan.sample_counts.append(count)
+            sequence.computed += count
+            sequence.in_flight += count
+        plan.sample_offsets = list(range(plan.decodes))
 
     def _admit(self, plan: StepPlan, budget: int) -> None:
         """First come, first served: nothing passes a request that does not fit yet, so none starves."""
@@ -122,7 +167,7 @@ class Planner:
                 return
             length = len(sequence.tokens)
             cached = self._tree.match(sequence.tokens, min(length - 1, sequence.next_to_score))
-            pages = self._pages_for(length)
+            pages = self._pages_until(sequence, length + self._lookahead)
             headroom += self._headroom(sequence, pages)
             if pages - len(cached) + self.pool.count_idle(cached) + headroom > self.pool.available:
                 return
@@ -143,8 +188,8 @@ class Planner:
             sequence.cached_tokens = sequence.computed
             sequence.queue_seconds = time.monotonic() - sequence.arrived_at
         plan.admitted.append(sequence)
-        for index, page in enumerate(sequence.pages):
-            plan.page_edits += (sequence.row, index, page)
+        sequence.announced_pages = 0
+        self._announce_pages(plan, sequence)
 
     def _add_chunk(self, plan: StepPlan, sequence: Sequence, budget: int) -> int:
         start, offset = sequence.computed, len(plan.tokens)
@@ -156,8 +201,11 @@ class Planner:
         plan.tokens += sequence.tokens[start:end]
         if end == len(sequence.tokens):
             plan.sampled.append(sequence)
+            plan.sample_counts.append(1)
             plan.sample_offsets.append(len(plan.tokens) - 1)
             sequence.in_flight += 1
+        else:
+            plan.token_after = sequence.tokens[end]
         first, stop = sequence.next_to_score, min(end, sequence.prompt_length - 1)
         if first < stop:
             targets = sequence.tokens[first + 1 : stop + 1].tolist()
@@ -178,7 +226,9 @@ class Planner:
         if not self._reuse_prefixes:
             return
         pages = sequence.pages
-        for index in range(sequence.shared_pages, min(sequence.computed, len(sequence.tokens)) // self._page_size):
+        # The slot of the newest output may still hold the KV of a rejected draft.
+        settled = min(sequence.computed, max(len(sequence.tokens) - 1, sequence.prompt_length))
+        for index in range(sequence.shared_pages, settled // self._page_size):
             page = self._tree.insert(sequence.tokens, pages, index)
             if page != pages[index]:
                 if not adopt:
@@ -189,8 +239,8 @@ class Planner:
             sequence.shared_pages = index + 1
 
     def _headroom(self, sequence: Sequence, pages: int) -> int:
-        reach = min(sequence.max_length - 1, len(sequence.tokens) + _HEADROOM_TOKENS)
-        return max(self._pages_for(reach) - pages, 0)
+        return max(self._pages_until(sequence, len(sequence.tokens) + _HEADROOM_TOKENS) - pages, 0)
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
+    def _pages_until(self, sequence: Sequence, position: int) -> int:
+        """A request's last token is never computed, so it needs no slot."""
+        return -(-min(position, sequence.max_length - 1) // self._page_size)

@@ -13,14 +13,16 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         # A request that only scores its prompt samples once like any other; the token is dropped.
         self.max_length = self.prompt_length + max(request.sampling.max_new_tokens, 1)
-        self.in_flight = 0  # Tokens that launched steps will sample.
+        self.in_flight = 0  # The most tokens that launched steps can add.
+        self.drafts: list[int] = []  # The guesses that the device holds for the tokens after `tokens`.
         self.finished = False
         self.seed = request.sampling.seed  # Drawn at admission if the request has none.
 
         self.row = 0  # Of the device's tables; 0 while it waits.
         self.pages: list[int] = []
+        self.announced_pages = 0  # How many of them the device's page table has.
         self.shared_pages = 0  # How many of the first pages are in the prefix tree.
-        self.computed = 0  # Positions whose KV is written once every launched step has run.
+        self.computed = 0  # Positions whose KV is written once every launched step has run, at most.
 
         prompt_start = request.scoring.prompt_start if request.scoring else None
         self.next_to_score = self.max_length if prompt_start is None else prompt_start

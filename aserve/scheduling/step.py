@@ -8,7 +8,7 @@ MAX_CHUNKS = 64
 """Prompt chunks in one step."""
 
 PENDING = -1
-"""Stands for the token that the step before samples, which only the device knows yet."""
+"""Stands for the token that the step before samples, which only the device knows yet. Below it, its drafts."""
 
 
 class PromptSlice(NamedTuple):
@@ -23,7 +23,7 @@ class PromptSlice(NamedTuple):
 class StepPlan:
     """One step. There are no phases: each request adds `counts[i]` tokens, and a decode is a count of one."""
 
-    decodes: int = 0  # They come first.
+    decodes: int = 0  # They come first. A request that verifies drafts has one more for each.
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -35,5 +35,9 @@ class StepPlan:
     page_edits: list[int] = field(default_factory=list)  # Flat triples of row, index and page.
 
     sampled: list[Sequence] = field(default_factory=list)
-    sample_offsets: list[int] = field(default_factory=list)  # The token of the step whose logits each one samples.
+    sample_counts: list[int] = field(default_factory=list)  # For each of those: one, plus its drafts.
+    sample_offsets: list[int] = field(default_factory=list)  # For each sample, the token whose logits it takes.
     scored: list[PromptSlice] = field(default_factory=list)
+
+    drafts: int = 0  # How many to make for each sampled request when the step ends.
+    token_after: int = 0  # The next of the prompt, if the last chunk stops short of its end.

@@ -17,6 +17,11 @@ class EngineSettings:
         "auto",
         choices=["auto", "bfloat16", "float16", "half", "float32", "float"],
     )
+    quantization: str | None = option(
+        "8-bit format for a float checkpoint's weights; an 8-bit checkpoint needs no flag.",
+        None,
+        choices=["w8a8_int8", "fp8"],
+    )
     device: str = option("cuda, cuda:N or cpu; auto takes the GPU if there is one.", "auto")
     random_seed: int | None = option("Seeds dummy weights and requests without a seed.", None, aliases=["seed"])
     context_length: int | None = option(
@@ -37,6 +42,9 @@ class EngineSettings:
     chunked_prefill_size: int | None = option(
         "Most prompt tokens in one step; 8192 on a GPU, 512 on the CPU. -1 never splits a prompt.", None, minimum=-1
     )
+    kv_cache_dtype: str = option(
+        "Type of the KV pool; auto is that of the activations.", "auto", choices=["auto", "fp8_e4m3", "fp8"]
+    )
     page_size: int = option("Tokens in a page of the KV pool, a power of two. Prefixes match in pages.", 16, minimum=1)
     disable_radix_cache: bool = option("Never reuse the KV of an earlier prompt.", False)
     disable_overlap_schedule: bool = option("Finish each step before planning the next.", False)
@@ -55,3 +63,19 @@ class EngineSettings:
     )
     enable_torch_compile: bool = option("Compile the model's blocks with Inductor.", False)
     torch_compile_max_bs: int = option("Largest decode batch that runs compiled.", 32, minimum=1)
+
+    speculative_algorithm: str | None = option(
+        "Where drafts come from; without it there are none.",
+        None,
+        aliases=["speculative_algo"],
+        choices=["EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM"],
+    )
+    speculative_draft_model_path: str | None = option(
+        "The draft's folder or hub name.", None, aliases=["speculative_draft_model", "speculative_draft"]
+    )
+    speculative_num_steps: int | None = option("Most drafts in a row; 3 by default.", None, minimum=1, maximum=16)
+    speculative_eagle_topk: int = option("Accepted, but drafts are always chains.", 1, minimum=1)
+    speculative_num_draft_tokens: int | None = option(
+        "Most tokens verified for a request in one step: the drafts plus one.", None, minimum=2, maximum=64
+    )
+    disable_speculative_backoff: bool = option("Draft in full even when few drafts are accepted.", False)

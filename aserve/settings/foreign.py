@@ -32,20 +32,7 @@ class Unsupported(NamedTuple):
 
 # These would change the results or the deployment, so they stop the start.
 UNSUPPORTED = (
-    Unsupported("quantization", ("quantization", "torchao_config")),
-    Unsupported(
-        "speculative decoding",
-        (
-            "speculative_algorithm",
-            "speculative_algo",
-            "speculative_draft_model_path",
-            "speculative_draft_model",
-            "speculative_draft",
-            "speculative_num_steps",
-            "speculative_eagle_topk",
-            "speculative_num_draft_tokens",
-        ),
-    ),
+    Unsupported("torchao (use --quantization)", ("torchao_config",)),
     Unsupported("tensor parallelism", ("tp_size", "tp", "tensor_parallel_size"), ("1",)),
     Unsupported("serving from several nodes", ("nnodes",), ("1",)),
     Unsupported("serving from several nodes", ("node_rank",), ("0",)),
@@ -53,7 +40,6 @@ UNSUPPORTED = (
     Unsupported("data parallelism", ("dp_size", "dp", "data_parallel_size"), ("1",)),
     Unsupported("pipeline parallelism", ("pp_size", "pipeline_parallel_size"), ("1",)),
     Unsupported("expert parallelism", ("ep_size", "ep", "expert_parallel_size"), ("1",)),
-    Unsupported("a KV cache of another type", ("kv_cache_dtype",), ("auto",)),
     Unsupported("LoRA adapters", ("enable_lora", "lora_paths", "lora_modules", "max_loras_per_batch")),
     Unsupported("embedding models", ("is_embedding",)),
     Unsupported("images or audio", ("enable_multimodal",)),

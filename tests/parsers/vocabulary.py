@@ -48,7 +48,7 @@ class Vocabulary:
                 if not fitting:
                     return False
                 rest = [fitting[0], *self.encode(ahead.removeprefix(self.backend.decode(fitting[:1])))]
-            assert not position.advance(rest.pop(0))
+            position.advance(rest.pop(0))
         return self.eos <= self.allowed(position)
 
     def sample(self, spec, rng):
@@ -59,7 +59,8 @@ class Vocabulary:
         while len(tokens) < 5000:
             allowed = self.allowed(position)
             token = rng.choice(sorted((rng.random() < 0.4 and allowed & closers) or allowed))
-            if position.advance(token):
+            position.advance(token)
+            if position.ends_with(token):
                 return self.backend.decode(tokens, skip_special_tokens=False)
             tokens.append(token)
         raise AssertionError("The grammar never ended.")

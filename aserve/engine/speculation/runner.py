@@ -1,0 +1,153 @@
+"""A runner whose steps verify drafts and end by making the next ones. Accepted lengths stay on the device."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import Batch
+from aserve.engine.flight import Flight
+from aserve.engine.graphs import Graphs, decode_sizes
+from aserve.engine.plan import Plan
+from aserve.engine.runner import Runner
+from aserve.engine.speculation.drafters import Drafter, LookupDrafter, ModelDrafter, Tips
+from aserve.engine.staging import Shape, upload
+from aserve.kernels import sampling
+from aserve.models.decoder import Decoder
+from aserve.models.drafts import DraftModel
+from aserve.scheduling.step import MAX_CHUNKS, StepPlan
+
+
+class SpeculativeRunner(Runner):
+    """After the target's forward pass and sampling come: accept, the drafter's catching up, and drafting."""
+
+    def __init__(self, plan: Plan, model: Decoder, draft: DraftModel | None) -> None:
+        super().__init__(plan, model)
+        assert plan.speculation is not None
+        self._speculation = plan.speculation
+        limits, integers = plan.limits, self._results.new_zeros
+        self._drafter: Drafter = LookupDrafter(self._staging.page_table, limits.page_size)
+        if draft is not None:
+            self._drafter = ModelDrafter(plan, model, draft, self._decode_batch)
+
+        # By row: the newest token with the drafts after it, and its position.
+        self._upcoming = integers((limits.max_requests + 1, plan.speculation.steps + 1))
+        self._next_positions = integers(limits.max_requests + 1)
+        self._depths = torch.arange(plan.speculation.steps + 1, dtype=torch.int32, device=self._device)
+        # By token of the step. The last place of `_following` takes what padding writes.
+        self._positions = integers(plan.max_step_tokens)
+        self._following = integers(plan.max_step_tokens + 1)
+        self._records = integers((plan.max_samples, sampling.RECORD))
+        # By request that samples: row, first sample, samples, first token and reach from the host; then the tips.
+        self._requests = integers((limits.max_requests, 5))
+        self._tip_tokens, self._tip_positions, self._tip_offsets = (integers(limits.max_requests) for _ in range(3))
+        self._tip_records = integers((limits.max_requests, sampling.RECORD))
+        self._no_sharing = integers((3, -(-limits.max_requests // 4) * 4))
+        self._accept_graphs, self._begin_graphs, self._extend_graphs = Graphs(), Graphs(), Graphs()
+        self._observe_graphs = {False: Graphs(), True: Graphs()}  # By whether the step has chunks.
+
+    def allocate_cache(self, pages: int) -> None:
+        super().allocate_cache(pages)
+        self._drafter.allocate(pages)
+
+    def _captures(self) -> Iterator[tuple[Graphs, int, Callable[[], None]]]:
+        yield from super()._captures()
+        for shape, batch in self._captured_batches.items():
+            self._stage_scratch(shape)
+            yield self._observe_graphs[bool(shape.max_chunks)], shape.tokens, partial(self._observe, batch)
+        most = min(self._plan.decode_graph_size, self._plan.limits.max_requests)
+        for size in reversed(decode_sizes(most)):
+            yield self._accept_graphs, size, partial(self._accept, size)
+        for size in reversed(decode_sizes(min(most, self._speculation.max_requests))):
+            yield self._begin_graphs, size, partial(self._begin, size)
+            if self._drafter.stepwise and self._speculation.steps > 1:
+                self._drafter.begin(self._tips(size), self._upcoming)  # Restarts the count of drafts.
+                yield self._extend_graphs, size, partial(self._extend, size)
+
+    def _forward(self, batch: Batch, shape: Shape) -> None:
+        pending = batch.tokens < 0
+        depth = (-1 - batch.tokens).clamp_(min=0)
+        torch.where(pending, self._next_positions[batch.rows] + depth, batch.positions, out=batch.positions)
+        torch.where(pending, self._upcoming[batch.rows, depth], batch.tokens, out=batch.tokens)
+        self._positions[: shape.tokens] = batch.positions
+        super()._forward(batch, shape)
+
+    def _draw(self, logits: Tensor) -> None:
+        offsets, records = self._staging.samples(len(logits))
+        torch.add(self._positions[offsets], 1, out=records[:, sampling.POSITION])
+        self._records[: len(logits)] = records
+        super()._draw(logits)
+
+    def _send_results(self, flight: Flight) -> None:
+        step, batch = flight.plan, flight.batch
+        requests = len(step.sampled)
+        self._send_requests(step)
+        if requests:
+            self._accept_graphs.run(requests, self._accept)
+        # A large batch of decodes would pay for nothing. Prompts always count: others may reuse their pages.
+        if batch.max_chunks or requests <= self._speculation.max_requests or not self._drafter.stepwise:
+            if batch.captured:
+                self._observe_graphs[bool(batch.max_chunks)].replay(len(batch.tokens))
+            else:
+                self._observe(batch)
+        if requests and step.drafts:
+            self._begin_graphs.run(requests, self._begin)
+            for _ in range(step.drafts - 1 if self._drafter.stepwise else 0):
+                self._extend_graphs.run(requests, self._extend)
+        flight.upcoming = self._upcoming.to("cpu", non_blocking=True, copy=True)
+        super()._send_results(flight)
+
+    def _send_requests(self, step: StepPlan) -> None:
+        """A request that has ended since the launch has row 0 by now, and so counts as padding."""
+        limits, table, first = self._plan.limits, [], 0
+        for sequence, count in zip(step.sampled, step.sample_counts, strict=True):
+            reach = min(len(sequence.pages) * limits.page_size, limits.context_length)
+            table.append([sequence.row, first, count, step.sample_offsets[first], reach])
+            first += count
+        self._requests.zero_()
+        if table:
+            self._requests[: len(table)] = upload(table, torch.int32, self._device)
+        if len(step.rows) > step.decodes:
+            following = upload([*step.tokens[step.decodes + 1 :], step.token_after], torch.int32, self._device)
+            self._following[step.decodes : len(step.tokens)] = following
+
+    def _accept(self, size: int) -> None:
+        rows, firsts, counts, offsets, _ = self._requests[:size].unbind(1)
+        real = self._depths < counts[:, None]
+        drawn = self._results[(firsts[:, None] + self._depths) * real, 0]
+        agreeing = (drawn[:, :-1] == self._upcoming[rows, 1:]) & real[:, 1:]
+        accepted = agreeing.cumprod(1).sum(1)
+        self._following[torch.where(real, offsets[:, None] + self._depths, len(self._following) - 1)] = drawn
+        self._tip_offsets[:size] = offsets + accepted
+        self._tip_tokens[:size] = drawn.gather(1, accepted[:, None])[:, 0]
+        self._tip_positions[:size] = self._positions[self._tip_offsets[:size]] + 1
+        self._upcoming[rows, 0] = self._tip_tokens[:size]
+        self._next_positions[rows] = self._tip_positions[:size]
+        self._tip_records[:size] = self._records[firsts]
+
+    def _observe(self, batch: Batch) -> None:
+        tokens = len(batch.tokens)
+        self._drafter.observe(self._bound(batch), self._hidden[:tokens], self._following[:tokens])
+
+    def _begin(self, size: int) -> None:
+        self._drafter.begin(self._tips(size), self._upcoming)
+
+    def _extend(self, size: int) -> None:
+        self._drafter.extend(self._tips(size), self._upcoming)
+
+    def _tips(self, size: int) -> Tips:
+        rows, *_, reaches = self._requests[:size].unbind(1)
+        parts = (self._tip_tokens, self._tip_positions, self._tip_offsets, reaches, self._tip_records)
+        return Tips(rows, *(part[:size] for part in parts))
+
+    def _decode_batch(self, tokens: Tensor, rows: Tensor, positions: Tensor) -> Batch:
+        size = len(rows)
+        layout = StepPlan(size, [0] * size, [0] * size, [1] * size, [[0]] * size)
+        bounds = rows.new_full((MAX_CHUNKS + 1,), size)
+        batch = Batch(
+            tokens, positions, rows, self._staging.page_table, bounds, self._no_sharing, size, 0, True, layout
+        )
+        for backend in self._backends:
+            backend.plan(batch)
+        return self._bound(batch)
