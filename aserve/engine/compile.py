@@ -21,6 +21,8 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import clear_caches
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -146,8 +148,13 @@ def _compile_despite_the_cache(block: Layer, hidden: Tensor, batch: Batch) -> An
 
 def _compile(block: Layer, hidden: Tensor, batch: Batch) -> Any:
     with torch._dynamo.config.patch(enable_aot_compile=True):
-        function: Any = torch.compile(_run_block, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
+        function: Any = torch.compile(_run_block, fullgraph=True, dynamic=False, backend=_inductor)
         return function.aot_compile(((block, hidden, batch), {}))
+
+
+def _inductor(graph: Any, inputs: list[Tensor]) -> Any:
+    graph._backend_id = None  # It is random, and newer releases put it into the key of the cache on disk.
+    return BundledAOTAutogradSerializableCallable(compile_fx(graph, inputs, config_patches=dict(_OPTIONS)))
 
 
 @contextmanager

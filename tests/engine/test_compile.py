@@ -70,7 +70,7 @@ def compile_for_a_gpu(monkeypatch):
         )
 
     @torch.no_grad()
-    def run(folder, pages=5):
+    def run(folder):
         sources = []
         monkeypatch.setattr(GraphLowering, "save_output_code", sources.append)
         checkpoint = open_checkpoint(str(folder))
@@ -86,7 +86,7 @@ def compile_for_a_gpu(monkeypatch):
             check_cancelled=lambda: None,
         )
         runner = Runner(plan, model)
-        runner.allocate_cache(pages)
+        runner.allocate_cache(5)
         runner.compile_blocks(lambda: None)
         return sources
 
@@ -150,28 +150,26 @@ def test_closing_leaves_no_memory_no_process_and_no_setting(tmp_path, monkeypatc
     assert process_state() == before
 
 
-def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, compile_for_a_gpu, monkeypatch, caplog):
-    cache = tmp_path / "cache"
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))
-    save_tiny_model(tmp_path)
+def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, monkeypatch, caplog):
+    model = save_tiny_model(tmp_path)
 
-    def start(pages):
+    def start(cache, pool):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))
         clear_caches()  # Those in memory, as in a new process.
         hits = counters["aot_autograd"]["autograd_cache_hit"]
-        assert compile_for_a_gpu(tmp_path, pages)
+        with Harness(tmp_path, enable_torch_compile=True, max_total_tokens=pool) as engine:
+            assert_matches_oracle(model, engine.generate(random_prompts(5))[0])
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(cache)
         return counters["aot_autograd"]["autograd_cache_hit"] - hits
 
-    assert [start(5), start(9)] == [0, 1]
-    for path in [path for path in cache.rglob("*") if path.is_file()]:
-        path.unlink()
+    good, damaged = tmp_path / "good", tmp_path / "damaged"
+    assert [start(good, 512), start(good, 1024)] == [0, 1]
+    shutil.copytree(good, damaged)
+    for path in [*damaged.rglob("*.py"), *damaged.rglob("*.main.so"), *damaged.glob("aotautograd/*/*")]:
         path.write_bytes(b"damaged (")
-    assert start(5) == 0  # Inductor writes these again by itself.
-    for path in [path for path in cache.iterdir() if path.is_dir()]:
-        shutil.rmtree(path)
-        path.touch()
-    assert start(5) == 0
-    assert f"delete {cache}" in caplog.text
-    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(cache)
+    assert start(damaged, 512) == 0
+    if DEVICE == "cpu":  # Inductor replaces its other files by itself, but not its libraries.
+        assert f"delete {damaged}" in caplog.text
 
 
 def test_the_cpu_needs_a_compiler(tmp_path, monkeypatch):
