@@ -80,7 +80,7 @@ class StepLoop:
         else:
             idle = not (planner.running or planner.waiting)
             if idle:
-                planner.pool.evict_idle()
+                planner.forget_prefixes()
             self._emit(CacheFlushed(idle))
 
     def _collect(self, flight: Flight) -> None:
@@ -118,8 +118,11 @@ class StepLoop:
         if known == sequence.prompt_length:
             prefill = Prefill(sequence.cached_tokens, sequence.queue_seconds, tuple(sequence.prompt_scores))
         for index in indices:
-            if index in samples.errors or math.isnan(samples.logprobs[index]):
-                finish = self._finish(sequence, "error", samples.errors.get(index, _NOT_A_NUMBER))
+            if index in samples.errors:
+                finish = self._finish(sequence, "error", samples.errors[index])
+            elif math.isnan(samples.logprobs[index]):
+                self._planner.forget_prefixes()  # NaN spreads to the KV of earlier tokens, which others would reuse.
+                finish = self._finish(sequence, "error", _NOT_A_NUMBER)
             else:
                 finish = self._append(sequence, samples.tokens[index])
             if finish:

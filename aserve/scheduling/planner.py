@@ -61,6 +61,13 @@ class Planner:
         else:
             del self.waiting[sequence.request.key]
 
+    def forget_prefixes(self) -> None:
+        """Empties the tree. Running requests keep their pages, but add none to it."""
+        self.pool.evict_idle()
+        self._tree.clear()
+        for sequence in self.running.values():
+            sequence.may_share = False
+
     def record_drafts(self, accepted: int, rejected: int) -> None:
         if self._pacer:
             self._pacer.record(accepted, rejected)
@@ -87,10 +94,9 @@ class Planner:
         decodes, prefills = [], []
         ahead = 1 + self._drafts + self._lookahead
         for sequence in list(self.running.values()):
-            known = len(sequence.tokens)
-            if not sequence.row or known + sequence.in_flight >= sequence.max_length:
+            if not sequence.row or len(sequence.tokens) + sequence.in_flight >= sequence.max_length:
                 continue
-            if sequence.computed < known - 1 or sequence.computed < sequence.prompt_length:
+            if not sequence.decoding:
                 prefills.append(sequence)
             elif sequence.computed + ahead <= len(sequence.pages) * self._page_size or self._grow(
                 plan, sequence, ahead
@@ -182,7 +188,7 @@ class Planner:
         self.pool.hold(cached)
         sequence.row = self._free_rows.pop()
         sequence.pages = cached + [self.pool.allocate() for _ in range(pages - len(cached))]
-        sequence.shared_pages = len(cached)
+        sequence.shared_pages, sequence.may_share = len(cached), self._reuse_prefixes
         sequence.computed = len(cached) * self._page_size
         if not sequence.retractions:
             sequence.cached_tokens = sequence.computed
@@ -199,7 +205,8 @@ class Planner:
         plan.counts.append(end - start)
         plan.pages.append(sequence.pages)
         plan.tokens += sequence.tokens[start:end]
-        if end == len(sequence.tokens):
+        sequence.decoding = end == len(sequence.tokens)
+        if sequence.decoding:
             plan.sampled.append(sequence)
             plan.sample_counts.append(1)
             plan.sample_offsets.append(len(plan.tokens) - 1)
@@ -223,7 +230,7 @@ class Planner:
 
     def _share(self, sequence: Sequence, adopt: bool) -> None:
         """Puts full pages into the tree. Where it has an equal page already, a request that is leaving adopts that."""
-        if not self._reuse_prefixes:
+        if not sequence.may_share:
             return
         pages = sequence.pages
         # The slot of the newest output may still hold the KV of a rejected draft.

@@ -35,6 +35,10 @@ class RadixTree:
         """The caller removes a page's descendants first."""
         del self._children[self._edges.pop(page)]
 
+    def clear(self) -> None:
+        self._children.clear()
+        self._edges.clear()
+
     def _edge(self, tokens: "array[int]", pages: list[int], index: int) -> tuple[int, bytes]:
         start = index * self._page_size
         return pages[index - 1] if index else ROOT, tokens[start : start + self._page_size].tobytes()

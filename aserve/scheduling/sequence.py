@@ -22,6 +22,8 @@ class Sequence:
         self.pages: list[int] = []
         self.announced_pages = 0  # How many of them the device's page table has.
         self.shared_pages = 0  # How many of the first pages are in the prefix tree.
+        self.may_share = False
+        self.decoding = False  # Its chunks are all planned, so the device holds its next token.
         self.computed = 0  # Positions whose KV is written once every launched step has run, at most.
 
         prompt_start = request.scoring.prompt_start if request.scoring else None

@@ -1,0 +1,36 @@
+"""Every kernel that serving launches compiles for both GPU generations, and fits their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernels.offline import CHIPS
+from tests.models.shapes import TRUE_SHAPES
+from tests.tiny import save_tiny_model
+
+EXPECTED = {
+    "_attend_share",
+    "_prefill_attention",
+    "_project_row",
+    "_project_rows",
+    "_store_latents",
+    "_project_groups",
+    "_choose",
+}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile(tmp_path, capability):
+    folders = [tmp_path / family for family in ("qwen3", "gemma2", "deepseek_v2")]
+    for folder in folders:
+        save_tiny_model(folder, folder.name, **TRUE_SHAPES[folder.name])
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.offline", str(capability), *map(str, folders)]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    assert {kernel["name"] for kernel in kernels} >= EXPECTED
+    assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []
