@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import shutil
+import sys
 import weakref
 from pathlib import Path
 
@@ -167,6 +168,9 @@ def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, mo
     shutil.copytree(good, damaged)
     for path in [*damaged.rglob("*.py"), *damaged.rglob("*.main.so"), *damaged.glob("aotautograd/*/*")]:
         path.write_bytes(b"damaged (")
+    for name, module in list(sys.modules.items()):
+        if name.endswith(".kernel") and module.__file__.endswith(".main.so"):
+            monkeypatch.delitem(sys.modules, name)
     assert start(damaged, 512) == 0
     if DEVICE == "cpu":  # Inductor replaces its other files by itself, but not its libraries.
         assert f"delete {damaged}" in caplog.text
