@@ -98,8 +98,13 @@ def triton_mix_experts(
     results = x.new_empty((tokens * slots, hidden))
     project_groups(gated, x, gate_up, members, counts, activation, gate_up_tiling)
     project_groups(results, gated, down, members, counts, None, down_tiling)
+    sum_slots(out, results, weights, accumulate, scale)
+
+
+def sum_slots(out: Tensor, results: Tensor, weights: Tensor, accumulate: bool, scale: float) -> None:
+    (tokens, slots), hidden = weights.shape, out.shape[1]
     grid = (tokens, ceil_div(hidden, _SUM_BLOCK))
-    _sum_slots[grid](out, results, weights, scale, slots, hidden, accumulate, _SUM_BLOCK, **chained(x.device))
+    _sum_slots[grid](out, results, weights, scale, slots, hidden, accumulate, _SUM_BLOCK, **chained(out.device))
 
 
 @functools.cache

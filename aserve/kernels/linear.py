@@ -114,8 +114,13 @@ def triton_project(
         **options,
     )
     if sums is not None:
-        grid = (ceil_div(width, _SUM_BLOCK), rows)
-        _add_splits[grid](out, sums, bias, scale, width, tiling.splits, accumulate, _SUM_BLOCK, **chained(x.device))
+        add_splits(out, sums, bias, accumulate, scale)
+
+
+def add_splits(out: Tensor, sums: Tensor, bias: Tensor | None, accumulate: bool, scale: float) -> None:
+    splits, rows, width = sums.shape
+    grid = (ceil_div(width, _SUM_BLOCK), rows)
+    _add_splits[grid](out, sums, bias, scale, width, splits, accumulate, _SUM_BLOCK, **chained(out.device))
 
 
 def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> Tiling | None:
@@ -279,7 +284,7 @@ def _project_rows(
         if ACTIVATION is not None:
             gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS, 2)))
             y = activate(gate, ACTIVATION) * up
-        _store(out + places, y * scale, wanted, ACCUMULATE)
+        store_result(out + places, y * scale, wanted, ACCUMULATE)
 
 
 @triton.jit
@@ -301,11 +306,11 @@ def _add_splits(
     await_inputs(CHAINED)
     for split in tl.static_range(SPLITS):
         y += tl.load(sums + split * tl.num_programs(1) * WIDTH + places, output < WIDTH, 0.0)
-    _store(out + places, y * scale, output < WIDTH, ACCUMULATE)
+    store_result(out + places, y * scale, output < WIDTH, ACCUMULATE)
 
 
 @triton.jit
-def _store(targets: tl.tensor, y: tl.tensor, wanted: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
+def store_result(targets: tl.tensor, y: tl.tensor, wanted: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
     if ACCUMULATE:
         y += tl.load(targets, wanted, 0.0).to(tl.float32)
     tl.store(targets, y, wanted)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.kernels.linear import project
+from aserve.layers.matrix import read_float
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
 
@@ -31,12 +32,12 @@ class Vocabulary:
         self.logit_softcap = logit_softcap
         shape = (config.vocab_size, config.hidden_size)
         if not config.tie_word_embeddings:
-            self.table, self.head = scope.read(_TABLE, *shape), scope.read(_HEAD, *shape)
+            self.table, self.head = scope.read(_TABLE, *shape), read_float(scope, _HEAD, *shape)
             return
         only_head = scope.has(_HEAD) and not scope.has(_TABLE)
         self.table = self.head = scope.read(_HEAD if only_head else _TABLE, *shape)
         if scope.has(_HEAD) and not only_head:
-            head = scope.read(_HEAD, *shape)
+            head = read_float(scope, _HEAD, *shape)
             if not torch.equal(head, self.table):
                 logger.warning("The config ties %s to the embedding, but the stored one differs and is used.", _HEAD)
                 self.head = head
@@ -45,8 +46,9 @@ class Vocabulary:
         embedded = F.embedding(tokens, self.table)
         return embedded if self.embed_scale == 1.0 else embedded.mul_(self.embed_scale)
 
-    def logits(self, hidden: Tensor, norm: RMSNorm) -> Tensor:
+    def logits(self, hidden: Tensor, norm: RMSNorm | None) -> Tensor:
         """In float32: rounding logits to 16 bits would cost more accuracy than all the layers before."""
         scale = self.logit_scale / (self.logit_softcap or 1.0)
-        logits = project(hidden, self.head, gain=norm.gain, eps=norm.eps, scale=scale, dtype=torch.float32)
+        gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
+        logits = project(hidden, self.head, gain=gain, eps=eps, scale=scale, dtype=torch.float32)
         return logits if self.logit_softcap is None else logits.tanh_().mul_(self.logit_softcap)

@@ -9,6 +9,7 @@ from aserve.attention.base import AttentionSpec, Batch
 from aserve.kernels.latent import expand_values, store_latents
 from aserve.layers.expansion import Expansion
 from aserve.layers.linear import Linear
+from aserve.layers.matrix import read_float
 from aserve.layers.norm import RMSNorm
 from aserve.layers.rope import rotary_angles, yarn_score_scale
 from aserve.layers.scope import Scope
@@ -45,7 +46,7 @@ class LatentAttention:
                 self.down.bias = torch.zeros(len(self.down.weight), dtype=scope.dtype, device=scope.device)
                 scope.read_into("kv_a_proj_with_mqa.bias", self.down.bias[query_width:])
         self.latent_norm = RMSNorm(scope / "kv_a_layernorm", rank, _LATENT_EPS)
-        up = scope.read("kv_b_proj.weight", count * (plain + config.v_head_dim), rank).view(count, -1, rank)
+        up = read_float(scope, "kv_b_proj.weight", count * (plain + config.v_head_dim), rank).view(count, -1, rank)
         self.key_up, self.value_up = up[:, :plain].contiguous(), up[:, plain:].contiguous()
         self.output = Linear(scope, count * config.v_head_dim, {"o_proj": hidden}, bias)
         self.heads = heads

@@ -25,4 +25,4 @@ class GatedMLP:
         self.down = Linear(scope, width, {"down_proj": hidden}, bias)
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        return self.down(self.gate_up(x, norm, activation=self.activation), residual=residual, scale=scale)
+        return self.down.after_gate(x, norm, self.gate_up, self.activation, residual, scale)

@@ -1,15 +1,23 @@
 """A mixture of experts. Shared experts are cut to the routed ones' width and become experts that every token takes."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.errors import StartError
 from aserve.kernels.experts import mix_experts
+from aserve.kernels.quantize import GROUP
 from aserve.kernels.routing import Routing, route
-from aserve.layers.mlp import kernel_activation
+from aserve.kernels.scaled_experts import mix_scaled_experts
+from aserve.layers.formats import WeightFormat
+from aserve.layers.matrix import Matrix, common_format, empty_matrix, read_float, read_matrix
+from aserve.layers.mlp import GatedMLP, kernel_activation
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
+
+_FUSED = ("experts.gate_up_proj", "experts.down_proj")
 
 
 class MixtureOfExperts:
@@ -26,34 +34,61 @@ class MixtureOfExperts:
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
         _check(routing, experts)
-        self.routing = routing
         self.activation = kernel_activation(activation)
-        self.router = scope.read("gate.weight", experts, hidden)
+        self.router = read_float(scope, "gate.weight", experts, hidden)
         self.bias = scope.read("gate.e_score_correction_bias", experts, dtype=torch.float32) if biased else None
-        self.gate_up = scope.empty(experts + routing.shared, 2 * width, hidden)
-        self.down = scope.empty(experts + routing.shared, hidden, width)
 
-        if scope.has(f"experts.0.{names[0]}.weight"):
-            for index in range(experts):
-                for name, part in zip(names, (*self.gate_up[index].chunk(2), self.down[index]), strict=True):
-                    scope.read_into(f"experts.{index}.{name}.weight", part)
+        parts = [[f"experts.{index}.{name}.weight" for name in names] for index in range(experts)]
+        separate = scope.has(parts[0][0])
+        format = common_format(scope, chain(*parts) if separate else _FUSED if scope.has(_FUSED[0]) else parts[0])
+        shared_names = [f"shared_experts.{name}.weight" for name in names]
+        self.shared_mlp = None
+        if routing.shared:
+            splits_a_block = format is not None and format.blocked and routing.shared > 1 and width % GROUP
+            if splits_a_block or common_format(scope, shared_names) != format:
+                self.shared_mlp = GatedMLP(scope / "shared_experts", hidden, routing.shared * width, activation)
+                routing = routing._replace(shared=0)
+        self.routing = routing
+
+        gate_up = empty_matrix(scope, format, [width, width], hidden, experts + routing.shared)
+        down = empty_matrix(scope, format, [hidden], width, experts + routing.shared)
+        (self.gate_up, self.gate_up_scales), (self.down, self.down_scales) = gate_up, down
+        stacks = [*gate_up.split([width, width]), down]
+        if separate:
+            for index, expert in enumerate(parts):
+                for name, stack in zip(expert, stacks, strict=True):
+                    read_matrix(scope, name, stack.select(index))
         else:
-            scope.read_into("experts.gate_up_proj", self.gate_up[:experts])
-            scope.read_into("experts.down_proj", self.down[:experts])
-
-        if shared := routing.shared:
-            gate, up, down = (f"shared_experts.{name}.weight" for name in names)
-            for name, part in zip((gate, up), self.gate_up[experts:].chunk(2, dim=1), strict=True):
-                part.copy_(scope.read(name, shared * width, hidden).view(shared, width, hidden))
-            self.down[experts:].transpose(0, 1).copy_(scope.read(down, hidden, shared * width).view(hidden, shared, -1))
+            for name, stack in zip(_FUSED, (gate_up, down), strict=True):
+                read_matrix(scope, name, stack.select(slice(experts)))
+        if routing.shared:
+            _cut_shared(scope, format, shared_names, [stack.select(slice(experts, None)) for stack in stacks])
 
     def __call__(
         self, x: Tensor, batch: Batch, norm: RMSNorm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
         normed, chosen, weights = route(x, norm.gain, norm.eps, self.router, self.bias, batch.rows, self.routing)
-        return mix_experts(
-            normed, chosen, weights, self.gate_up, self.down, self.routing.shared, self.activation, residual, scale
-        )
+        rest = (self.routing.shared, self.activation, residual, scale)
+        if self.gate_up_scales is None or self.down_scales is None:
+            out = mix_experts(normed, chosen, weights, self.gate_up, self.down, *rest)
+        else:
+            gate_up, down = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
+            out = mix_scaled_experts(normed, chosen, weights, gate_up, down, *rest)
+        return out if self.shared_mlp is None else self.shared_mlp(normed, None, out, scale)
+
+
+def _cut_shared(scope: Scope, format: WeightFormat | None, names: list[str], stacks: list[Matrix]) -> None:
+    """Gate and up are cut by rows, and down by columns."""
+    shared, width, hidden = stacks[0].values.shape
+    for name, stack in zip(names[:2], stacks, strict=False):
+        read_matrix(scope, name, whole := empty_matrix(scope, format, [width] * shared, hidden))
+        for target, source in zip(stack, whole, strict=True):
+            if target is not None and source is not None:
+                target.copy_(source.view(target.shape))
+    read_matrix(scope, names[2], whole := empty_matrix(scope, format, [hidden], shared * width))
+    for target, source in zip(stacks[2], whole, strict=True):
+        if target is not None and source is not None:  # A scale for the whole row goes to each of its pieces.
+            target.transpose(0, 1).copy_(source.view(len(source), -1, target.shape[2]))
 
 
 def _check(routing: Routing, experts: int) -> None:

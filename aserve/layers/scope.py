@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec
+from aserve.layers.formats import Quantization
 
 
 class Weights(Protocol):
@@ -33,6 +34,7 @@ class Scope:
     context_length: int
     prefix: str = ""
     caches: list[LayerCache] = field(default_factory=list)
+    quantization: Quantization | None = None
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")

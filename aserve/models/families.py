@@ -33,7 +33,4 @@ def check_model_type(model_type: object) -> None:
 
 def find_family(config: Any) -> Callable[[Scope, Any], Decoder]:
     check_generates_text(config)
-    if quantization := getattr(config, "quantization_config", None) or getattr(config, "compression_config", None):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise StartError(f"The checkpoint is quantized ({method}), which is not supported; use its float version.")
     return _FAMILIES[config.model_type]

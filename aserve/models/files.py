@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -30,6 +30,18 @@ def open_weights(checkpoint: Checkpoint, load_format: str, stack: ExitStack) -> 
                 raise StartError(f"The tensor {name} is in {path} and also in another shard.")
             readers[name] = reader
     return readers
+
+
+def list_tensors(checkpoint: Checkpoint) -> list[str]:
+    """The names that are known without a download. What is wrong with the files is left for loading to report."""
+    for name in _FILE_NAMES.values():
+        with suppress(StartError), ExitStack() as stack:
+            whole, index = checkpoint.folder / name, checkpoint.folder / f"{name}.index.json"
+            if index.exists() and not whole.exists():
+                return list(_read_index(index))
+            if paths := [whole] if whole.exists() else sorted(checkpoint.folder.glob(name.replace(".", "-*-of-*."))):
+                return [tensor for path in paths for tensor in _open(path, stack)]
+    return []
 
 
 def _find_weights(checkpoint: Checkpoint, load_format: str) -> tuple[list[Path], dict[str, str]]:

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
+from aserve.layers.formats import Quantization
 from aserve.layers.scope import Scope, Weights
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.decoder import Decoder
 from aserve.models.families import find_family
-from aserve.models.weights import RandomWeights, StoredWeights
+from aserve.models.quantization import find_quantization, is_scale
+from aserve.models.weights import RandomWeights, StoredWeights, stored_names
 
 
 class _Counted:
@@ -41,11 +43,22 @@ class _ShapesOnly(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def outline_model(checkpoint: Checkpoint, dtype: torch.dtype, context_length: int) -> tuple[Decoder, int]:
+def checkpoint_quantization(
+    checkpoint: Checkpoint, requested: str | None = None, weights: StoredWeights | None = None
+) -> Quantization | None:
+    """For the scope that reads this checkpoint. `requested` is --quantization; `weights` are its files, once open."""
+    return find_quantization(checkpoint.config, requested, weights.names if weights else stored_names(checkpoint))
+
+
+def outline_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, context_length: int, quantization: Quantization | None = None
+) -> tuple[Decoder, int]:
     """The model with tensors that take no memory, and the bytes that its weights will take."""
     meta = torch.device("meta")
     sizes: list[int] = []
-    scope = Scope(_Counted(RandomWeights(meta, 0), sizes.append), meta, dtype, context_length)
+    scope = Scope(
+        _Counted(RandomWeights(meta, 0), sizes.append), meta, dtype, context_length, quantization=quantization
+    )
     with _ShapesOnly():
         return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
 
@@ -60,20 +73,27 @@ def load_model(
     seed: int,
     weight_bytes: int,
     check_cancelled: Callable[[], None],
+    quantization: str | None = None,
 ) -> Decoder:
     family = find_family(checkpoint.config)
     if load_format == "dummy":
-        return family(Scope(RandomWeights(device, seed), device, dtype, context_length), checkpoint.config)
+        scheme = checkpoint_quantization(checkpoint, quantization)
+        scope = Scope(RandomWeights(device, seed), device, dtype, context_length, quantization=scheme)
+        return family(scope, checkpoint.config)
 
     with (
         StoredWeights(checkpoint, load_format) as weights,
         tqdm(desc="Loading weights", total=weight_bytes, unit="B", unit_scale=True) as bar,
     ):
+        scheme = checkpoint_quantization(checkpoint, quantization, weights)
+        if scheme and not any(map(is_scale, weights.names)):  # More is read than is kept.
+            bar.reset(outline_model(checkpoint, dtype, context_length)[1])
 
         def report(size: int) -> None:
             check_cancelled()
-            bar.update(min(size, weight_bytes - bar.n))  # A tied head that is stored as well is read on top.
+            bar.update(min(size, bar.total - bar.n))  # A tied head that is stored as well is read on top.
 
-        model = family(Scope(_Counted(weights, report), device, dtype, context_length), checkpoint.config)
+        scope = Scope(_Counted(weights, report), device, dtype, context_length, quantization=scheme)
+        model = family(scope, checkpoint.config)
         weights.check_all_read()
     return model

@@ -8,11 +8,22 @@ from torch import Tensor
 
 from aserve.errors import StartError
 from aserve.models.checkpoint import Checkpoint
-from aserve.models.files import open_weights
+from aserve.models.files import list_tensors, open_weights
+from aserve.models.quantization import is_scale
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # Of trainers.
 _BARE = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")  # A model that was saved without its head has no prefix.
 _DRAFT_MARK = "eh_proj.weight"  # Only a multi-token prediction layer has it.
+_UNUSED = re.compile(r"\.rotary_emb\.|\.(input|k|v|kv)_scale$")  # Activations are always scaled as they come.
+
+
+def stored_names(checkpoint: Checkpoint) -> set[str]:
+    """Before loading; empty if the weights are not there yet."""
+    return set(map(_usual_name, list_tensors(checkpoint)))
+
+
+def _usual_name(name: str) -> str:
+    return _BARE.sub("model.", _WRAPPERS.sub("", name))
 
 
 class RandomWeights:
@@ -25,7 +36,9 @@ class RandomWeights:
     def read(self, name: str, out: Tensor) -> None:
         if self._generator is None:
             return
-        if name.endswith("bias"):  # A router's would outweigh such small scores and send all tokens the same way.
+        if (
+            name.endswith("bias") or out.dtype == torch.int64
+        ):  # A router's would outweigh such small scores and send all tokens the same way.
             out.zero_()
         else:
             out.uniform_(-1e-3, 1e-3, generator=self._generator)
@@ -39,7 +52,8 @@ class StoredWeights(ExitStack):
         with ExitStack() as files:
             self._readers = open_weights(checkpoint, load_format, files)
             self.push(files.pop_all())
-        self._stored_names = {_BARE.sub("model.", _WRAPPERS.sub("", name)): name for name in self._readers}
+        self._stored_names = {_usual_name(name): name for name in self._readers}
+        self.names = self._stored_names.keys()
         self._unread = set(self._stored_names)
 
     def has(self, name: str) -> bool:
@@ -50,8 +64,10 @@ class StoredWeights(ExitStack):
             raise StartError(f"The checkpoint lacks the tensor {name}.")
         stored_name = self._stored_names[name]
         stored = self._readers[stored_name](stored_name)
-        if not stored.is_floating_point() or stored.element_size() < 2:
-            raise StartError(f"The tensor {name} is quantized ({stored.dtype}), which is not supported.")
+        if stored.dtype != out.dtype:
+            _check_convertible(name, stored, out)
+        if is_scale(name):
+            stored = _checked_scale(name, stored, out)
         if stored.shape != out.shape:
             raise StartError(
                 f"The tensor {name} has the shape {list(stored.shape)}, but the config needs {list(out.shape)}."
@@ -61,7 +77,27 @@ class StoredWeights(ExitStack):
 
     def check_all_read(self) -> None:
         drafts = tuple(name.removesuffix(_DRAFT_MARK) for name in self._unread if name.endswith(f".{_DRAFT_MARK}"))
-        unread = sorted(name for name in self._unread if not name.startswith(drafts) and ".rotary_emb." not in name)
+        unread = sorted(name for name in self._unread if not name.startswith(drafts) and not _UNUSED.search(name))
         if unread:
             more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
             raise StartError(f"The checkpoint holds {unread[0]}{more}, for which its config has no place.")
+
+
+def _check_convertible(name: str, stored: Tensor, out: Tensor) -> None:
+    if out.element_size() == 1:
+        raise StartError(f"The tensor {name} is {stored.dtype}, but the checkpoint's quantization needs {out.dtype}.")
+    if stored.element_size() == 1 and stored.dim() > 1:
+        raise StartError(
+            f"The tensor {name} is quantized ({stored.dtype}), but the checkpoint lacks {name}_scale or "
+            f"{name}_scale_inv, or aserve reads this tensor only in float."
+        )
+    if not stored.is_floating_point() or stored.element_size() == 1:
+        raise StartError(f"The tensor {name} is quantized ({stored.dtype}), which is not supported.")
+
+
+def _checked_scale(name: str, stored: Tensor, out: Tensor) -> Tensor:
+    """Writers differ in the dimensions of size one that they keep."""
+    if not stored.isfinite().all():
+        raise StartError(f"The scale {name} holds NaN or infinity.")
+    same = [size for size in stored.shape if size != 1] == [size for size in out.shape if size != 1]
+    return stored.reshape(out.shape) if same else stored

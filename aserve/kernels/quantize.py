@@ -1,0 +1,124 @@
+"""Rows as 8-bit codes times float32 scales, with the norm or the gate before them fused in.
+
+Codes are int8 or float8_e4m3fn. A row has one scale, or one for each `GROUP` columns.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.activation import activate, reference_gate
+from aserve.kernels.launch import await_inputs, chained, chip, power_of_two, release_next
+from aserve.kernels.norm import reference_rms_norm
+
+GROUP = 128
+LARGEST_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+_SMALLEST_PEAK = tl.constexpr(1e-20)  # Keeps the scale of a row of zeros invertible.
+
+
+def has_fp8(device: torch.device) -> bool:
+    return chip(device).capability >= 89
+
+
+def for_kernel(codes: Tensor) -> Tensor:
+    """Triton knows no FP8 type on older chips, so there kernels get its bits as uint8."""
+    return codes if codes.dtype == torch.int8 or has_fp8(codes.device) else codes.view(torch.uint8)
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    """In float32. Where `scales` has fewer rows than `codes`, equal runs of rows share one."""
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(GROUP, -1)[..., : codes.shape[-1]]
+    return codes.float().unflatten(-2, (scales.shape[-2], -1)).mul_(scales.unsqueeze(-2)).flatten(-3, -2)
+
+
+def reference_quantize(
+    x: Tensor,
+    dtype: torch.dtype,
+    groups: int,
+    gain: Tensor | None = None,
+    eps: float = 0.0,
+    gate: str | None = None,
+    run: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """`run` rows share their scales, as in a block of weights."""
+    x = x.float() if gate is None else reference_gate(x.float(), gate)
+    if gain is not None:
+        x = reference_rms_norm(x, gain, eps)
+    width, largest = x.shape[-1], LARGEST_CODE[dtype]
+    grouped = (x if groups == 1 else F.pad(x, (0, groups * GROUP - width))).reshape(len(x) // run, run, groups, -1)
+    scales = grouped.abs().amax((1, 3)).clamp(min=_SMALLEST_PEAK.value) * (1 / largest)
+    codes = (grouped * scales.reciprocal()[:, None, :, None]).clamp_(-largest, largest).reshape(len(x), -1)[:, :width]
+    return (codes.round_() if dtype == torch.int8 else codes).to(dtype), scales
+
+
+def triton_quantize(
+    x: Tensor, dtype: torch.dtype, groups: int, gain: Tensor | None = None, eps: float = 0.0, gate: str | None = None
+) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape[0], x.shape[1] // (2 if gate else 1)
+    codes, scales = x.new_empty((rows, width), dtype=dtype), x.new_empty((rows, groups), dtype=torch.float32)
+    block = power_of_two(width)
+    _quantize[(rows,)](
+        *(for_kernel(codes), scales, x, gain, eps, x.stride(0), width, groups, LARGEST_CODE[dtype], gate),
+        *(block, block if groups == 1 else GROUP),
+        num_warps=min(max(block // 512, 1), 16),
+        **chained(x.device),
+    )
+    return codes, scales
+
+
+@triton.jit
+def widen(bits: tl.tensor) -> tl.tensor:
+    """From the FP8 number in the lowest byte to a float16 that is 256 times smaller, subnormal numbers included."""
+    return ((bits.to(tl.int8).to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _encode(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to the nearest code. Adding a large number rounds away the low bits, faster than a conversion would."""
+    if dtype == tl.int8:
+        return (value + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    elif dtype == tl.uint8:
+        exponent = tl.maximum(value.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
+        large = (exponent + ((20 << 23) | (1 << 22))).to(tl.float32, bitcast=True)
+        bits = ((value + large - large) * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True)
+        return ((bits >> 7) & 0x7F | (bits >> 8) & 0x80).to(tl.uint8)
+    else:
+        return value.to(dtype)
+
+
+@triton.jit
+def _quantize(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    x_stride: int,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LARGEST: tl.constexpr,
+    GATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    release_next(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, BLOCK // SPAN)
+    column = group[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
+    inside = column < WIDTH
+    if gain is not None:
+        gains = tl.load(gain + column, inside, 0.0)
+    await_inputs(CHAINED)
+    value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if GATE is not None:
+        value = activate(value, GATE) * tl.load(x + row * x_stride + WIDTH + column, inside, 0.0).to(tl.float32)
+    if gain is not None:
+        value = value * tl.rsqrt(tl.sum(tl.sum(value * value, 1)) / WIDTH + eps) * gains
+    scale = tl.maximum(tl.max(tl.abs(value), 1), _SMALLEST_PEAK) * (1 / LARGEST)
+    value = tl.clamp(value * tl.div_rn(1.0, scale)[:, None], -LARGEST, LARGEST)
+    tl.store(codes + row * WIDTH + column, _encode(value, codes.dtype.element_ty), inside)
+    tl.store(scales + row * GROUPS + group, scale, group < GROUPS)

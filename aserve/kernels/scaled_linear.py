@@ -1,0 +1,137 @@
+"""A projection with 8-bit weights: one kernel normalises or gates the rows and quantizes them, the next multiplies."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aserve.kernels.activation import reference_gate, triton_gate
+from aserve.kernels.launch import Chip, ceil_div, chip, opaque, power_of_two
+from aserve.kernels.linear import Tiling
+from aserve.kernels.quantize import GROUP, dequantize, reference_quantize, triton_quantize
+from aserve.kernels.scaled_products import Operand, multiply_row, multiply_rows
+
+LIBRARY_ROWS = 128  # Beyond this, FP8 with one scale for each row goes to torch.
+
+
+def project_scaled(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gain: Tensor | None = None,
+    eps: float = 0.0,
+    input_gate: str | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """As `project`. `input_gate` is the activation of the projection before, which costs less here than there."""
+    run = triton_project_scaled if x.is_cuda else reference_project_scaled
+    if activation is None:
+        out = x.new_empty((x.shape[0], weight.shape[0])) if residual is None else residual
+        run(out, x, weight, scales, bias, gain, eps, input_gate, residual is not None, scale)
+        return out
+    both = project_scaled(x, weight, scales, bias, gain=gain, eps=eps, input_gate=input_gate)
+    if x.is_cuda:
+        triton_gate(y := x.new_empty((x.shape[0], weight.shape[0] // 2)), both, activation)
+    else:
+        y = reference_gate(both, activation)
+    if residual is not None:
+        return residual.add_(y, alpha=scale)
+    return y if scale == 1.0 else y * scale
+
+
+def reference_multiply(x: Operand, weight: Operand) -> Tensor:
+    if x[0].dtype == torch.int8 and x[0].is_cpu:  # Spares widening the weights at every step.
+        return torch._int_mm(x[0], weight[0].T) * x[1] * weight[1].T
+    return F.linear(dequantize(*x), dequantize(*weight))
+
+
+@opaque("out")
+def reference_project_scaled(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    input_gate: str | None,
+    accumulate: bool,
+    scale: float,
+) -> None:
+    y = reference_multiply(
+        reference_quantize(x, weight.dtype, scales.shape[1], gain, eps, input_gate), (weight, scales)
+    )
+    if bias is not None:
+        y += bias
+    out.copy_(torch.add(out, y, alpha=scale) if accumulate else y * scale)
+
+
+@opaque("out")
+def triton_project_scaled(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    input_gate: str | None,
+    accumulate: bool,
+    scale: float,
+) -> None:
+    quantized = triton_quantize(x, weight.dtype, scales.shape[1], gain, eps, input_gate)
+    multiply(out, quantized, (weight, scales), bias, accumulate, scale, choose_tiling(out, (weight, scales)))
+
+
+def multiply(
+    out: Tensor, x: Operand, weight: Operand, bias: Tensor | None, accumulate: bool, scale: float, tiling: Tiling | None
+) -> None:
+    if tiling is not None:
+        (multiply_row if tiling.rows == 1 else multiply_rows)(out, x, weight, bias, accumulate, scale, tiling)
+        return
+    y = torch.empty_like(out) if accumulate else out
+    torch._scaled_mm(x[0], weight[0].T, x[1], weight[1].view(1, -1), bias, out_dtype=out.dtype, out=y)
+    if accumulate:
+        out.add_(y, alpha=scale)
+    elif scale != 1.0:
+        out.mul_(scale)
+
+
+def row_tiling(depth: int) -> Tiling:
+    """Each thread loads 16 bytes from each of four rows."""
+    block = min(power_of_two(depth), 4096)
+    return Tiling(1, max(4, 2048 // block), block, warps=max(block // 512, 1), stages=1)
+
+
+def choose_tiling(out: Tensor, weight: Operand) -> Tiling | None:
+    """None where torch is faster."""
+    rows, (width, depth), device = len(out), weight[0].shape, chip(out.device)
+    if rows == 1 and depth % 16 == 0:
+        return row_tiling(depth)
+    integer, grouped = weight[0].dtype == torch.int8, weight[1].shape != (width, 1)
+    in_library = device.capability == 90 and out.dtype == torch.bfloat16 and width % 16 == depth % 16 == 0
+    if rows > LIBRARY_ROWS and in_library and not integer and not grouped:
+        return None
+    if rows <= 64:
+        tiling = Tiling(32 if rows <= 32 else 64, 64, 128, warps=4, stages=4)
+    elif rows > 512 and integer and device.capability == 90:
+        tiling = Tiling(128, 256, 128, warps=8, stages=4)
+    else:
+        tiling = Tiling(128, 128, 128, warps=8, stages=3 if device.shared_bytes >= 160 << 10 else 2)
+    return tiling if rows > 256 else _fill_chip(tiling, ceil_div(rows, tiling.rows), width, depth, grouped, device)
+
+
+def _fill_chip(tiling: Tiling, row_tiles: int, width: int, depth: int, grouped: bool, device: Chip) -> Tiling:
+    """A narrow matrix gets one program on each multiprocessor, which must then keep more loads in flight."""
+    programs = row_tiles * ceil_div(width, tiling.outputs)
+    if programs > device.processors:
+        return tiling
+    tiling = tiling._replace(splits=max(min(device.processors // programs, depth // 512), 1))
+    if device.shared_bytes < 200 << 10:
+        return tiling
+    if tiling.rows > 64:
+        return tiling._replace(stages=5)
+    return tiling._replace(depth=GROUP, stages=8) if grouped else tiling._replace(depth=256, stages=6)
