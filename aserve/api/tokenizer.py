@@ -3,6 +3,7 @@
 import re
 from codecs import charmap_encode
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import ByteLevel
@@ -37,11 +38,11 @@ class Tokenizer:
         self._anchor_chars = len(self.decode(self._anchor, False))
 
     @classmethod
-    def load(cls, folder: object, *, slow: bool, trust_remote_code: bool) -> "Tokenizer":
-        from transformers import AutoTokenizer
+    def load(cls, folder: Path, *, slow: bool, trust_remote_code: bool) -> "Tokenizer":
+        from aserve.api.tokenizer_loading import load_tokenizer  # It imports transformers.
 
         try:
-            hf = AutoTokenizer.from_pretrained(str(folder), use_fast=not slow, trust_remote_code=trust_remote_code)
+            hf = load_tokenizer(folder, slow=slow, trust_remote_code=trust_remote_code)
             tokenizer = cls(hf)
             if tokenizer._size <= len(hf.added_tokens_decoder) + 1:  # Some classes load from no files at all.
                 raise ValueError("it holds no vocabulary")

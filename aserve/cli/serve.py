@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -20,6 +21,11 @@ _LAST_WRITES_SECONDS = 2.0
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:
+    # Starting makes a million objects that stay, and collections would visit them again and again.
+    if not settings.enable_torch_compile:  # Compiling makes too much garbage for that.
+        gc.disable()
+    # Some releases of transformers import scikit-learn, SciPy and pandas for a feature that aserve never uses.
+    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
     import uvloop
 
     try:
@@ -68,6 +74,7 @@ async def _serve(settings: Settings) -> None:
         if not await until_signal(service.start()):
             return
         tune_process()
+        gc.enable()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         logger.info("Listening on http://%s:%d", host, runner.addresses[0][1])
         logger.info("The server is fired up and ready to roll!")  # Launch scripts wait for these words.

@@ -1,0 +1,71 @@
+import json
+import string
+import subprocess
+import sys
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+from transformers import AutoTokenizer
+
+from aserve.api.tokenizer_loading import load_tokenizer
+from tests.api.models import TEMPLATE, make_tokenizer
+
+TEXTS = ["Once upon a time", " two  spaces\n\tand 12345", "<s>cafe\u0301 €</s> <extra>", ""]
+
+
+def sentencepiece_tokenizer():
+    spellings = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters, "▁a"]
+    vocabulary = {spelling: index for index, spelling in enumerate(spellings)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens(spellings[:3])
+    return tokenizer
+
+
+def save(folder, model_type, named, make):
+    make().save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": named, "bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    settings |= {"add_bos_token": False, "additional_special_tokens": ["<extra>"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+
+
+def describe(tokenizer):
+    ids = [tokenizer.encode(text) for text in TEXTS]
+    backend = json.loads(tokenizer.backend_tokenizer.to_str())
+    return ids, backend, tokenizer.special_tokens_map, sorted(tokenizer.all_special_ids), tokenizer.chat_template
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    "deepseek_v2 deepseek_v3 gemma2 llama minicpm3 mistral mixtral phi3 qwen2 qwen3 qwen3_moe gpt2".split(),  # noqa: SIM905
+)
+def test_the_tokenizer_is_the_one_that_transformers_picks(tmp_path, model_type):
+    for named, make in [
+        *((named, make_tokenizer) for named in ("TokenizersBackend", "GPT2Tokenizer", "Qwen2TokenizerFast")),
+        *((named, sentencepiece_tokenizer) for named in (None, "LlamaTokenizerFast", "GemmaTokenizer")),
+        *(("PreTrainedTokenizerFast", make) for make in (make_tokenizer, sentencepiece_tokenizer)),
+    ]:
+        save(tmp_path, model_type, named, make)
+        loaded = load_tokenizer(tmp_path, slow=False, trust_remote_code=False)
+        assert describe(loaded) == describe(AutoTokenizer.from_pretrained(tmp_path)), named
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "llama", "mistral", "qwen3"])
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path, model_type):
+    save(tmp_path, model_type, "LlamaTokenizerFast", make_tokenizer)
+    loaded = load_tokenizer(tmp_path, slow=False, trust_remote_code=False)
+    assert loaded.encode(TEXTS[1]) == make_tokenizer().encode(TEXTS[1]).ids
+
+
+def test_a_common_tokenizer_loads_without_the_compiler(tmp_path):
+    save(tmp_path, "qwen3", "Qwen2Tokenizer", make_tokenizer)
+    script = """
+import pathlib, sys
+from aserve.api.tokenizer import Tokenizer
+Tokenizer.load(pathlib.Path(sys.argv[1]), slow=False, trust_remote_code=False)
+assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
