@@ -201,7 +201,7 @@ def _multiply_tile(
 ) -> tl.tensor:
     """[rows, outputs], over the blocks from `first` to `last`."""
     run = source // RUN
-    if RUN % source.shape[0] == 0:  # One scale serves the whole tile.
+    if tl.constexpr(RUN) % source.shape[0] == 0:  # One scale serves the whole tile.
         run = tl.min(run, 0, keep_dims=True)
     values = (x[0] + row.to(tl.int64) * DEPTH, x[1] + row * GROUPS)
     weights = (weight[0] + source.to(tl.int64) * DEPTH, weight[1] + run * GROUPS)

@@ -124,7 +124,8 @@ def test_dummy_weights_take_the_format_and_the_planned_bytes(tmp_path, name):
 
 @pytest.mark.parametrize(("preset", "name"), [("W8A8", "compressed int8"), ("FP8_DYNAMIC", "channel fp8")])
 def test_written_by_compressed_tensors(tmp_path, preset, name):
-    library = pytest.importorskip("compressed_tensors")
+    library = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams
 
     model, written = save(tmp_path / "float"), save(tmp_path / "float")
@@ -134,7 +135,7 @@ def test_written_by_compressed_tensors(tmp_path, preset, name):
         if scheme := getattr(module, "quantization_scheme", None):
             scales, _ = calculate_qparams(*module.weight.data.aminmax(dim=1, keepdim=True), scheme.weights)
             module.weight_scale.data.copy_(scales)
-    compressor = library.ModelCompressor.from_pretrained_model(written)
+    compressor = ModelCompressor.from_pretrained_model(written)
     compressor.compress_model(written)
     written.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
