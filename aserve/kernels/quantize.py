@@ -27,11 +27,18 @@ def for_kernel(codes: Tensor) -> Tensor:
     return codes if codes.dtype == torch.int8 or has_fp8(codes.device) else codes.view(torch.uint8)
 
 
+def as_float(codes: Tensor) -> Tensor:
+    if codes.dtype == torch.int8 or not codes.is_cpu:
+        return codes.float()
+    bits = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(-0x4001)  # As `widen` does.
+    return bits.view(torch.float16).float().mul_(256.0)  # Several times faster than torch's own conversion.
+
+
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """In float32. Where `scales` has fewer rows than `codes`, equal runs of rows share one."""
     if scales.shape[-1] > 1:
         scales = scales.repeat_interleave(GROUP, -1)[..., : codes.shape[-1]]
-    return codes.float().unflatten(-2, (scales.shape[-2], -1)).mul_(scales.unsqueeze(-2)).flatten(-3, -2)
+    return as_float(codes).unflatten(-2, (scales.shape[-2], -1)).mul_(scales.unsqueeze(-2)).flatten(-3, -2)
 
 
 def reference_quantize(

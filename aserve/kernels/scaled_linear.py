@@ -7,7 +7,7 @@ from torch import Tensor
 from aserve.kernels.activation import reference_gate, triton_gate
 from aserve.kernels.launch import Chip, ceil_div, chip, opaque, power_of_two
 from aserve.kernels.linear import Tiling
-from aserve.kernels.quantize import GROUP, dequantize, reference_quantize, triton_quantize
+from aserve.kernels.quantize import GROUP, as_float, dequantize, reference_quantize, triton_quantize
 from aserve.kernels.scaled_products import Operand, multiply_row, multiply_rows
 
 LIBRARY_ROWS = 128  # Beyond this, FP8 with one scale for each row goes to torch.
@@ -43,8 +43,8 @@ def project_scaled(
 
 
 def reference_multiply(x: Operand, weight: Operand) -> Tensor:
-    if x[0].dtype == torch.int8 and x[0].is_cpu:  # Spares widening the weights at every step.
-        return torch._int_mm(x[0], weight[0].T) * x[1] * weight[1].T
+    if weight[1].shape == (len(weight[0]), 1):  # Scaling the result spares a pass over the weights.
+        return F.linear(as_float(x[0]), as_float(weight[0])).mul_(x[1]).mul_(weight[1].T)
     return F.linear(dequantize(*x), dequantize(*weight))
 
 
