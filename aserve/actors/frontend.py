@@ -148,7 +148,7 @@ class Frontend:
         return web.Response(body=self._service.metrics.exposition(), headers={"Content-Type": content_type})
 
     async def _health(self, request: web.Request) -> web.Response:
-        self._service.check_serving()
+        self._service.check_healthy()
         return web.Response()
 
     async def _flush_cache(self, request: web.Request) -> web.Response:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ABORT_SECONDS = 5.0  # Time for the engine to let go of requests that nobody reads any more.
+_STALL_SECONDS = 20.0
+_CPU_STALL_SECONDS = 120.0  # There, a large model's prompt chunk may rightly take a minute.
 
 
 class Service:
@@ -103,6 +105,13 @@ class Service:
     def check_serving(self) -> None:
         if refusal := self._started().refusal:
             raise Unavailable(refusal)
+
+    def check_healthy(self) -> None:
+        """A stalled engine still takes requests, since it may recover until the watchdog gives it up."""
+        self.check_serving()
+        seconds = self._thread.stalled_seconds() if self._thread else 0
+        if seconds > (_CPU_STALL_SECONDS if self.info.plan["device"] == "cpu" else _STALL_SECONDS):
+            raise Unavailable(f"The engine has been in one step for {seconds:.0f} s.")
 
     @contextlib.asynccontextmanager
     async def generate(self, jobs: Sequence[Job], interval: float, arrived: float = 0.0) -> AsyncIterator[Generation]:

@@ -15,7 +15,13 @@ from aserve.api.turn import Span, Turn, joined
 from aserve.errors import RequestError
 from aserve.messages import Scoring, TokenScore
 
-_UNSUPPORTED = {"chat_template": "a template in the request", "echo": "echo in a chat", "documents": "documents"}
+_UNSUPPORTED = {
+    "chat_template": "a template in the request",
+    "echo": "echo in a chat",
+    "documents": "documents",
+    "input_ids": "token ids in a chat",
+    "add_special_tokens": "special tokens beyond the template's",
+}
 _BARE_CHUNK = (
     b'%b{"index":%d,"delta":{"content":%b,"reasoning_content":null,"reasoning":null},'
     b'"logprobs":null,"finish_reason":null,"matched_stop":null}]}\n\n'

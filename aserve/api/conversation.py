@@ -19,13 +19,12 @@ def read_conversation(body: Fields) -> Conversation:
     if not messages:
         raise RequestError("messages must hold at least one message.")
     variables = dict(body.child("chat_template_kwargs").values)
-    if effort := body.string("reasoning_effort"):
+    if effort := body.string("reasoning_effort") or body.child("reasoning").string("effort"):
         variables = {"reasoning_effort": effort} | thinking_switches(effort != "none") | variables
     continue_final = body.flag("continue_final_message") and messages[-1]["role"] == "assistant"
-    if not (body.flag("add_generation_prompt", True) or continue_final):
-        raise RequestError("add_generation_prompt may be false only with continue_final_message.")
     tools = [_read_tool(tool) for tool in body.children("tools", MAX_TOOLS)]
-    return Conversation(messages, [] if body.get("tool_choice") == "none" else tools, variables, continue_final)
+    shown = [] if body.get("tool_choice") == "none" else tools
+    return Conversation(messages, shown, variables, continue_final, body.flag("add_generation_prompt", True))
 
 
 def read_tool_use(body: Fields, conversation: Conversation) -> ToolUse:
@@ -70,7 +69,7 @@ def part_text(part: Fields) -> str:
 def _read_message(given: Fields) -> dict[str, Any]:
     given.refuse({"audio": "audio", "function_call": "the older form of tool calls"})
     message: dict[str, Any] = {"role": given.choice("role", _ROLES), "content": read_text(given, "content")}
-    if message["role"] != "assistant":
+    if message["role"] == "user":
         given.require("content")
     for name in ("name", "tool_call_id"):
         if value := given.string(name):

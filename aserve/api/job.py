@@ -17,6 +17,7 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final: bool = False
+    opens_reply: bool = True  # Unless the final message is continued.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from aserve.api.fields import Fields
 from aserve.api.job import Call, Delta, Ending, Job, Sample
 from aserve.api.options import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
 from aserve.api.served import Served
+from aserve.api.turn import ReasoningCount
 from aserve.errors import RequestError
 from aserve.messages import Scoring, TokenScore
 
@@ -57,6 +58,7 @@ class Generate(Call):
         self._is_list = is_batch or self.jobs[0].options.n > 1
         self._cumulative = not served.settings.incremental_streaming_output
         self._written: dict[int, _Written] = {}
+        self._reasoning: dict[int, ReasoningCount] = {}
 
     def _read_job(self, prompt: str | list[int], body: Fields) -> Job:
         parameters = body.child("sampling_params")
@@ -96,7 +98,7 @@ class Generate(Call):
             "prompt_tokens": len(sample.prompt),
             "completion_tokens": delta.total,
             "cached_tokens": sample.prefill.cached_tokens,
-            "reasoning_tokens": 0,
+            "reasoning_tokens": self._reasoning_tokens(delta),
             "weight_version": self._served.settings.weight_version,
             "num_retractions": ending.retractions if ending else 0,
         }
@@ -109,6 +111,14 @@ class Generate(Call):
             meta["output_token_logprobs_length"] = delta.total
         reply = {"text": written.extend_text(delta.text)} if self._served.tokenizer else {}
         return {**reply, "output_ids": written.extend("output_ids", delta.tokens), "meta_info": meta}
+
+    def _reasoning_tokens(self, delta: Delta) -> int:
+        served, sample = self._served, delta.sample
+        if not (served.reply_format.reasoning_parser and served.tokenizer):
+            return 0
+        if sample.index not in self._reasoning:
+            self._reasoning[sample.index] = ReasoningCount(served.reply_format, served.tokenizer, sample.prompt)
+        return self._reasoning[sample.index].after(delta)
 
     def _input_logprobs(self, sample: Sample, scoring: Scoring, is_first: bool) -> dict[str, list[Any]]:
         start = scoring.prompt_start

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aserve.api.grammar import GrammarCompiler
@@ -48,22 +49,15 @@ class Served:
     def render(self, conversation: Conversation) -> str:
         self.need_tokenizer("A chat")
         assert self.template
-        return self.template.render(conversation)
+        return self.template.render(conversation, self.reply_format.has_plain_calls)
 
 
 def load_served(settings: Settings, checkpoint: "Checkpoint") -> Served:
     """Blocks while it reads the tokenizer."""
-    from aserve.models.checkpoint import find_folder
-
     tokenizer = template = grammars = None
     eos_ids = checkpoint.eos_token_ids
     if not settings.skip_tokenizer_init:
-        own_folder = settings.tokenizer_path in (None, settings.model)
-        tokenizer = Tokenizer.load(
-            checkpoint.folder if own_folder else find_folder(str(settings.tokenizer_path)),
-            slow=settings.tokenizer_mode == "slow",
-            trust_remote_code=settings.trust_remote_code,
-        )
+        tokenizer = Tokenizer.load(_tokenizer_folder(settings, checkpoint), settings.trust_remote_code)
         if (eos := tokenizer.hf.eos_token_id) is not None and eos < checkpoint.vocab_size:
             eos_ids |= {eos}
         template = ChatTemplate(tokenizer.hf, settings.chat_template)
@@ -82,6 +76,16 @@ def load_served(settings: Settings, checkpoint: "Checkpoint") -> Served:
         template=template,
         grammars=grammars,
     )
+
+
+def _tokenizer_folder(settings: Settings, checkpoint: "Checkpoint") -> Path:
+    from aserve.models.checkpoint import find_folder
+
+    name = settings.tokenizer_path or settings.model
+    is_own = name == settings.model
+    if settings.trust_remote_code:  # Code is fetched only when it may run.
+        find_folder(name, settings.revision if is_own else None, ["*.py"])
+    return checkpoint.folder if is_own else find_folder(name)
 
 
 def _chat_defaults(checkpoint: "Checkpoint") -> dict[str, float]:

@@ -17,6 +17,8 @@ _RESERVED = frozenset(
     return_assistant_tokens_mask
     """.split()  # noqa: SIM905
 )
+_TOOL_PROMPT = "You can call these functions:\n{listing}\n\n"
+_CALL_PROMPT = 'To call one, reply with only a JSON object: {{"name": <its name>, "arguments": <an object>}}\n\n'
 
 
 class ChatTemplate:
@@ -31,20 +33,26 @@ class ChatTemplate:
         if self._override:
             self._check_syntax()
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, plain_calls: bool = False) -> str:
+        """With `plain_calls`, tools are written out as text even if the template has its own way."""
         if not self.text:
             raise RequestError("This model has no chat template; start the server with --chat-template.")
         for name in _RESERVED.intersection(conversation.variables):
             raise RequestError(f"chat_template_kwargs must not set {name}.")
-        messages, tools = [self._adapt(message) for message in conversation.messages], conversation.tools
-        if tools and "tools" not in self._names:
+        messages, tools = conversation.messages, conversation.tools
+        if plain_calls or "tool_calls" not in self._names:
+            messages = _with_calls_as_text(messages, has_tool_role="tool" in self._names and not plain_calls)
+        messages = [self._adapt(message) for message in messages]
+        if tools and (plain_calls or "tools" not in self._names):
             listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            messages[0]["content"] = f"You can call these functions:\n{listing}\n\n{messages[0]['content']}"
+            prompt = _TOOL_PROMPT + (_CALL_PROMPT if plain_calls else "")
+            messages[0]["content"] = prompt.format(listing=listing) + messages[0]["content"]
+            tools = []
         try:
             return self._apply(
                 messages,
                 tools=tools or None,
-                add_generation_prompt=not conversation.continue_final,
+                add_generation_prompt=conversation.opens_reply and not conversation.continue_final,
                 continue_final_message=conversation.continue_final,
                 **conversation.variables,
             )
@@ -64,11 +72,7 @@ class ChatTemplate:
         message = dict(given)
         if message["role"] == "developer" and "developer" not in self._names:
             message["role"] = "system"
-        calls = message.get("tool_calls")
-        if calls and "tool_calls" not in self._names:
-            lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
-            message["content"] = "\n".join(filter(None, [message["content"], *lines]))
-        elif calls:
+        if calls := message.get("tool_calls"):
             wants_text, wants_null = self._call_form
             if wants_text:
                 message["tool_calls"] = [_with_text_arguments(call) for call in calls]
@@ -101,6 +105,24 @@ class ChatTemplate:
             raise StartError(f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}") from error
         except Exception:  # It may rightly refuse this one conversation.
             return
+
+
+def _with_calls_as_text(messages: list[dict[str, Any]], has_tool_role: bool) -> list[dict[str, Any]]:
+    """Calls become the assistant's words, and results the user's: templates drop or refuse roles that they lack."""
+    written: list[dict[str, Any]] = []
+    follows_result = False
+    for given in messages:
+        message, is_result = dict(given), given["role"] == "tool" and not has_tool_role
+        lines = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
+        message["content"] = "\n".join(filter(None, [message["content"], *lines]))
+        if is_result:
+            message = {"role": "user", "content": f"Function result: {message['content']}"}
+        if follows_result and message["role"] == "user":  # Some templates insist that the roles alternate.
+            written[-1]["content"] += f"\n\n{message['content']}"
+        else:
+            written.append(message)
+        follows_result = is_result
+    return written
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

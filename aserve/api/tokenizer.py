@@ -38,11 +38,11 @@ class Tokenizer:
         self._anchor_chars = len(self.decode(self._anchor, False))
 
     @classmethod
-    def load(cls, folder: Path, *, slow: bool, trust_remote_code: bool) -> "Tokenizer":
+    def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer":
         from aserve.api.tokenizer_loading import load_tokenizer  # It imports transformers.
 
         try:
-            hf = load_tokenizer(folder, slow=slow, trust_remote_code=trust_remote_code)
+            hf = load_tokenizer(folder, trust_remote_code)
             tokenizer = cls(hf)
             if tokenizer._size <= len(hf.added_tokens_decoder) + 1:  # Some classes load from no files at all.
                 raise ValueError("it holds no vocabulary")

@@ -23,12 +23,10 @@ class _PlainTokenizer(TokenizersBackend):
         return arguments
 
 
-def load_tokenizer(folder: Path, *, slow: bool, trust_remote_code: bool) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if name := _class_name(folder):
         return (_PlainTokenizer if name == _PLAIN else getattr(transformers, name)).from_pretrained(str(folder))
-    return transformers.AutoTokenizer.from_pretrained(
-        str(folder), use_fast=not slow, trust_remote_code=trust_remote_code
-    )
+    return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
 
 
 def _class_name(folder: Path) -> str | None:

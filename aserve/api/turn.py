@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from aserve.api.job import Conversation, Delta, Job, Options
-from aserve.api.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyParser, ToolUse
+from aserve.api.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyFormat, ReplyParser, ToolUse
 from aserve.api.served import Served
-from aserve.errors import RequestError
+from aserve.api.tokenizer import Tokenizer
 from aserve.messages import Scoring
 
 
@@ -34,11 +34,6 @@ class Turn:
     ) -> None:
         self._format = served.reply_format
         prompt = served.render(conversation)
-        if use.tools and use.choice == "auto" and use.name is None and self._format.tool_format is None:
-            raise RequestError(
-                "The chat template shows no known format of tool calls, so the model cannot choose to make one; "
-                "force a call with tool_choice, or start the server with --tool-call-parser."
-            )
         continued = conversation.messages[-1]["content"] if conversation.continue_final else None
         self._plan = self._format.plan(
             prompt, use, options.grammar, separate_reasoning=separate_reasoning, continued=continued
@@ -79,22 +74,35 @@ def joined(spans: Iterable[Span], kind: str) -> str:
     return "".join(span.text for span in spans if span.kind == kind)
 
 
+class ReasoningCount:
+    """Counts the reasoning tokens of a sample whose text goes out unparsed."""
+
+    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._reader = _Reader(reply_format.plan(tokenizer.decode(prompt[-16:], False)).parser())
+
+    def after(self, delta: Delta) -> int:
+        if not self._reader.is_answering:  # The delta's own text may lack the markers, if they are special tokens.
+            self._reader.read(replace(delta, pieces=list(map(self._tokenizer.token_text, delta.tokens))))
+        return self._reader.reasoning_tokens
+
+
 class _Reader:
     def __init__(self, parser: ReplyParser) -> None:
         self.parser = parser
         self.reasoning_tokens = 0
-        self._is_answering = False
+        self.is_answering = False
 
     def read(self, delta: Delta) -> list[Piece]:
         pieces: list[Piece] = []
         texts, position = iter(delta.pieces), delta.total - len(delta.tokens)
         # Token by token until the answer begins, since every token before that counts as reasoning.
-        while not self._is_answering and (text := next(texts, None)) is not None:
+        while not self.is_answering and (text := next(texts, None)) is not None:
             new = self.parser.feed(text)
             pieces += new
             position += 1
-            self._is_answering = any(not isinstance(piece, Reasoning) for piece in new)
-            if not self._is_answering and (new or self.reasoning_tokens):
+            self.is_answering = any(not isinstance(piece, Reasoning) for piece in new)
+            if not self.is_answering and (new or self.reasoning_tokens):
                 self.reasoning_tokens = position
         pieces += self.parser.feed("".join(texts))
         return pieces + self.parser.finish() if delta.ending else pieces

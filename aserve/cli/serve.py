@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Coroutine
@@ -17,6 +19,7 @@ from aserve.settings import Settings
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096  # aiohttp's 128 drops connections in a burst.
+_OPEN_FILES = 2**16
 _LAST_WRITES_SECONDS = 2.0
 
 
@@ -26,6 +29,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
         gc.disable()
     # Some releases of transformers import scikit-learn, SciPy and pandas for a feature that aserve never uses.
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+    _allow_many_connections()
     import uvloop
 
     try:
@@ -34,6 +38,14 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
         print(f"aserve: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # A normal exit would wait for a frozen thread or device.
     return 0
+
+
+def _allow_many_connections() -> None:
+    """Each one is an open file, and a shell's usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
 
 
 async def _serve(settings: Settings) -> None:

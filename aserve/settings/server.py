@@ -16,7 +16,9 @@ class Settings(EngineSettings):
         "Folder or hub name of the tokenizer; the model's by default.", None, aliases=["tokenizer"]
     )
     tokenizer_mode: str = option(
-        "slow asks transformers for a Python tokenizer.", "auto", choices=["auto", "fast", "slow"]
+        "All mean the same, since transformers has one tokenizer for each model.",
+        "auto",
+        choices=["auto", "fast", "slow"],
     )
     skip_tokenizer_init: bool = option("Load no tokenizer: token ids in, token ids out.", False)
     trust_remote_code: bool = option("Run the checkpoint's own tokenizer code.", False, aliases=["trust_remote"])

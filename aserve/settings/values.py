@@ -19,6 +19,11 @@ logger = logging.getLogger(__name__)
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a non-empty string"}
+# Other servers' choices that only tune their speed. The default takes their place.
+_IGNORED_CHOICES = {
+    "attention_backend": ("fa3", "fa4", "flashmla", "cutlass_mla", "trtllm_mha", "trtllm_mla", "torch_native"),
+    "load_format": ("fastsafetensors", "runai_streamer"),
+}
 
 
 @dataclass(frozen=True)
@@ -80,25 +85,31 @@ def make_settings(*layers: Mapping[str, object]) -> Settings:
     known = settings_by_spelling()
     values: dict[str, Any] = {}
     foreign: dict[str, object] = {}
+    ignored: list[str] = []
     for layer in layers:
         checked: dict[str, Any] = {}
         for name, given in layer.items():
             if name not in known:
                 foreign[name] = given
+            elif given in _IGNORED_CHOICES.get(name, ()):
+                ignored.append(f"{flag(name)} {given}")
             elif given is not None:
                 setting = known[name]
                 value = setting.check(given)
                 if checked.setdefault(setting.name, value) != value:
                     raise StartError(f"{flag(setting.name)} is given twice, with different values.")
         values |= checked
-    _check_foreign(foreign, list(known))
+    ignored += _check_foreign(foreign, list(known))
+    if ignored:
+        logger.warning("Accepted, but without effect in aserve: %s.", ", ".join(ignored))
     for setting in known.values():
         if setting.default is MISSING and setting.name not in values:
             raise StartError(f"{flag(setting.name)} is required.")
     return Settings(**values)
 
 
-def _check_foreign(values: Mapping[str, object], known: list[str]) -> None:
+def _check_foreign(values: Mapping[str, object], known: list[str]) -> list[str]:
+    """The flags that are ignored. Any other stops the start."""
     ignored = []
     for name, value in values.items():
         if name in IGNORED_SWITCHES or name in IGNORED_VALUES:
@@ -108,8 +119,7 @@ def _check_foreign(values: Mapping[str, object], known: list[str]) -> None:
             raise StartError(f"{flag(name)} is not a setting" + (f"; did you mean {flag(close[0])}?" if close else "."))
         elif str(value).lower() not in ("none", "false", *REFUSED[name].harmless):
             raise StartError(f"{flag(name)} is refused, because aserve does not support {REFUSED[name].feature}.")
-    if ignored:
-        logger.warning("Accepted, but without effect in aserve: %s.", ", ".join(ignored))
+    return ignored
 
 
 def _convert(value: Any, kind: type) -> Any:

@@ -3,12 +3,17 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from aserve.api.conversation import read_conversation
 from aserve.api.fields import Fields
+from aserve.api.parsers import ReplyFormat, Tool, ToolUse
 from aserve.api.template import ChatTemplate
 from tests.api.models import STORY, TOKENIZER, cue
+from tests.api.serving import serving
+from tests.parsers.replies import parse
 
 USER = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "clock")]
@@ -58,7 +63,16 @@ async def test_reasoning(scripted):
     assert content == "<think>\nLet me see.\n</think>\n\nForty-two."
     reply = await scripted.json("/v1/chat/completions", {"messages": USER, "chat_template_kwargs": {"cue": "ponder"}})
     assert reply["usage"]["reasoning_tokens"] == 5
-    assert (await rendered(scripted, messages=USER, reasoning_effort="none")).endswith("<think></think>")
+    for fields in ({"reasoning_effort": "none"}, {"reasoning": {"effort": "none"}}):
+        assert (await rendered(scripted, messages=USER, **fields)).endswith("<think></think>")
+
+
+@pytest.mark.parametrize(("text", "count"), [("<ponder>", 5), ("<story>", 0), ("<story><think>", 1)])
+async def test_generate_counts_reasoning_and_leaves_it_in_the_text(scripted, text, count):
+    body = {"text": text, "sampling_params": {"temperature": 0, "max_new_tokens": 1 if count == 1 else 9}}
+    whole, last = await scripted.json("/generate", body), (await scripted.events("/generate", body))[-1]
+    assert whole["meta_info"]["reasoning_tokens"] == last["meta_info"]["reasoning_tokens"] == count
+    assert whole["text"].startswith("<think>") == (text == "<ponder>")
 
 
 async def test_a_grammar_binds_the_answer_after_the_reasoning(scripted):
@@ -97,6 +111,39 @@ async def test_messages_are_normalised_and_nothing_is_dropped(scripted):
     )
     begun = [*USER, {"role": "assistant", "content": "Well"}]
     assert (await rendered(scripted, messages=begun, continue_final_message=True)).endswith("assistant: Well")
+    assert await rendered(scripted, messages=USER, add_generation_prompt=False) == "<s>user: Hi<|end|>"
+
+
+async def test_a_model_without_a_call_format_is_asked_for_json(scripted_folder):
+    only_two_roles = """{% for m in messages if m.role in ('user', 'assistant') %}
+        {{- raise_exception('Roles must alternate') if (m.role == 'user') != loop.index % 2 }}[{{ m.content }}]
+        {%- endfor %}<{{ cue }}>"""
+    history = [*HISTORY, {"role": "tool", "content": "Snow"}, {"role": "tool", "content": None}, *USER]
+    async with serving(scripted_folder, chat_template=only_two_roles) as client:
+        prompt = await rendered(client, messages=history, tools=TOOLS)
+        assert '{"name": "clock"}\n\nTo call one, reply with only a JSON object' in prompt
+        assert '[{"name": "weather", "arguments": {"city": "Tromsø"}}][Function result: Snow' in prompt
+        assert await chat(client, "story", tools=TOOLS, messages=history) == (None, STORY, [], "stop")
+        assert (await chat(client, "calls", tools=TOOLS))[2] == [["weather", '{"city": "Oslo"}'], ["clock", "{}"]]
+
+
+@settings(deadline=None, max_examples=50)
+@given(
+    form=st.sampled_from(["%s", " [%s]", "```json\n%s\n```", "<tool_call>[%s]</tool_call>"]),
+    name=st.sampled_from(["clock", "unknown"]),
+    cuts=st.sets(st.integers(0, 70)),
+)
+def test_plain_calls_are_read_however_they_are_wrapped_and_split(form, name, cuts):
+    text = form % json.dumps({"name": name, "arguments": {"zone": 1}})
+    pieces = [text[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
+    use = ToolUse([Tool("clock")])
+    expected = ("", "", [("clock", '{"zone": 1}')]) if name == "clock" else ("", text, [])
+    assert parse(ReplyFormat.choose("").plan("", use), pieces) == expected
+    assert parse(ReplyFormat.choose("", "none").plan("", use), pieces) == ("", text, [])
+
+
+def test_parsers_answer_to_vllms_names():
+    assert ReplyFormat.choose("", "llama3_json", "deepseek_r1") == ReplyFormat.choose("", "llama3", "deepseek-r1")
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,9 @@ def test_spellings_agree(line):
 
 
 def test_flags_that_only_tune_speed_get_one_notice(caplog):
-    assert settings_of("--enable-metrics m --schedule-policy lpm") == Settings(model="m")
+    assert settings_of("--enable-metrics m --schedule-policy lpm --attention-backend fa3") == Settings(model="m")
     (notice,) = caplog.messages
-    assert "--enable-metrics, --schedule-policy" in notice
+    assert "--attention-backend fa3, --enable-metrics, --schedule-policy" in notice
 
 
 @pytest.mark.parametrize(
@@ -163,6 +163,19 @@ async def test_the_command_is_unready_then_serves_then_drains(scripted_folder):
         assert "error" in parse_events(await endless.text())[-1]
         assert b"Traceback" not in await child.stdout.read()
         assert await child.wait() == 0
+
+
+async def test_the_command_takes_more_connections_than_the_shell_allows_files(scripted_folder):
+    limited = (
+        "import sys, resource, aserve.cli;"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024));"
+        "sys.exit(aserve.cli.main())"
+    )
+    flags = ["--device", "cpu", "--port", 0, "--max-total-tokens", 4096, "--max-running-requests", 128]
+    async with process("-c", limited, scripted_folder, *flags) as child, Client(await address_of(child)) as client:
+        async with asyncio.timeout(60):
+            replies = await asyncio.gather(*(client.complete(prompt="<story>") for _ in range(128)))
+        assert {reply["choices"][0]["text"] for reply in replies} == {STORY}
 
 
 async def test_the_command_exits_non_zero_when_the_engine_freezes(scripted_folder):

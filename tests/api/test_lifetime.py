@@ -180,6 +180,19 @@ async def test_a_failed_engine_fails_its_requests_and_tells_the_host(scripted_fo
     await until_ended(own_threads() - before)
 
 
+async def test_a_long_step_is_unhealthy_until_it_ends(scripted, monkeypatch):
+    monkeypatch.setattr("aserve.actors.service._CPU_STALL_SECONDS", 0.2)
+    gate = Gate(monkeypatch, Runner, "launch")
+    reply = asyncio.create_task(scripted.text(prompt="<story>"))
+    await gate.reached()
+    await asyncio.sleep(0.3)
+    assert "in one step" in await scripted.refusal("/health", status=503)
+    gate.open()
+    assert await reply == (STORY, "stop")
+    monkeypatch.undo()
+    assert await scripted.status("/health") == 200
+
+
 async def test_shutdown_lets_requests_finish_until_the_deadline(scripted_folder):
     host = web.Application()
     host.add_subapp("/llm", aserve.create_app(scripted_folder, **small({"shutdown_timeout": 3})))

@@ -1,4 +1,5 @@
 import json
+import shutil
 import string
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 
 from aserve.api.tokenizer_loading import load_tokenizer
 from tests.api.models import TEMPLATE, make_tokenizer
+from tests.api.serving import serving
 
 TEXTS = ["Once upon a time", " two  spaces\n\tand 12345", "<s>cafe\u0301 €</s> <extra>", ""]
 
@@ -49,14 +51,14 @@ def test_the_tokenizer_is_the_one_that_transformers_picks(tmp_path, model_type):
         *(("PreTrainedTokenizerFast", make) for make in (make_tokenizer, sentencepiece_tokenizer)),
     ]:
         save(tmp_path, model_type, named, make)
-        loaded = load_tokenizer(tmp_path, slow=False, trust_remote_code=False)
+        loaded = load_tokenizer(tmp_path, trust_remote_code=False)
         assert describe(loaded) == describe(AutoTokenizer.from_pretrained(tmp_path)), named
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "llama", "mistral", "qwen3"])
 def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path, model_type):
     save(tmp_path, model_type, "LlamaTokenizerFast", make_tokenizer)
-    loaded = load_tokenizer(tmp_path, slow=False, trust_remote_code=False)
+    loaded = load_tokenizer(tmp_path, trust_remote_code=False)
     assert loaded.encode(TEXTS[1]) == make_tokenizer().encode(TEXTS[1]).ids
 
 
@@ -65,7 +67,27 @@ def test_a_common_tokenizer_loads_without_the_compiler(tmp_path):
     script = """
 import pathlib, sys
 from aserve.api.tokenizer import Tokenizer
-Tokenizer.load(pathlib.Path(sys.argv[1]), slow=False, trust_remote_code=False)
+Tokenizer.load(pathlib.Path(sys.argv[1]), trust_remote_code=False)
 assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_a_hub_models_code_is_fetched_only_if_it_is_trusted(scripted_folder, tmp_path, monkeypatch, trusted):
+    folder = shutil.copytree(scripted_folder, tmp_path / "snapshot")
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    code = "import transformers\nclass Own(transformers.TokenizersBackend):\n"
+    code += "    def get_chat_template(self, *arguments): return 'own'\n"
+
+    def download(name, revision, allow_patterns):
+        if "*.py" in allow_patterns:
+            (folder / "own.py").write_text(code)
+        return folder
+
+    monkeypatch.setattr("aserve.models.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    async with serving("org/model", trust_remote_code=trusted) as client:
+        count = (await client.json("/tokenize", {"messages": [{"role": "user", "content": "Hi"}]}))["count"]
+    assert (count == len("own")) == (folder / "own.py").exists() == trusted

@@ -29,8 +29,14 @@ class ToolFormat:
     short_ids: bool = False  # The template refuses any call id but nine letters and digits.
 
 
-PLAIN_JSON = ToolFormat(may_open_bare=True)
-"""For forcing calls out of a model that has no format of its own."""
+PLAIN_JSON = ToolFormat(
+    triggers=("<tool_call>", "```json"),
+    leaders=("[",),
+    trailers=("</tool_call>", "```", ",", "]"),
+    may_open_bare=True,
+    tokens=("<tool_call>", "</tool_call>"),
+)
+"""For a model with no known format, which the prompt asks for bare JSON. Models tend to wrap it all the same."""
 
 _HERMES = ToolFormat(
     triggers=("<tool_call>",),

@@ -1,6 +1,7 @@
 """Decides, for a model and then for a request, how replies are parsed and which grammar they follow."""
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +61,13 @@ class ReplyFormat:
         reasoning = _resolve(
             "--reasoning-parser", reasoning_parser, formats.REASONING_PARSERS, formats.detect_reasoning_parser(template)
         )
-        return cls(tools, reasoning, formats.tool_format(tools, template) if tools else None)
+        fallback = None if tool_call_parser == "none" else formats.PLAIN_JSON
+        return cls(tools, reasoning, formats.tool_format(tools, template) if tools else fallback)
+
+    @property
+    def has_plain_calls(self) -> bool:
+        """Whether the prompt must explain how to call a tool, since the template's own way cannot be parsed."""
+        return self.tool_format is formats.PLAIN_JSON
 
     def new_call_id(self) -> str:
         """An id that the model's template accepts when the call comes back in the history."""
@@ -115,9 +122,12 @@ class ReplyFormat:
 def _resolve(flag: str, name: str | None, known: Sequence[str], detected: str | None) -> str | None:
     if name in (None, "auto"):
         return detected
-    if name != "none" and name not in known:
-        raise StartError(f"{flag} must be auto, none or one of {', '.join(known)}, not {name!r}.")
-    return None if name == "none" else name
+    if name == "none":
+        return None
+    for candidate in known:  # vLLM spells them deepseek_r1, deepseek_v3 and llama3_json.
+        if candidate.replace("-", "") == re.sub("_json$|[-_]", "", str(name)):
+            return candidate
+    raise StartError(f"{flag} must be auto, none or one of {', '.join(known)}, not {name!r}.")
 
 
 def _callable_tools(use: ToolUse) -> Sequence[Tool]:
