@@ -114,6 +114,12 @@ SHAPES = {
         decoder_sparse_step=1, mlp_only_layers=[],
     ),
 }
+DRAFT_SHAPES = {
+    "llama-3.1-8b-eagle3": _shape(
+        "Llama", "llama", layers=1, hidden=4096, mlp=14336, heads=(32, 8), vocab=128256, context=2048,
+        eps=1e-5, bos=128000, eos=128001, tie_word_embeddings=False, draft_vocab_size=32000, torch_dtype="float16",
+    ),
+}
 # fmt: on
 
 
@@ -133,7 +139,7 @@ def made_up_tokenizer(size: int) -> Tokenizer:
 
 def model_folder(name: str, layers: int | None = None) -> Path:
     """A folder with the model's config and a tokenizer of its size, written once into the temporary directory."""
-    config = SHAPES[name] | ({"num_hidden_layers": layers} if layers else {})
+    config = (SHAPES | DRAFT_SHAPES)[name] | ({"num_hidden_layers": layers} if layers else {})
     text = json.dumps(config, indent=1)
     cache = Path(tempfile.gettempdir(), f"aserve-bench-{os.getuid()}")
     folder = cache / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
@@ -148,6 +154,6 @@ def model_folder(name: str, layers: int | None = None) -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Write a model's folder and print its path.")
-    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("name", choices=SHAPES | DRAFT_SHAPES)
     parser.add_argument("--layers", type=int, help="cut the model to this many layers")
     print(model_folder(**vars(parser.parse_args())))

@@ -132,8 +132,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
     quantization = checkpoint_quantization(checkpoint, settings.quantization)
     outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization)
     speculation, draft_bytes = resolve_speculation(settings, checkpoint, max_requests), 0
-    if speculation and speculation.checkpoint:
-        draft_bytes = outline_draft(speculation.model, speculation.checkpoint, outline, checkpoint, context_length)
+    if speculation and speculation.draft:
+        draft_bytes = outline_draft(speculation.draft, outline, checkpoint, context_length)
     samples, narrow = _max_samples(limits, speculation), _narrow_cache(settings, device)
     specs = [replace(spec, narrow_cache=narrow) for spec in outline.specs]
     attention = {spec: choose_backend(settings, spec, limits) for spec in specs}

@@ -135,7 +135,7 @@ class Runner:
     def _stage_scratch(self, shape: Shape) -> Batch:
         step = self._scratch_step(0, min(shape.tokens, 16)) if shape.max_chunks else self._scratch_step(shape.tokens, 0)
         torch.cuda.current_stream().synchronize()  # Before a lane is written again.
-        self._staging.send(step, shape, len(step.sampled), next(self._lanes).inputs)
+        self._staging.send(step, shape, len(step.sample_offsets), next(self._lanes).inputs)
         return self._plan_attention(step, shape)
 
     def _shape(self, step: StepPlan) -> tuple[Shape, Graphs]:
@@ -194,6 +194,7 @@ class Runner:
         counts = [1] * decodes + chunks
         sequence = Sequence(Request(0, [0], Sampling(1, seed=0), Scoring(top=1) if particular else None))
         samples = max(decodes, 1)
+        requests = min(samples, limits.max_requests)  # Further samples stand for drafts.
         return StepPlan(
             decodes=decodes,
             rows=[0] * len(counts),
@@ -202,8 +203,8 @@ class Runner:
             pages=[[0] * -(-count // limits.page_size) for count in counts],
             tokens=array("i", [0]) * sum(counts),
             admitted=[sequence],
-            sampled=[sequence] * samples,
-            sample_counts=[1] * samples,
+            sampled=[sequence] * requests,
+            sample_counts=[1] * (requests - 1) + [1 + samples - requests],
             sample_offsets=[0] * samples,
-            drafts=speculation.steps if speculation and samples <= speculation.max_requests else 0,
+            drafts=speculation.steps if speculation and requests <= speculation.max_requests else 0,
         )

@@ -49,16 +49,9 @@ def start_runner(
         check_cancelled=check_cancelled,
     )
     draft, speculation = None, plan.speculation
-    if speculation and speculation.checkpoint:
-        draft = load_draft(
-            speculation.model,
-            speculation.checkpoint,
-            model,
-            checkpoint,
-            plan.limits.context_length,
-            settings.load_format,
-            plan.seed,
-        )
+    if speculation and speculation.draft:
+        context_length = plan.limits.context_length
+        draft = load_draft(speculation.draft, model, checkpoint, context_length, settings.load_format, plan.seed)
     loaded = time.monotonic()
     weights, peak = plan.weight_bytes, 0
     if device.type == "cuda":
@@ -68,7 +61,7 @@ def start_runner(
         if device.type == "cuda":
             runner.allocate_cache(0)
             # The allocator keeps what a step took, so what is free afterwards tells its peak.
-            runner.rehearse(plan.limits.max_requests, plan.prefill_budget, particular=True)
+            runner.rehearse(plan.max_samples, plan.prefill_budget, particular=True)
             peak = max(free - weights - free_bytes(device), 0)
         budget = divide_memory(settings, plan, free, weights, peak)
         runner.allocate_cache(budget.pages)
@@ -116,7 +109,7 @@ def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], 
     if plan.limits.device.type == "cpu":
         runner.rehearse(1, 2)
         return
-    for size in decode_sizes(plan.limits.max_requests):
+    for size in decode_sizes(plan.max_samples):
         if size > plan.decode_graph_size:
             check_cancelled()
             runner.rehearse(size, 0)

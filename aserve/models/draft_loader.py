@@ -1,46 +1,59 @@
 """Builds a draft beside its target. Its layers join the target's list of caches, and so share its pages."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
+from aserve.errors import StartError
 from aserve.layers.scope import Scope, Weights
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.decoder import Decoder
 from aserve.models.drafts import DraftModel
-from aserve.models.loader import _Counted, _ShapesOnly
+from aserve.models.loader import _Counted, _ShapesOnly, checkpoint_quantization
 from aserve.models.weights import RandomWeights, StoredWeights
 
-DraftKind = Callable[[Scope, Any, Decoder, Any], DraftModel]
+
+class Draft(NamedTuple):
+    kind: type[DraftModel]
+    checkpoint: Checkpoint
+    quantization: str | None  # --quantization.
 
 
-def outline_draft(kind: DraftKind, draft: Checkpoint, model: Decoder, target: Checkpoint, context_length: int) -> int:
+def outline_draft(draft: Draft, model: Decoder, target: Checkpoint, context_length: int) -> int:
     """Adds the draft's caches to an outlined model, and returns the bytes that its weights will take."""
     sizes: list[int] = []
     weights = _Counted(RandomWeights(torch.device("meta"), 0), sizes.append)
-    with _ShapesOnly():
-        kind(_scope(weights, model, context_length), draft.config, model, target.config)
+    with _naming(draft), _ShapesOnly():
+        _build(draft, weights, model, target, context_length)
     return sum(sizes)
 
 
 def load_draft(
-    kind: DraftKind,
-    draft: Checkpoint,
-    model: Decoder,
-    target: Checkpoint,
-    context_length: int,
-    load_format: str,
-    seed: int,
+    draft: Draft, model: Decoder, target: Checkpoint, context_length: int, load_format: str, seed: int
 ) -> DraftModel:
     """Tensors may stay unread: drafts are published with copies of the target's, or inside its own checkpoint."""
-    if load_format == "dummy":
-        random = RandomWeights(model.vocabulary.table.device, seed + 1)
-        return kind(_scope(random, model, context_length), draft.config, model, target.config)
-    with StoredWeights(draft, load_format if draft is target else "auto") as weights:
-        return kind(_scope(weights, model, context_length), draft.config, model, target.config)
+    with _naming(draft):
+        if load_format == "dummy":
+            return _build(draft, RandomWeights(model.vocabulary.table.device, seed + 1), model, target, context_length)
+        with StoredWeights(draft.checkpoint, load_format if draft.checkpoint is target else "auto") as weights:
+            return _build(draft, weights, model, target, context_length)
 
 
-def _scope(weights: Weights, model: Decoder, context_length: int) -> Scope:
+def _build(draft: Draft, weights: Weights, model: Decoder, target: Checkpoint, context_length: int) -> DraftModel:
+    requested = draft.quantization if draft.kind.converts_to_8_bits else None
+    scheme = checkpoint_quantization(
+        draft.checkpoint, requested, weights if isinstance(weights, StoredWeights) else None
+    )
     table = model.vocabulary.table
-    return Scope(weights, table.device, table.dtype, context_length, caches=model.caches)
+    scope = Scope(weights, table.device, table.dtype, context_length, caches=model.caches, quantization=scheme)
+    return draft.kind(scope, draft.checkpoint.config, model, target.config)
+
+
+@contextmanager
+def _naming(draft: Draft) -> Iterator[None]:
+    try:
+        yield
+    except StartError as error:
+        raise StartError(f"The draft {draft.checkpoint.name} cannot be loaded. {error}") from error

@@ -5,6 +5,7 @@ predict the token after that. Each returns a state from which it makes logits an
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from aserve.errors import StartError
 from aserve.kernels.linear import project
 from aserve.layers.attention import Attention, head_width
 from aserve.layers.linear import Linear
+from aserve.layers.matrix import read_float
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.norm import RMSNorm
 from aserve.layers.rope import rotary_angles
@@ -27,8 +29,12 @@ from aserve.models.families import find_family
 
 class DraftModel(ABC):
     is_head = True
+    converts_to_8_bits = True  # Under --quantization.
     taps: tuple[int, ...] = ()  # Target layers whose inputs it reads, side by side, instead of the last one's output.
     width: int
+
+    @abstractmethod
+    def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None: ...
 
     def read_target(self, features: Tensor) -> Tensor:
         """The state that stands for the target's, from the target's residual stream."""
@@ -65,7 +71,7 @@ class Standalone(DraftModel):
 class _SharingHead(DraftModel):
     """A head that starts from the target's normalised state, and borrows its embedding and its logits."""
 
-    def __init__(self, target: Decoder) -> None:
+    def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
         self._vocabulary = target.vocabulary
         self._target_norm = target.norm
         self.width = target.width
@@ -80,8 +86,16 @@ class _SharingHead(DraftModel):
 class NextN(_SharingHead):
     """DeepSeek's multi-token prediction layer: after the last layer of the checkpoint, or alone in an export."""
 
+    @staticmethod
+    def suits(config: Any) -> bool:
+        return config.model_type in ("deepseek_v2", "deepseek_v3")
+
+    @staticmethod
+    def is_among(names: Collection[str]) -> bool:
+        return any(name.endswith(".eh_proj.weight") for name in names)
+
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
-        super().__init__(target)
+        super().__init__(scope, config, target, target_config)
         layers = scope / "model" / "layers"
         layer = layers / (0 if layers.has("0.eh_proj.weight") else target_config.num_hidden_layers)
         self._join = Linear(layer, 2 * self.width, {"eh_proj": self.width})
@@ -98,8 +112,10 @@ class NextN(_SharingHead):
 class Eagle(_SharingHead):
     """EAGLE and EAGLE-2, whose first layer has no input norm."""
 
+    converts_to_8_bits = False
+
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
-        super().__init__(target)
+        super().__init__(scope, config, target, target_config)
         top = scope / "model" if scope.has("model.fc.weight") else scope
         self._join = Linear(top, 2 * self.width, {"fc": self.width}, top.has("fc.bias"))
         angles = rotary_angles(scope, config, head_width(config))
@@ -118,13 +134,17 @@ class Eagle(_SharingHead):
 
 
 class Eagle3(DraftModel):
+    """It reads three of the target's layers, and has its own logits over a part of the vocabulary."""
+
+    converts_to_8_bits = False
+
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
         self.width = width = target.width
         depth, options = len(target.blocks), getattr(config, "eagle_config", None) or {}
         outputs = options.get(name := "eagle_aux_hidden_state_layer_ids") or getattr(config, name, None)
         self.taps = tuple(index + 1 for index in outputs) if outputs else (2, depth // 2, depth - 3)
         if not all(0 <= tap < depth for tap in self.taps):
-            raise StartError(f"The draft reads the inputs of layers {self.taps}, but the model has {depth} layers.")
+            raise StartError(f"It reads the inputs of layers {self.taps}, but the model has {depth} layers.")
         self._fuse = Linear(scope, len(self.taps) * width, {"fc": width})
         layer = scope / "model" / "layers" / 0 if scope.has("model.layers.0.hidden_norm.weight") else scope / "midlayer"
         angles = rotary_angles(scope, config, head_width(config))
@@ -139,7 +159,7 @@ class Eagle3(DraftModel):
         own_table = scope.has(table := "model.embed_tokens.weight")
         self._table = scope.read(table, size, width) if own_table else target.vocabulary.table
         count = getattr(config, "draft_vocab_size", None) or size
-        self._head = scope.read("lm_head.weight", count, width)
+        self._head = read_float(scope, "lm_head.weight", count, width)
         self._target_ids = None
         if count != size and scope.device.type != "meta":
             ids = torch.arange(count, device=scope.device) + scope.read("d2t", count, dtype=torch.int64)

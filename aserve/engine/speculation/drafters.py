@@ -87,8 +87,6 @@ class ModelDrafter(Drafter):
         self._observed = self._features.new_zeros((tokens, draft.width))
         self._states = self._features.new_zeros((requests, draft.width))
         self._drawn = torch.zeros((requests, 2), dtype=torch.int32, device=device)
-        self._unused = self._drawn.new_zeros(requests + 1)
-        self._count = self._drawn.new_zeros(1)  # Drafts made so far, so that one graph serves every later step.
 
     def observe(self, batch: Batch, hidden: Tensor, following: Tensor) -> None:
         draft, count = self._draft, len(hidden)
@@ -96,7 +94,9 @@ class ModelDrafter(Drafter):
         self._observed[:count] = draft(replace(batch, tokens=following) if draft.is_head else batch, state)
 
     def begin(self, tips: Tips, upcoming: Tensor) -> None:
-        self._count.zero_()
+        # The sampler files each token under its record's row, which here is a place in the flattened `upcoming`.
+        torch.mul(tips.rows, upcoming.shape[1], out=tips.records[:, sampling.ROW])
+        tips.records[:, sampling.POSITION] = tips.positions
         state = self._observed.index_select(0, tips.offsets)
         if not self._draft.is_head:  # A head has met the newest token already, beside the state before it.
             state = self._advance(tips, tips.tokens.clone(), state)
@@ -107,16 +107,13 @@ class ModelDrafter(Drafter):
         self._draw(tips, self._advance(tips, self._drawn[:requests, 0].clone(), self._states[:requests]), upcoming)
 
     def _advance(self, tips: Tips, tokens: Tensor, state: Tensor) -> Tensor:
-        rows, positions = _within_reach(tips, tips.positions + self._count - int(self._draft.is_head))
+        rows, positions = _within_reach(tips, tips.records[:, sampling.POSITION] - int(self._draft.is_head))
         return self._draft(self._decode_batch(tokens, rows, positions), state)
 
     def _draw(self, tips: Tips, state: Tensor, upcoming: Tensor) -> None:
-        requests = len(tips.rows)
-        self._states[:requests] = state
-        self._count += 1
-        torch.add(tips.positions, self._count, out=tips.records[:, sampling.POSITION])
-        sampling.sample(self._drawn, self._unused, self._draft.logits(state), tips.records)
-        upcoming[tips.rows, self._count] = self._drawn[:requests, 0]
+        self._states[: len(state)] = state
+        tips.records[:, : sampling.SETTINGS].add_(1)  # Row and position move on together, so one graph serves all.
+        sampling.sample(self._drawn, upcoming.view(-1), self._draft.logits(state), tips.records)
 
 
 def _within_reach(tips: Tips, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,16 +1,17 @@
 """What the speculation flags come to, and whether the draft fits the target."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from aserve.errors import StartError
 from aserve.models import drafts
 from aserve.models.checkpoint import Checkpoint, open_checkpoint
+from aserve.models.draft_loader import Draft
+from aserve.models.weights import stored_names
 from aserve.settings.engine import EngineSettings
 
 _MAX_REQUESTS = 64  # A larger batch keeps the GPU's arithmetic busy without drafts.
 _MAX_PADDING = 1024  # Vocabularies that differ by more than this are not one vocabulary, padded differently.
-_MODELS: dict[str, Any] = {
+_MODELS: dict[str, type[drafts.DraftModel]] = {
     "EAGLE": drafts.Eagle,
     "EAGLE3": drafts.Eagle3,
     "NEXTN": drafts.NextN,
@@ -23,12 +24,8 @@ class Speculation:
     algorithm: str
     steps: int
     max_requests: int  # Larger batches do not draft.
-    checkpoint: Checkpoint | None  # None for drafts that need no model.
+    draft: Draft | None  # None for drafts that need no model.
     note: str = ""
-
-    @property
-    def model(self) -> Any:
-        return _MODELS[self.algorithm]
 
     def __str__(self) -> str:
         text = f"{self.algorithm}, chains of up to {self.steps} drafts for up to {self.max_requests} requests"
@@ -48,22 +45,33 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
     top_k = settings.speculative_eagle_topk
     note = f"drafts are chains, so a top-k of {top_k} runs as 1" if top_k > 1 else ""
 
-    checkpoint = None
+    draft = None
     if algorithm != "NGRAM":
         checkpoint = open_checkpoint(path) if path else target
-        if algorithm == "EAGLE" and hasattr(checkpoint.config, "kv_lora_rank"):
+        if algorithm == "EAGLE" and drafts.NextN.suits(checkpoint.config):
             algorithm = "NEXTN"
         if not path and algorithm != "NEXTN":
             raise StartError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path.")
+        if algorithm == "NEXTN":
+            _check_prediction_layer(checkpoint, settings.load_format)
         _check_fit(algorithm, checkpoint, target)
+        draft = Draft(_MODELS[algorithm], checkpoint, settings.quantization)
     elif path:
         raise StartError("--speculative-algorithm NGRAM uses no model; drop --speculative-draft-model-path.")
-    return Speculation(algorithm, steps, min(max_requests, _MAX_REQUESTS), checkpoint, note)
+    return Speculation(algorithm, steps, min(max_requests, _MAX_REQUESTS), draft, note)
+
+
+def _check_prediction_layer(draft: Checkpoint, load_format: str) -> None:
+    """Now rather than after the target's weights, which can take minutes to load."""
+    if not drafts.NextN.suits(draft.config):
+        raise StartError(f"NEXTN needs a DeepSeek prediction layer, and {draft.name} is a {draft.config.model_type}.")
+    if load_format != "dummy" and (names := stored_names(draft)) and not drafts.NextN.is_among(names):
+        raise StartError(
+            f"{draft.name} holds no prediction layer; name an export of one with --speculative-draft-model-path."
+        )
 
 
 def _check_fit(algorithm: str, draft: Checkpoint, target: Checkpoint) -> None:
-    if algorithm == "NEXTN" and not hasattr(draft.config, "kv_lora_rank"):
-        raise StartError(f"NEXTN needs a DeepSeek prediction layer, and {draft.name} is a {draft.config.model_type}.")
     slack = {"vocab_size": _MAX_PADDING} if algorithm == "STANDALONE" else {"vocab_size": 0, "hidden_size": 0}
     for name, most in slack.items():
         theirs, ours = getattr(draft.config, name), getattr(target.config, name)

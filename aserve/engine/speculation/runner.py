@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from aserve.engine.plan import Plan
 from aserve.engine.runner import Runner
 from aserve.engine.speculation.drafters import Drafter, LookupDrafter, ModelDrafter, Tips
 from aserve.engine.staging import Shape, upload
-from aserve.kernels import sampling
+from aserve.kernels import sampling, verify
 from aserve.models.decoder import Decoder
 from aserve.models.drafts import DraftModel
 from aserve.scheduling.step import MAX_CHUNKS, StepPlan
@@ -34,14 +35,12 @@ class SpeculativeRunner(Runner):
         # By row: the newest token with the drafts after it, and its position.
         self._upcoming = integers((limits.max_requests + 1, plan.speculation.steps + 1))
         self._next_positions = integers(limits.max_requests + 1)
-        self._depths = torch.arange(plan.speculation.steps + 1, dtype=torch.int32, device=self._device)
-        # By token of the step. The last place of `_following` takes what padding writes.
-        self._positions = integers(plan.max_step_tokens)
-        self._following = integers(plan.max_step_tokens + 1)
+        # By token of the step: its position, and the token after it.
+        self._positions, self._following = integers(plan.max_step_tokens), integers(plan.max_step_tokens)
         self._records = integers((plan.max_samples, sampling.RECORD))
-        # By request that samples: row, first sample, samples, first token and reach from the host; then the tips.
-        self._requests = integers((limits.max_requests, 5))
-        self._tip_tokens, self._tip_positions, self._tip_offsets = (integers(limits.max_requests) for _ in range(3))
+        # By request that samples.
+        self._requests = integers((limits.max_requests, verify.REQUEST))
+        self._tip_table = integers((limits.max_requests, 3))
         self._tip_records = integers((limits.max_requests, sampling.RECORD))
         self._no_sharing = integers((3, -(-limits.max_requests // 4) * 4))
         self._accept_graphs, self._begin_graphs, self._extend_graphs = Graphs(), Graphs(), Graphs()
@@ -62,14 +61,11 @@ class SpeculativeRunner(Runner):
         for size in reversed(decode_sizes(min(most, self._speculation.max_requests))):
             yield self._begin_graphs, size, partial(self._begin, size)
             if self._drafter.stepwise and self._speculation.steps > 1:
-                self._drafter.begin(self._tips(size), self._upcoming)  # Restarts the count of drafts.
+                self._drafter.begin(self._tips(size), self._upcoming)  # So that `extend` has room for a draft.
                 yield self._extend_graphs, size, partial(self._extend, size)
 
     def _forward(self, batch: Batch, shape: Shape) -> None:
-        pending = batch.tokens < 0
-        depth = (-1 - batch.tokens).clamp_(min=0)
-        torch.where(pending, self._next_positions[batch.rows] + depth, batch.positions, out=batch.positions)
-        torch.where(pending, self._upcoming[batch.rows, depth], batch.tokens, out=batch.tokens)
+        verify.place_drafts(batch.tokens, batch.positions, batch.rows, self._upcoming, self._next_positions)
         self._positions[: shape.tokens] = batch.positions
         super()._forward(batch, shape)
 
@@ -105,26 +101,17 @@ class SpeculativeRunner(Runner):
             reach = min(len(sequence.pages) * limits.page_size, limits.context_length)
             table.append([sequence.row, first, count, step.sample_offsets[first], reach])
             first += count
-        self._requests.zero_()
+        padded = np.zeros((self._accept_graphs.fit(len(table)) or len(table), verify.REQUEST), np.int32)
         if table:
-            self._requests[: len(table)] = upload(table, torch.int32, self._device)
+            padded[: len(table)] = table
+            self._requests[: len(padded)] = upload(padded, torch.int32, self._device)
         if len(step.rows) > step.decodes:
-            following = upload([*step.tokens[step.decodes + 1 :], step.token_after], torch.int32, self._device)
-            self._following[step.decodes : len(step.tokens)] = following
+            following = np.append(step.tokens[step.decodes + 1 :], step.token_after)
+            self._following[step.decodes : len(step.tokens)] = upload(following, torch.int32, self._device)
 
     def _accept(self, size: int) -> None:
-        rows, firsts, counts, offsets, _ = self._requests[:size].unbind(1)
-        real = self._depths < counts[:, None]
-        drawn = self._results[(firsts[:, None] + self._depths) * real, 0]
-        agreeing = (drawn[:, :-1] == self._upcoming[rows, 1:]) & real[:, 1:]
-        accepted = agreeing.cumprod(1).sum(1)
-        self._following[torch.where(real, offsets[:, None] + self._depths, len(self._following) - 1)] = drawn
-        self._tip_offsets[:size] = offsets + accepted
-        self._tip_tokens[:size] = drawn.gather(1, accepted[:, None])[:, 0]
-        self._tip_positions[:size] = self._positions[self._tip_offsets[:size]] + 1
-        self._upcoming[rows, 0] = self._tip_tokens[:size]
-        self._next_positions[rows] = self._tip_positions[:size]
-        self._tip_records[:size] = self._records[firsts]
+        kept = (self._upcoming, self._next_positions, self._following, self._tip_table, self._tip_records)
+        verify.accept(self._requests[:size], (self._results, self._records, self._positions), kept)
 
     def _observe(self, batch: Batch) -> None:
         tokens = len(batch.tokens)
@@ -138,8 +125,8 @@ class SpeculativeRunner(Runner):
 
     def _tips(self, size: int) -> Tips:
         rows, *_, reaches = self._requests[:size].unbind(1)
-        parts = (self._tip_tokens, self._tip_positions, self._tip_offsets, reaches, self._tip_records)
-        return Tips(rows, *(part[:size] for part in parts))
+        tokens, positions, offsets = self._tip_table[:size].unbind(1)
+        return Tips(rows, tokens, positions, offsets, reaches, self._tip_records[:size])
 
     def _decode_batch(self, tokens: Tensor, rows: Tensor, positions: Tensor) -> Batch:
         size = len(rows)
