@@ -72,7 +72,11 @@ def reference_project(
     residual: Tensor | None,
     scale: float,
 ) -> Tensor:
-    y = F.linear(x if gain is None else reference_rms_norm(x, gain, eps), weight, bias)
+    if gain is not None:
+        x = reference_rms_norm(x, gain, eps)
+    y = (weight @ x.T).T.contiguous()  # For few rows, CPU libraries are faster with the weights on the left.
+    if bias is not None:
+        y = y + bias
     if activation:
         y = reference_gate(y, activation)
     if residual is not None:
