@@ -1,0 +1,69 @@
+"""What each 8-bit format costs in perplexity on a text, and where a large cost comes from.
+
+    python -m bench.perplexity HuggingFaceTB/SmolLM2-360M-Instruct /usr/share/common-licenses/MPL-2.0
+
+A format that costs over 5% is also run in transformers, with the same rounding and with only the weights rounded.
+"""
+
+import argparse
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from aserve.messages import Scoring
+from aserve.models.checkpoint import find_folder
+from tests.harness import Harness
+from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
+from tests.tiny import oracle_logprobs
+
+FORMATS = {"channel int8": "w8a8_int8", "channel fp8": "fp8", "block fp8": None, "tensor fp8": None}  # With its flag.
+NOTABLE = 1.05
+
+
+def served(folder: Path, windows: list[list[int]], **settings: object) -> float:
+    with Harness(folder, chunked_prefill_size=len(windows[0]), **settings) as engine:
+        replies = engine.generate(windows, 1, scoring=Scoring(prompt_start=0))
+    logprobs = [score.logprob for reply in replies for score in reply.prefill.scores]
+    return math.exp(-sum(logprobs) / len(logprobs))
+
+
+def plain(model: torch.nn.Module, windows: list[list[int]]) -> float:
+    logprobs = [oracle_logprobs(model, window)[range(len(window) - 1), window[1:]] for window in windows]
+    return math.exp(-torch.cat(logprobs).mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a dense model in one model.safetensors")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--tokens", type=int, default=3072)
+    parser.add_argument("--window", type=int, default=512)
+    args = parser.parse_args()
+    folder = find_folder(args.model, patterns=["*.json", "model.safetensors"])
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(args.text.read_text().split()))
+    windows = torch.tensor(tokens[: args.tokens]).unfold(0, args.window, args.window).tolist()
+    base = served(folder, windows)
+    print(f"float32, {len(windows)} windows of {args.window} tokens: {base:.3f}", flush=True)
+
+    def report(title: str, perplexity: float) -> None:
+        print(f"{title}: {perplexity:.3f} ({perplexity / base - 1:+.1%})", flush=True)
+
+    for name, flag in FORMATS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            for file in ("config.json", "model.safetensors"):
+                shutil.copyfile(folder / file, Path(scratch, file))
+            values = quantize_checkpoint(Path(scratch), LAYOUTS[name])
+            report(name, perplexity := served(folder if flag else Path(scratch), windows, quantization=flag))
+            if perplexity > NOTABLE * base:
+                model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+                values = {key: tensor.float() for key, tensor in values.items()}
+                report("  in transformers", plain(simulate(model, values, LAYOUTS[name]), windows))
+                report("  only its weights", plain(simulate(model, values, LAYOUTS[name], skipped=".*"), windows))
+
+
+if __name__ == "__main__":
+    main()
