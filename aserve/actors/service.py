@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from aserve.actors.generation import Generation
@@ -85,7 +86,8 @@ class Service:
         self._scheduler.end("The server has shut down.")
         self.workers.close()
         if self._thread and not self._closing:
-            self._closing = _in_thread(self._thread.close)
+            patience = self.settings.watchdog_timeout if self.has_started else None
+            self._closing = _in_thread(partial(self._thread.close, patience))
         if self._closing and not self._scheduler.is_frozen:  # A frozen thread ends if and when its step does.
             await asyncio.shield(self._closing)
 

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096  # aiohttp's 128 drops connections in a burst.
 _OPEN_FILES = 2**16
+_LAST_STEP_SECONDS = 5.0
 _LAST_WRITES_SECONDS = 2.0
 
 
@@ -84,7 +85,7 @@ async def _serve(settings: Settings) -> None:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
             raise StartError(f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from error
         if not await until_signal(service.start()):
-            return
+            os._exit(0)  # Nothing needs saving, and a normal exit would wait for a download or a compiler.
         tune_process()
         gc.enable()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -94,5 +95,8 @@ async def _serve(settings: Settings) -> None:
         logger.info("Finishing the live requests; a second signal cuts them short.")
         await until_signal(service.drain())
     finally:
-        await service.close()
+        _, unclosed = await asyncio.wait([asyncio.create_task(service.close())], timeout=_LAST_STEP_SECONDS)
         await runner.cleanup()
+    if unclosed:
+        logger.warning("The engine is still in a step; exiting without it.")
+        os._exit(0)

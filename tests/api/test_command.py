@@ -165,27 +165,44 @@ async def test_the_command_is_unready_then_serves_then_drains(scripted_folder):
         assert await child.wait() == 0
 
 
+def command_after(setup, folder, *flags):
+    """The command, in a process that first runs some Python."""
+    script = f"import resource, sys, time, aserve.cli; {setup}; sys.exit(aserve.cli.main())"
+    return process("-c", script, "serve", folder, "--device", "cpu", "--port", 0, "--max-total-tokens", 4096, *flags)
+
+
+def hanging(name):
+    hang = "lambda *arguments: (print('hangs', flush=True), time.sleep(600))"
+    return f"import aserve.engine.thread; aserve.engine.{name} = {hang}"
+
+
 async def test_the_command_takes_more_connections_than_the_shell_allows_files(scripted_folder):
-    limited = (
-        "import sys, resource, aserve.cli;"
-        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024));"
-        "sys.exit(aserve.cli.main())"
-    )
-    flags = ["--device", "cpu", "--port", 0, "--max-total-tokens", 4096, "--max-running-requests", 128]
-    async with process("-c", limited, scripted_folder, *flags) as child, Client(await address_of(child)) as client:
-        async with asyncio.timeout(60):
-            replies = await asyncio.gather(*(client.complete(prompt="<story>") for _ in range(128)))
-        assert {reply["choices"][0]["text"] for reply in replies} == {STORY}
+    limit = "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024))"
+    async with command_after(limit, scripted_folder) as child, Client(await address_of(child)) as client:
+        streams = asyncio.gather(*(client.complete(prompt="<story>") for _ in range(128)))
+        assert {reply["choices"][0]["text"] for reply in await asyncio.wait_for(streams, 60)} == {STORY}
 
 
 async def test_the_command_exits_non_zero_when_the_engine_freezes(scripted_folder):
-    freezing = (
-        "import sys, time, aserve.cli, aserve.engine.loop as loop;"
-        "loop.StepLoop._collect = lambda *arguments: time.sleep(600);"
-        "sys.exit(aserve.cli.main())"
-    )
-    flags = ["--device", "cpu", "--port", 0, "--max-total-tokens", 256, "--watchdog-timeout", 0.2]
-    async with process("-c", freezing, "serve", scripted_folder, *flags) as child:
+    async with command_after(hanging("loop.StepLoop._collect"), scripted_folder, "--watchdog-timeout", 0.2) as child:
         async with Client(await address_of(child)) as client:
             assert "frozen" in await client.refusal("/generate", {"text": "Hi"}, status=503)
         assert await child.wait() == 1
+
+
+async def test_a_signal_ends_a_start_that_hangs(scripted_folder):
+    async with command_after(hanging("runner.Runner.__init__"), scripted_folder) as child:
+        await child.stdout.readuntil(b"hangs")
+        child.send_signal(signal.SIGINT)
+        assert await asyncio.wait_for(child.wait(), 60) == 0
+
+
+async def test_a_signal_ends_a_step_that_hangs(scripted_folder):
+    setup = hanging("loop.StepLoop._collect") + "; import aserve.cli.serve as serve; serve._LAST_STEP_SECONDS = 0.1"
+    async with command_after(setup, scripted_folder, "--shutdown-timeout", 0) as child:
+        async with Client(await address_of(child)) as client:
+            refusal = asyncio.create_task(client.refusal("/generate", {"text": "Hi"}, status=503))
+            await child.stdout.readuntil(b"hangs")
+            child.terminate()
+            assert "shut down" in await refusal
+        assert await asyncio.wait_for(child.wait(), 60) == 0
