@@ -96,7 +96,7 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             self._wake_some()
 
     def _file(self, lane: _Lane, output: Output, now: float) -> None:
-        key, tokens, scores, prefill, finish, _ = output
+        key, tokens, scores, prefill, finish, drafted = output
         generation, decoder, stops = lane.generation, lane.decoder, lane.stops
         if prefill:
             self._count_prefill(lane, prefill, now)
@@ -126,6 +126,9 @@ class Detokenizer(Actor[Open | Close | StepResult]):
                 break
         if scores:
             delta.scores += scores[:count]
+        if drafted:
+            lane.sample.acceptance.add(drafted, count)
+            self._metrics.acceptance.add(drafted, count)
         is_first = not lane.total
         if count and not is_first:
             self._metrics.inter_token.observe(now - lane.last_output, count)

@@ -45,6 +45,9 @@ def model_info(served: Served) -> dict[str, object]:
 
 def server_info(served: Served, engine: EngineInfo, metrics: Metrics, is_serving: bool) -> object:
     settings = served.settings.shown()
+    state = {"last_gen_throughput": metrics.tokens_per_second, "memory_usage": dict(engine.memory)}
+    if served.settings.speculative_algorithm:
+        state["avg_spec_accept_length"] = metrics.acceptance.length
     return {
         "tp_size": 1,  # Routers read these two.
         "dp_size": 1,
@@ -58,7 +61,7 @@ def server_info(served: Served, engine: EngineInfo, metrics: Metrics, is_serving
         "version": __version__,
         "status": "ready" if is_serving else "stopping",
         "plan": dict(engine.plan),
-        "internal_states": [{"last_gen_throughput": metrics.tokens_per_second, "memory_usage": dict(engine.memory)}],
+        "internal_states": [state],
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aserve.api.grammar import GrammarSpec
+from aserve.api.metrics import Acceptance
 from aserve.api.text import TextRules
 from aserve.messages import Prefill, Sampling, Scoring, TokenScore
 
@@ -49,6 +50,7 @@ class Sample:
     job: Job
     prompt: list[int]
     prefill: Prefill = Prefill(0, 0.0)  # Replaced before the sample's first delta.  # noqa: RUF009
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
     @property
     def leads_its_prompt(self) -> bool:

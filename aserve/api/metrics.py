@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -25,6 +26,28 @@ class Histogram:
         self.seconds += seconds
 
 
+@dataclass(slots=True)
+class Acceptance:
+    """Sums over the steps that verified drafts."""
+
+    steps: int = 0
+    drafted: int = 0
+    tokens: int = 0  # The accepted drafts, and each step's own token.
+
+    def add(self, drafted: int, tokens: int) -> None:
+        self.steps += 1
+        self.drafted += drafted
+        self.tokens += tokens
+
+    @property
+    def rate(self) -> float:
+        return (self.tokens - self.steps) / max(self.drafted, 1)
+
+    @property
+    def length(self) -> float:
+        return self.tokens / max(self.steps, 1)
+
+
 class Metrics(Collector):
     def __init__(self, model_name: str, pool_tokens: int) -> None:
         self._model_name = model_name
@@ -35,6 +58,7 @@ class Metrics(Collector):
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.first_token, self.inter_token = Histogram(), Histogram()
         self.end_to_end, self.queue_time = Histogram(), Histogram()
+        self.acceptance = Acceptance()
         self.tokens_per_second = 0.0
         self.idle_share = 1.0
         self.open_window()
@@ -82,6 +106,7 @@ class Metrics(Collector):
             (gauge, "sglang:token_usage", "Share of the cache that live requests hold.", self.pool_share),
             (gauge, "sglang:cache_hit_rate", "Share of all prompt tokens found in the cache.", self.hit_rate),
             (gauge, "sglang:gen_throughput", "Tokens generated in the last second.", self.tokens_per_second),
+            (gauge, "sglang:spec_accept_length", "Tokens from a step that verifies drafts.", self.acceptance.length),
             (gauge, "aserve:device_idle_ratio", "Share of the last second without a step.", self.idle_share),
             (counter, "aserve:device_busy_seconds", "Time spent executing steps.", self.load.busy_seconds),
             (counter, "sglang:prompt_tokens", "Prompt tokens served.", self.prompt_tokens),

@@ -104,6 +104,10 @@ class Generate(Call):
         }
         if ending:
             meta["e2e_latency"] = ending.seconds
+            if self._served.settings.speculative_algorithm:
+                meta["spec_verify_ct"] = sample.acceptance.steps
+                meta["spec_accept_rate"] = sample.acceptance.rate
+                meta["spec_accept_length"] = sample.acceptance.length
         if scoring := sample.job.scoring:
             inputs = self._input_logprobs(sample, scoring, delta.is_first)
             for name, items in (inputs | self._logprobs("output", delta.scores, scoring)).items():
