@@ -33,11 +33,13 @@ class Attention:
         inputs: int | None = None,
     ) -> None:
         heads, width = config.num_attention_heads, head_width(config)
-        kv_heads = config.num_key_value_heads or heads
-        parts = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
-        parts = {"qkv_proj": sum(parts.values())} if fused else parts
+        self.group = scope.group
+        queries = scope.group.cut(heads, "attention heads", width)
+        keys = scope.group.cut_or_repeat(config.num_key_value_heads or heads, "key-value heads", width)
+        heads, kv_heads = queries.size // width, keys.size // width
+        parts = {"qkv_proj": queries + keys + keys} if fused else {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.qkv = Linear(scope, inputs or config.hidden_size, parts, qkv_bias)
-        self.output = Linear(scope, heads * width, {"o_proj": config.hidden_size}, output_bias)
+        self.output = Linear(scope, queries, {"o_proj": config.hidden_size}, output_bias)
         self.angles = angles
         self.eps = config.rms_norm_eps
         self.gains = None
@@ -56,4 +58,4 @@ class Attention:
             self.qkv(x, norm), storage, batch.page_table, batch.rows, batch.positions, self.angles, self.gains, self.eps
         )
         mixed = batch.attend[self.cache.group](queries, storage)
-        return self.output(mixed.flatten(1), residual=residual, scale=scale)
+        return self.group.sum(self.output(mixed.flatten(1), residual=self.group.once(residual), scale=scale))

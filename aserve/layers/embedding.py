@@ -16,6 +16,13 @@ _TABLE = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
 
+def read_token_rows(scope: Scope, name: str, tokens: int, width: int) -> Tensor:
+    """This rank's share of a matrix with a row for each token."""
+    cut, padded = scope.group.padded_share(tokens)
+    rows = read_float(scope, name, cut, width)
+    return rows if padded == cut.size else F.pad(rows, (0, 0, 0, padded - cut.size))
+
+
 class Vocabulary:
     """The way in and the way out of the model: the embedding table and the head, which may be one tensor."""
 
@@ -30,20 +37,21 @@ class Vocabulary:
         self.embed_scale = embed_scale
         self.logit_scale = logit_scale
         self.logit_softcap = logit_softcap
+        self.group, self.size = scope.group, config.vocab_size
         shape = (config.vocab_size, config.hidden_size)
         if not config.tie_word_embeddings:
-            self.table, self.head = scope.read(_TABLE, *shape), read_float(scope, _HEAD, *shape)
+            self.table, self.head = read_token_rows(scope, _TABLE, *shape), read_token_rows(scope, _HEAD, *shape)
             return
         only_head = scope.has(_HEAD) and not scope.has(_TABLE)
-        self.table = self.head = scope.read(_HEAD if only_head else _TABLE, *shape)
+        self.table = self.head = read_token_rows(scope, _HEAD if only_head else _TABLE, *shape)
         if scope.has(_HEAD) and not only_head:
-            head = read_float(scope, _HEAD, *shape)
+            head = read_token_rows(scope, _HEAD, *shape)
             if not torch.equal(head, self.table):
                 logger.warning("The config ties %s to the embedding, but the stored one differs and is used.", _HEAD)
                 self.head = head
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embedded = F.embedding(tokens, self.table)
+        embedded = self.group.look_up(tokens, self.table)
         return embedded if self.embed_scale == 1.0 else embedded.mul_(self.embed_scale)
 
     def logits(self, hidden: Tensor, norm: RMSNorm | None) -> Tensor:
@@ -51,4 +59,6 @@ class Vocabulary:
         scale = self.logit_scale / (self.logit_softcap or 1.0)
         gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
         logits = project(hidden, self.head, gain=gain, eps=eps, scale=scale, dtype=torch.float32)
-        return logits if self.logit_softcap is None else logits.tanh_().mul_(self.logit_softcap)
+        if self.logit_softcap is not None:
+            logits.tanh_().mul_(self.logit_softcap)
+        return self.group.join_columns(logits, self.size)

@@ -7,19 +7,26 @@ from aserve.kernels.linear import project
 from aserve.kernels.scaled_linear import project_scaled
 from aserve.layers.matrix import common_format, empty_matrix, read_matrix
 from aserve.layers.norm import RMSNorm
+from aserve.layers.parallel import Cut
 from aserve.layers.scope import Scope
 
 
 class Linear:
-    """The checkpoint's projections named in `outputs`, stacked into one product."""
+    """The checkpoint's projections named in `outputs`, stacked into one product.
 
-    def __init__(self, scope: Scope, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> None:
-        names, heights = [f"{name}.weight" for name in outputs], list(outputs.values())
-        matrix = empty_matrix(scope, common_format(scope, names), heights, inputs)
-        for name, part in zip(names, matrix.split(heights), strict=True):
-            read_matrix(scope, name, part)
+    The outputs or the inputs may be cut. With cut inputs the result is a partial sum, for the caller to finish.
+    """
+
+    def __init__(self, scope: Scope, inputs: int | Cut, outputs: Mapping[str, int | Cut], bias: bool = False) -> None:
+        names, cuts = [f"{name}.weight" for name in outputs], list(map(Cut.of, outputs.values()))
+        heights = [size for cut in cuts for size in cut.sizes]
+        matrix = empty_matrix(scope, common_format(scope, names), heights, Cut.of(inputs).size)
+        for name, cut, part in zip(names, cuts, matrix.split([cut.size for cut in cuts]), strict=True):
+            read_matrix(scope, name, part, inputs.columns if isinstance(inputs, Cut) else cut)
         self.weight, self.scales = matrix
-        self.bias = _stack_biases(scope, outputs) if bias else None
+        self.bias = _stack_biases(scope, dict(zip(outputs, cuts, strict=True))) if bias else None
+        if isinstance(inputs, Cut):
+            self.bias = scope.group.once(self.bias)
 
     def __call__(
         self,
@@ -48,8 +55,9 @@ class Linear:
         )
 
 
-def _stack_biases(scope: Scope, outputs: Mapping[str, int]) -> Tensor:
-    stacked = scope.empty(sum(outputs.values()))
-    for name, part in zip(outputs, stacked.split(list(outputs.values())), strict=True):
-        scope.read_into(f"{name}.bias", part)
+def _stack_biases(scope: Scope, outputs: Mapping[str, Cut]) -> Tensor:
+    sizes = [cut.size for cut in outputs.values()]
+    stacked = scope.empty(sum(sizes))
+    for (name, cut), part in zip(outputs.items(), stacked.split(sizes), strict=True):
+        scope.read_into(f"{name}.bias", part, cut.columns)
     return stacked

@@ -9,6 +9,7 @@ from torch import Tensor
 from aserve.kernels.launch import ceil_div
 from aserve.kernels.quantize import GROUP, dequantize, reference_quantize
 from aserve.layers.formats import WeightFormat
+from aserve.layers.parallel import COLUMNS, ROWS, Cut, IndivisibleError
 from aserve.layers.scope import Scope
 
 _CONVERTED_AT_ONCE = 1 << 25  # Elements; converting takes a few float32 copies of them.
@@ -45,32 +46,40 @@ def empty_matrix(scope: Scope, format: WeightFormat | None, heights: Sequence[in
     return Matrix(values, scope.empty(*stack, *format.scale_shape(heights, depth), dtype=torch.float32))
 
 
-def read_float(scope: Scope, name: str, rows: int, depth: int) -> Tensor:
+def read_float(scope: Scope, name: str, rows: int | Cut, depth: int) -> Tensor:
     """For a matrix that no 8-bit kernel takes, however it is stored."""
-    matrix = empty_matrix(scope, None, [rows], depth)
-    read_matrix(scope, name, matrix)
+    cut = Cut.of(rows)
+    matrix = empty_matrix(scope, None, [cut.size], depth)
+    read_matrix(scope, name, matrix, cut)
     return matrix.values
 
 
-def read_matrix(scope: Scope, name: str, out: Matrix) -> None:
+def read_matrix(scope: Scope, name: str, out: Matrix, cut: Cut) -> None:
     scale_name = _scale_name(scope, name)
+    if cut.dim == COLUMNS and cut.size < cut.whole and (scale_name or out.scales is not None):
+        assert scope.quantization
+        if scope.quantization.format.blocked and cut.size % GROUP:
+            raise IndivisibleError(
+                f"each rank's {cut.size} columns of {scope.prefix}{name} split its FP8 blocks of {GROUP}"
+            )
     if out.scales is None and scale_name is None:
-        scope.read_into(name, out.values)
+        scope.read_into(name, out.values, cut)
     elif out.scales is None:
         assert scope.quantization
         *stack, rows, depth = out.values.shape
-        stored = empty_matrix(scope, scope.quantization.format, [rows], depth, *stack)
-        read_matrix(scope, name, stored)
+        heights = [1] * rows if cut.dim == ROWS and rows < cut.whole else [rows]  # The cut may begin inside a block.
+        stored = empty_matrix(scope, scope.quantization.format, heights, depth, *stack)
+        read_matrix(scope, name, stored, cut)
         assert stored.scales is not None
         out.values.copy_(dequantize(stored.values, stored.scales))
     elif scope.device.type == "meta":
         scope.read_into(name, out.values)
         scope.read_into(f"{name}_scale", out.scales)
     elif scale_name:
-        scope.read_into(name, out.values)
-        _read_scales(scope, scale_name, out.values.shape[-2], out.scales)
+        scope.read_into(name, out.values, cut)
+        _read_scales(scope, scale_name, out.values.shape[-2], out.scales, cut)
     else:
-        _convert(scope.read(name, *out.values.shape), out.values, out.scales)
+        _convert(scope.read(name, *out.values.shape, cut=cut), out.values, out.scales)
 
 
 def _scale_name(scope: Scope, name: str) -> str | None:
@@ -80,16 +89,21 @@ def _scale_name(scope: Scope, name: str) -> str | None:
     return next(filter(scope.has, (f"{name}_scale", f"{name}_scale_inv")), None)
 
 
-def _read_scales(scope: Scope, name: str, rows: int, out: Tensor) -> None:
+def _read_scales(scope: Scope, name: str, rows: int, out: Tensor, cut: Cut) -> None:
     assert scope.quantization
     *stack, runs, groups = out.shape
     if scope.quantization.format.blocked:
-        blocks = scope.read(name, *stack, ceil_div(rows, GROUP), groups, dtype=torch.float32)
-        out.copy_(blocks.repeat_interleave(GROUP * runs // rows, -2)[..., :runs, :])
+        spans, whole, across = cut.spans, cut.whole, None
+        if cut.dim == COLUMNS:
+            first = cut.spans[0].start // GROUP
+            spans, whole = (range(rows),), rows
+            across = Cut(ceil_div(cut.whole, GROUP), (range(first, first + groups),), COLUMNS)
+        blocks = scope.read(name, *stack, ceil_div(whole, GROUP), groups, dtype=torch.float32, cut=across)
+        out.copy_(blocks[..., [row // GROUP for span in spans for row in span[:: rows // runs]], :])
     elif scope.quantization.per_tensor:
         out.copy_(scope.read(name, *stack, 1, 1, dtype=torch.float32))
-    else:
-        scope.read_into(name, out)
+    else:  # Ranks that split a row all take its scale.
+        scope.read_into(name, out, cut if cut.dim == ROWS else None)
 
 
 def _convert(source: Tensor, codes: Tensor, scales: Tensor) -> None:

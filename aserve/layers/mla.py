@@ -11,6 +11,7 @@ from aserve.layers.expansion import Expansion
 from aserve.layers.linear import Linear
 from aserve.layers.matrix import read_float
 from aserve.layers.norm import RMSNorm
+from aserve.layers.parallel import Cut
 from aserve.layers.rope import rotary_angles, yarn_score_scale
 from aserve.layers.scope import Scope
 
@@ -23,7 +24,8 @@ class LatentHeads:
     def __init__(self, scope: Scope, config: Any, interleaved: bool) -> None:
         rank, rotary = config.kv_lora_rank, config.qk_rope_head_dim
         scale = (config.qk_nope_head_dim + rotary) ** -0.5 * yarn_score_scale(config)
-        self.spec = AttentionSpec(config.num_attention_heads, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
+        count = scope.group.cut(config.num_attention_heads, "attention heads").size
+        self.spec = AttentionSpec(count, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
         self.angles = rotary_angles(scope, config, rotary)
         self.interleaved = interleaved
         self.expansion: Expansion | None = None  # The first layer decides for each eager step with chunks.
@@ -31,25 +33,29 @@ class LatentHeads:
 
 class LatentAttention:
     def __init__(self, scope: Scope, config: Any, heads: LatentHeads) -> None:
-        hidden, count, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        def by_heads(width: int) -> Cut:
+            return scope.group.cut(config.num_attention_heads, "attention heads", width)
+
+        hidden, count, bias = config.hidden_size, heads.spec.heads, config.attention_bias
         rank, query_rank, plain = config.kv_lora_rank, config.q_lora_rank, config.qk_nope_head_dim
-        query_width = count * (plain + config.qk_rope_head_dim)
+        queries = by_heads(plain + config.qk_rope_head_dim)
         latent = {"kv_a_proj_with_mqa": heads.spec.key_width}
         self.query_up: Linear | None = None
         if query_rank:
             self.down = Linear(scope, hidden, {"q_a_proj": query_rank, **latent}, bias)
             self.query_norm = RMSNorm(scope / "q_a_layernorm", query_rank, _LATENT_EPS)
-            self.query_up = Linear(scope, query_rank, {"q_b_proj": query_width})
+            self.query_up = Linear(scope, query_rank, {"q_b_proj": queries})
         else:
-            self.down = Linear(scope, hidden, {"q_proj": query_width, **latent})
+            self.down = Linear(scope, hidden, {"q_proj": queries, **latent})
             if bias:  # `q_proj` never has one.
                 self.down.bias = torch.zeros(len(self.down.weight), dtype=scope.dtype, device=scope.device)
-                scope.read_into("kv_a_proj_with_mqa.bias", self.down.bias[query_width:])
+                scope.read_into("kv_a_proj_with_mqa.bias", self.down.bias[queries.size :])
         self.latent_norm = RMSNorm(scope / "kv_a_layernorm", rank, _LATENT_EPS)
-        up = read_float(scope, "kv_b_proj.weight", count * (plain + config.v_head_dim), rank).view(count, -1, rank)
+        up = read_float(scope, "kv_b_proj.weight", by_heads(plain + config.v_head_dim), rank).view(count, -1, rank)
         self.key_up, self.value_up = up[:, :plain].contiguous(), up[:, plain:].contiguous()
-        self.output = Linear(scope, count * config.v_head_dim, {"o_proj": hidden}, bias)
+        self.output = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden}, bias)
         self.heads = heads
+        self.group = scope.group
         self.is_first = not scope.caches
         self.cache = scope.cache(heads.spec)
 
@@ -73,7 +79,7 @@ class LatentAttention:
             if decodes := batch.layout.decodes:
                 absorbed = self._store(queries[:decodes], latents[:decodes], batch, self.key_up)
                 mixed[:decodes] = expand_values(expansion.attend_decodes(absorbed, storage), self.value_up)
-        return self.output(mixed.flatten(1), residual=residual, scale=scale)
+        return self.group.sum(self.output(mixed.flatten(1), residual=self.group.once(residual), scale=scale))
 
     def _store(self, queries: Tensor, latents: Tensor, batch: Batch, key_up: Tensor | None) -> Tensor:
         """For the first tokens of the step, as many as are given."""

@@ -35,6 +35,8 @@ class MixtureOfExperts:
     ) -> None:
         _check(routing, experts)
         self.activation = kernel_activation(activation)
+        self.group = scope.group
+        own = scope.group.cut(width, "channels of an expert")
         self.router = read_float(scope, "gate.weight", experts, hidden)
         self.bias = scope.read("gate.e_score_correction_bias", experts, dtype=torch.float32) if biased else None
 
@@ -44,23 +46,24 @@ class MixtureOfExperts:
         shared_names = [f"shared_experts.{name}.weight" for name in names]
         self.shared_mlp = None
         if routing.shared:
-            splits_a_block = format is not None and format.blocked and routing.shared > 1 and width % GROUP
+            splits_a_block = format is not None and format.blocked and routing.shared > 1 and own.size % GROUP
             if splits_a_block or common_format(scope, shared_names) != format:
                 self.shared_mlp = GatedMLP(scope / "shared_experts", hidden, routing.shared * width, activation)
                 routing = routing._replace(shared=0)
         self.routing = routing
 
-        gate_up = empty_matrix(scope, format, [width, width], hidden, experts + routing.shared)
-        down = empty_matrix(scope, format, [hidden], width, experts + routing.shared)
+        gate_up = empty_matrix(scope, format, [own.size] * 2, hidden, experts + routing.shared)
+        down = empty_matrix(scope, format, [hidden], own.size, experts + routing.shared)
         (self.gate_up, self.gate_up_scales), (self.down, self.down_scales) = gate_up, down
-        stacks = [*gate_up.split([width, width]), down]
+        stacks = [*gate_up.split([own.size] * 2), down]
         if separate:
+            cuts = (own, own, own.columns)
             for index, expert in enumerate(parts):
-                for name, stack in zip(expert, stacks, strict=True):
-                    read_matrix(scope, name, stack.select(index))
+                for name, stack, cut in zip(expert, stacks, cuts, strict=True):
+                    read_matrix(scope, name, stack.select(index), cut)
         else:
-            for name, stack in zip(_FUSED, (gate_up, down), strict=True):
-                read_matrix(scope, name, stack.select(slice(experts)))
+            for name, stack, cut in zip(_FUSED, (gate_up, down), (own + own, own.columns), strict=True):
+                read_matrix(scope, name, stack.select(slice(experts)), cut)
         if routing.shared:
             _cut_shared(scope, format, shared_names, [stack.select(slice(experts, None)) for stack in stacks])
 
@@ -68,24 +71,25 @@ class MixtureOfExperts:
         self, x: Tensor, batch: Batch, norm: RMSNorm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
         normed, chosen, weights = route(x, norm.gain, norm.eps, self.router, self.bias, batch.rows, self.routing)
-        rest = (self.routing.shared, self.activation, residual, scale)
+        rest = (self.routing.shared, self.activation, self.group.once(residual), scale)
         if self.gate_up_scales is None or self.down_scales is None:
             out = mix_experts(normed, chosen, weights, self.gate_up, self.down, *rest)
         else:
             gate_up, down = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
             out = mix_scaled_experts(normed, chosen, weights, gate_up, down, *rest)
-        return out if self.shared_mlp is None else self.shared_mlp(normed, None, out, scale)
+        return self.group.sum(out if self.shared_mlp is None else self.shared_mlp.partial_sum(normed, None, out, scale))
 
 
 def _cut_shared(scope: Scope, format: WeightFormat | None, names: list[str], stacks: list[Matrix]) -> None:
     """Gate and up are cut by rows, and down by columns."""
     shared, width, hidden = stacks[0].values.shape
+    own = scope.group.cut(shared * width * scope.group.size, "channels of the shared experts")
     for name, stack in zip(names[:2], stacks, strict=False):
-        read_matrix(scope, name, whole := empty_matrix(scope, format, [width] * shared, hidden))
+        read_matrix(scope, name, whole := empty_matrix(scope, format, [width] * shared, hidden), own)
         for target, source in zip(stack, whole, strict=True):
             if target is not None and source is not None:
                 target.copy_(source.view(target.shape))
-    read_matrix(scope, names[2], whole := empty_matrix(scope, format, [hidden], shared * width))
+    read_matrix(scope, names[2], whole := empty_matrix(scope, format, [hidden], shared * width), own.columns)
     for target, source in zip(stacks[2], whole, strict=True):
         if target is not None and source is not None:  # A scale for the whole row goes to each of its pieces.
             target.transpose(0, 1).copy_(source.view(len(source), -1, target.shape[2]))

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from aserve.attention.base import AttentionSpec
 from aserve.layers.formats import Quantization
+from aserve.layers.parallel import ALONE, Cut, Group
 
 
 class Weights(Protocol):
     def has(self, name: str) -> bool: ...
 
-    def read(self, name: str, out: Tensor) -> None:
-        """Fills `out`, or raises StartError if the tensor is missing or has another shape."""
+    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+        """Fills `out` with the tensor or its `cut`. Raises StartError if it is missing or has another shape."""
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Scope:
     prefix: str = ""
     caches: list[LayerCache] = field(default_factory=list)
     quantization: Quantization | None = None
+    group: Group = ALONE
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -49,12 +51,12 @@ class Scope:
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
-    def read_into(self, name: str, out: Tensor) -> None:
-        self.weights.read(self.prefix + name, out)
+    def read_into(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+        self.weights.read(self.prefix + name, out, cut)
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None, cut: Cut | None = None) -> Tensor:
         out = self.empty(*shape, dtype=dtype)
-        self.read_into(name, out)
+        self.read_into(name, out, cut)
         return out
 
     def cache(self, spec: AttentionSpec) -> LayerCache:

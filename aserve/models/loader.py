@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 from aserve.layers.formats import Quantization
+from aserve.layers.parallel import ALONE, Cut, Group
 from aserve.layers.scope import Scope, Weights
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.decoder import Decoder
@@ -27,8 +28,8 @@ class _Counted:
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 
-    def read(self, name: str, out: Tensor) -> None:
-        self._weights.read(name, out)
+    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+        self._weights.read(name, out, cut)
         self._report(out.nbytes)
 
 
@@ -51,14 +52,17 @@ def checkpoint_quantization(
 
 
 def outline_model(
-    checkpoint: Checkpoint, dtype: torch.dtype, context_length: int, quantization: Quantization | None = None
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    context_length: int,
+    quantization: Quantization | None = None,
+    group: Group = ALONE,
 ) -> tuple[Decoder, int]:
     """The model with tensors that take no memory, and the bytes that its weights will take."""
-    meta = torch.device("meta")
+    meta, quantization = torch.device("meta"), quantization or checkpoint_quantization(checkpoint)
     sizes: list[int] = []
-    scope = Scope(
-        _Counted(RandomWeights(meta, 0), sizes.append), meta, dtype, context_length, quantization=quantization
-    )
+    weights = _Counted(RandomWeights(meta, 0), sizes.append)
+    scope = Scope(weights, meta, dtype, context_length, quantization=quantization, group=group)
     with _ShapesOnly():
         return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
 
@@ -74,26 +78,27 @@ def load_model(
     weight_bytes: int,
     check_cancelled: Callable[[], None],
     quantization: str | None = None,
+    group: Group = ALONE,
 ) -> Decoder:
     family = find_family(checkpoint.config)
     if load_format == "dummy":
         scheme = checkpoint_quantization(checkpoint, quantization)
-        scope = Scope(RandomWeights(device, seed), device, dtype, context_length, quantization=scheme)
+        scope = Scope(RandomWeights(device, seed), device, dtype, context_length, quantization=scheme, group=group)
         return family(scope, checkpoint.config)
 
     with (
         StoredWeights(checkpoint, load_format) as weights,
-        tqdm(desc="Loading weights", total=weight_bytes, unit="B", unit_scale=True) as bar,
+        tqdm(desc="Loading weights", total=weight_bytes, unit="B", unit_scale=True, disable=group.rank > 0) as bar,
     ):
         scheme = checkpoint_quantization(checkpoint, quantization, weights)
         if scheme and not any(map(is_scale, weights.names)):  # More is read than is kept.
-            bar.reset(outline_model(checkpoint, dtype, context_length)[1])
+            bar.reset(outline_model(checkpoint, dtype, context_length, group=group)[1])
 
         def report(size: int) -> None:
             check_cancelled()
-            bar.update(min(size, bar.total - bar.n))  # A tied head that is stored as well is read on top.
+            bar.update(min(size, (bar.total or 0) - bar.n))  # A tied head that is stored as well is read on top.
 
-        scope = Scope(_Counted(weights, report), device, dtype, context_length, quantization=scheme)
+        scope = Scope(_Counted(weights, report), device, dtype, context_length, quantization=scheme, group=group)
         model = family(scope, checkpoint.config)
         weights.check_all_read()
     return model

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aserve.errors import StartError
+from aserve.layers.parallel import Cut
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.files import list_tensors, open_weights
 from aserve.models.quantization import is_scale
@@ -33,7 +34,7 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, out: Tensor) -> None:
+    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
         if self._generator is None:
             return
         if (
@@ -59,20 +60,25 @@ class StoredWeights(ExitStack):
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
-    def read(self, name: str, out: Tensor) -> None:
+    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
         if name not in self._stored_names:
             raise StartError(f"The checkpoint lacks the tensor {name}.")
         stored_name = self._stored_names[name]
         stored = self._readers[stored_name](stored_name)
         if stored.dtype != out.dtype:
             _check_convertible(name, stored, out)
+        shape = list(out.shape)
+        if cut:
+            shape[cut.dim] = cut.whole
         if is_scale(name):
-            stored = _checked_scale(name, stored, out)
-        if stored.shape != out.shape:
-            raise StartError(
-                f"The tensor {name} has the shape {list(stored.shape)}, but the config needs {list(out.shape)}."
-            )
-        out.copy_(stored)
+            stored = _checked_scale(name, stored, shape)
+        if list(stored.shape) != shape:
+            raise StartError(f"The tensor {name} has the shape {list(stored.shape)}, but the config needs {shape}.")
+        if cut is None or cut.size == cut.whole:
+            out.copy_(stored)
+        else:  # The files are mapped, so only the pages that hold these spans are read.
+            for span, part in zip(cut.spans, out.split(cut.sizes, cut.dim), strict=True):
+                part.copy_(stored.narrow(cut.dim, span.start, len(span)))
         self._unread.discard(name)
 
     def check_all_read(self) -> None:
@@ -95,9 +101,9 @@ def _check_convertible(name: str, stored: Tensor, out: Tensor) -> None:
         raise StartError(f"The tensor {name} is quantized ({stored.dtype}), which is not supported.")
 
 
-def _checked_scale(name: str, stored: Tensor, out: Tensor) -> Tensor:
+def _checked_scale(name: str, stored: Tensor, shape: list[int]) -> Tensor:
     """Writers differ in the dimensions of size one that they keep."""
     if not stored.isfinite().all():
         raise StartError(f"The scale {name} holds NaN or infinity.")
-    same = [size for size in stored.shape if size != 1] == [size for size in out.shape if size != 1]
-    return stored.reshape(out.shape) if same else stored
+    same = [size for size in stored.shape if size != 1] == [size for size in shape if size != 1]
+    return stored.reshape(shape) if same else stored
