@@ -18,7 +18,7 @@ _RESERVED = frozenset(
     """.split()  # noqa: SIM905
 )
 _TOOL_PROMPT = "You can call these functions:\n{listing}\n\n"
-_CALL_PROMPT = 'To call one, reply with only a JSON object: {{"name": <its name>, "arguments": <an object>}}\n\n'
+_CALL_PROMPT = 'To call one, reply with only JSON: {{"name": "function_name", "arguments": {{"key": "value"}}}}\n\n'
 
 
 class ChatTemplate:
@@ -44,7 +44,7 @@ class ChatTemplate:
             messages = _with_calls_as_text(messages, has_tool_role="tool" in self._names and not plain_calls)
         messages = [self._adapt(message) for message in messages]
         if tools and (plain_calls or "tools" not in self._names):
-            listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            listing = "\n".join(_describe(tool["function"]) for tool in tools)
             prompt = _TOOL_PROMPT + (_CALL_PROMPT if plain_calls else "")
             messages[0]["content"] = prompt.format(listing=listing) + messages[0]["content"]
             tools = []
@@ -105,6 +105,12 @@ class ChatTemplate:
             raise StartError(f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}") from error
         except Exception:  # It may rightly refuse this one conversation.
             return
+
+
+def _describe(function: dict[str, Any]) -> str:
+    """Not as one JSON object, which small models copy when they mean to make a call."""
+    schema = json.dumps(function.get("parameters", {}), ensure_ascii=False)
+    return f"- {function['name']}: {function.get('description', '')}\n  Schema of its arguments: {schema}"
 
 
 def _with_calls_as_text(messages: list[dict[str, Any]], has_tool_role: bool) -> list[dict[str, Any]]:

@@ -121,7 +121,7 @@ async def test_a_model_without_a_call_format_is_asked_for_json(scripted_folder):
     history = [*HISTORY, {"role": "tool", "content": "Snow"}, {"role": "tool", "content": None}, *USER]
     async with serving(scripted_folder, chat_template=only_two_roles) as client:
         prompt = await rendered(client, messages=history, tools=TOOLS)
-        assert '{"name": "clock"}\n\nTo call one, reply with only a JSON object' in prompt
+        assert "- clock" in prompt and "To call one, reply with only JSON" in prompt
         assert '[{"name": "weather", "arguments": {"city": "Tromsø"}}][Function result: Snow' in prompt
         assert await chat(client, "story", tools=TOOLS, messages=history) == (None, STORY, [], "stop")
         assert (await chat(client, "calls", tools=TOOLS))[2] == [["weather", '{"city": "Oslo"}'], ["clock", "{}"]]
@@ -161,4 +161,4 @@ def test_each_template_gets_calls_and_tools_in_a_form_that_it_shows(body):
     template = ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=TOKENIZER), text)
     prompt = template.render(read_conversation(Fields({"messages": HISTORY, "tools": TOOLS})))
     assert prompt.count(CALL["function"]["arguments"]) == 1
-    assert json.dumps(TOOLS[1]["function"]) in prompt
+    assert "- clock" in prompt
