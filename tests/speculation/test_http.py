@@ -79,5 +79,5 @@ async def test_grammars_that_forbid_drafts_or_end_among_them(generate):
         assert reply["meta_info"]["finish_reason"]["type"] == "stop"
     assert json.loads(record["text"]).keys() == {"word", "sure"}
     assert least["meta_info"]["completion_tokens"] == 10
-    assert 0 < max(reply["meta_info"]["spec_accept_rate"] for reply in matches)
+    assert any(reply["meta_info"]["spec_accept_rate"] for reply in matches)
     assert matches[-1]["meta_info"]["spec_accept_rate"] < 1

@@ -94,17 +94,22 @@ def test_sampling_options_logprobs_and_stops(pairs, name):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_budget_and_stop_inside_an_accepted_run(pairs, name):
+    """When it is so hot that the shared noise decides, a draft model is nearly always right, and tokens differ."""
+
     def traffic(engine):
-        prompts = random_prompts(*[9] * 4)
-        whole = engine.generate(prompts, 12)
-        requests = [engine.request(prompts[0], budget) for budget in range(10)]
-        for reply in whole:
-            requests += [engine.request(reply.request.prompt, 12, stop_token_ids={stop}) for stop in set(reply.tokens)]
+        (prompt,), requests = random_prompts(18), []
+        for options in ({}, {"temperature": 200.0, "seed": 5}):
+            (whole,) = engine.generate([prompt], 12, **options)
+            requests += [engine.request(prompt, budget, **options) for budget in range(10)]
+            requests += [engine.request(prompt, 12, stop_token_ids={stop}, **options) for stop in set(whole.tokens)]
         return engine.run(requests)
 
-    replies = check_against_plain(pairs(name), traffic)
-    assert [len(reply.tokens) for reply in replies[:10]] == list(range(10))
-    assert {reply.finish.reason for reply in replies[10:]} == {"stop"}
+    for reply in check_against_plain(pairs(name), traffic):
+        chosen = reply.request.sampling
+        if chosen.stop_token_ids:
+            assert chosen.stop_token_ids == {reply.tokens[-1]} - set(reply.tokens[:-1])
+        else:
+            assert len(reply.tokens) == chosen.max_new_tokens
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
