@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
-
 from aserve.errors import StartError
 from aserve.layers.scope import Scope, Weights
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.decoder import Decoder
 from aserve.models.drafts import DraftModel
-from aserve.models.loader import _Counted, _ShapesOnly, checkpoint_quantization
+from aserve.models.loader import checkpoint_quantization, outlining
 from aserve.models.weights import RandomWeights, StoredWeights
 
 
@@ -23,9 +21,7 @@ class Draft(NamedTuple):
 
 def outline_draft(draft: Draft, model: Decoder, target: Checkpoint, context_length: int) -> int:
     """Adds the draft's caches to an outlined model, and returns the bytes that its weights will take."""
-    sizes: list[int] = []
-    weights = _Counted(RandomWeights(torch.device("meta"), 0), sizes.append)
-    with _naming(draft), _ShapesOnly():
+    with _naming(draft), outlining() as (weights, sizes):
         _build(draft, weights, model, target, context_length)
     return sum(sizes)
 

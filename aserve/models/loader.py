@@ -1,6 +1,7 @@
 """Builds a model from a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,6 +52,14 @@ def checkpoint_quantization(
     return find_quantization(checkpoint.config, requested, weights.names if weights else stored_names(checkpoint))
 
 
+@contextmanager
+def outlining() -> Iterator[tuple[Weights, list[int]]]:
+    """Weights for building on the meta device, and the sizes of those that have been read."""
+    sizes: list[int] = []
+    with _ShapesOnly():
+        yield _Counted(RandomWeights(torch.device("meta"), 0), sizes.append), sizes
+
+
 def outline_model(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
@@ -59,11 +68,9 @@ def outline_model(
     group: Group = ALONE,
 ) -> tuple[Decoder, int]:
     """The model with tensors that take no memory, and the bytes that its weights will take."""
-    meta, quantization = torch.device("meta"), quantization or checkpoint_quantization(checkpoint)
-    sizes: list[int] = []
-    weights = _Counted(RandomWeights(meta, 0), sizes.append)
-    scope = Scope(weights, meta, dtype, context_length, quantization=quantization, group=group)
-    with _ShapesOnly():
+    quantization = quantization or checkpoint_quantization(checkpoint)
+    with outlining() as (weights, sizes):
+        scope = Scope(weights, torch.device("meta"), dtype, context_length, quantization=quantization, group=group)
         return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
 
 
