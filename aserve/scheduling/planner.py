@@ -25,10 +25,13 @@ class Planner:
         page_size: int,
         max_requests: int,
         prefill_budget: int,
+        mixed_tokens: int | None = None,
         split_prompts: bool = True,
         reuse_prefixes: bool = True,
         pacer: Pacer | None = None,
     ) -> None:
+        """`mixed_tokens` bounds a step that holds decodes, and so how long prompts can hold up a stream."""
+        self._mixed_tokens = mixed_tokens
         self._pacer = pacer
         self._lookahead = pacer.steps if pacer else 0  # Positions past a step's own that drafting writes to.
         self._drafts = 0  # How many the last step made.
@@ -79,6 +82,8 @@ class Planner:
         decodes, prefills = self._sort_running(plan)
         (self._add_verifying if self._drafts else self._add_decodes)(plan, decodes)
         budget = self._prefill_budget
+        if plan.decodes and self._mixed_tokens:
+            budget = min(budget, max(self._mixed_tokens - plan.decodes, self._mixed_tokens // 2))
         for sequence in prefills:
             budget -= self._add_chunk(plan, sequence, budget)
         if self.waiting:
