@@ -30,6 +30,8 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
         gc.disable()
     # Some releases of transformers import scikit-learn, SciPy and pandas for a feature that aserve never uses.
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+    if settings.has_followers and settings.nnodes == 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     _allow_many_connections()
     import uvloop
 
@@ -54,6 +56,7 @@ async def _serve(settings: Settings) -> None:
 
     from aserve.actors.frontend import Frontend
     from aserve.actors.service import Service
+    from aserve.cli.node import FollowerNode
 
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -70,9 +73,9 @@ async def _serve(settings: Settings) -> None:
         task.result()
         return True
 
-    service = Service(settings)
+    service = FollowerNode(settings) if settings.node_rank else Service(settings)
     runner = web.AppRunner(
-        Frontend(service).application(),
+        (service if isinstance(service, FollowerNode) else Frontend(service)).application(),
         access_log=None,
         handler_cancellation=True,
         shutdown_timeout=_LAST_WRITES_SECONDS,

@@ -4,10 +4,9 @@ import math
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from aserve.engine.flight import Flight
-from aserve.engine.runner import Runner
 from aserve.messages import (
     LOWEST_LOGPROB,
     Abort,
@@ -24,6 +23,7 @@ from aserve.messages import (
 )
 from aserve.scheduling.planner import Planner
 from aserve.scheduling.sequence import Sequence
+from aserve.scheduling.step import StepPlan
 
 _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have overflowed, so try --dtype bfloat16."
 
@@ -38,8 +38,14 @@ class _Samples(NamedTuple):
         return self.detailed.get(index) or TokenScore(self.tokens[index], max(self.logprobs[index], LOWEST_LOGPROB))
 
 
+class Launcher(Protocol):
+    def launch(self, step: StepPlan) -> Flight: ...
+
+    def sample_late(self, flight: Flight) -> None: ...
+
+
 class StepLoop:
-    def __init__(self, planner: Planner, runner: Runner, emit: Callable[[Event], None], overlap: bool) -> None:
+    def __init__(self, planner: Planner, runner: Launcher, emit: Callable[[Event], None], overlap: bool) -> None:
         self._planner = planner
         self._runner = runner
         self._emit = emit

@@ -44,7 +44,7 @@ def check_weights_fit(plan: Plan, free: int) -> None:
     if plan.weight_bytes >= free:
         raise StartError(
             f"The weights need {plan.weight_bytes / GIB:.1f} GiB but {plan.limits.device} has {free / GIB:.1f} GiB "
-            "free; use a smaller model or a narrower --dtype."
+            "free; use a smaller model, a narrower --dtype or more GPUs (--tp)."
         )
 
 

@@ -3,7 +3,9 @@
 import os
 import secrets
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -11,8 +13,11 @@ from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import Choice, choose_backend
 from aserve.engine.speculation.plan import Speculation, resolve_speculation
 from aserve.errors import StartError
+from aserve.layers.formats import Quantization
+from aserve.layers.parallel import ALONE, Group, IndivisibleError
 from aserve.layers.rope import trained_context
 from aserve.models.checkpoint import Checkpoint
+from aserve.models.decoder import Decoder
 from aserve.models.draft_loader import outline_draft
 from aserve.models.families import find_family
 from aserve.models.loader import checkpoint_quantization, outline_model
@@ -44,6 +49,7 @@ class Plan:
     speculation: Speculation | None = None
     draft_bytes: int = 0  # Counted in `weight_bytes` too.
     weight_format: str | None = None  # None for float weights.
+    group: Group = ALONE  # All sizes are those of one rank.
 
     @property
     def decode_graph_size(self) -> int:
@@ -67,6 +73,7 @@ class Plan:
             "device": str(self.limits.device),
             "dtype": str(self.dtype).removeprefix("torch."),
             "quantization": self.weight_format,
+            "tp_size": self.group.size,
             "context_length": self.limits.context_length,
             "max_running_requests": self.limits.max_requests,
             "chunked_prefill_size": self.prefill_budget,
@@ -91,6 +98,7 @@ class Plan:
             if wanted
         ]
         return [
+            *([f"Ranks: {self.group.size}. The sizes below are those of each."] if self.group.size > 1 else []),
             f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
             f"{limits.device}, {self.token_bytes / 1024:g} KiB of KV for each token.",
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
@@ -111,10 +119,13 @@ def describe_layers(spec: AttentionSpec) -> str:
     return f"{shape}, 8-bit cache" if spec.narrow_cache else shape
 
 
-def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
+def resolve_plan(
+    settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0, device: torch.device | None = None
+) -> Plan:
+    """`device` is one to plan for although this machine lacks it."""
     _refuse_contradictions(settings)
     find_family(checkpoint.config)
-    device = _device(settings.device)
+    device = device or _device(settings.device, rank % settings.ranks_per_node)
     on_gpu = device.type == "cuda"
     dtype = resolve_dtype(settings, checkpoint, on_gpu)
     context_length = resolve_context_length(settings, checkpoint)
@@ -130,10 +141,14 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
 
     limits = Limits(device, settings.page_size, max_requests, context_length)
     quantization = checkpoint_quantization(checkpoint, settings.quantization)
-    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization)
-    speculation, draft_bytes = resolve_speculation(settings, checkpoint, max_requests), 0
-    if speculation and speculation.draft:
-        draft_bytes = outline_draft(speculation.draft, outline, checkpoint, context_length)
+    speculation, group = resolve_speculation(settings, checkpoint, max_requests), Group(rank, settings.tp_size)
+    outline_for = partial(_outline, checkpoint, dtype, context_length, quantization, speculation)
+    try:
+        outline, weight_bytes, draft_bytes = outline_for(group)
+    except IndivisibleError as error:
+        heads = checkpoint.config.num_attention_heads
+        sizes = [str(size) for size in range(1, heads + 1) if heads % size == 0 and _divides(outline_for, size)]
+        raise StartError(f"--tp {group.size} does not fit, because {error}; use one of {', '.join(sizes)}.") from None
     samples, narrow = _max_samples(limits, speculation), _narrow_cache(settings, device)
     specs = [replace(spec, narrow_cache=narrow) for spec in outline.specs]
     attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
@@ -159,7 +174,30 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint) -> Plan:
         speculation=speculation,
         draft_bytes=draft_bytes,
         weight_format=quantization.format.name if quantization else None,
+        group=group,
     )
+
+
+def _outline(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    context_length: int,
+    quantization: Quantization | None,
+    speculation: Speculation | None,
+    group: Group,
+) -> tuple[Decoder, int, int]:
+    """The model, the bytes of its weights, and those of its draft's."""
+    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization, group)
+    draft = speculation and speculation.draft
+    return outline, weight_bytes, outline_draft(draft, outline, checkpoint, context_length) if draft else 0
+
+
+def _divides(outline_for: Callable[[Group], object], ranks: int) -> bool:
+    try:
+        outline_for(Group(0, ranks))
+    except IndivisibleError:
+        return False
+    return True
 
 
 def _max_samples(limits: Limits, speculation: Speculation | None) -> int:
@@ -170,7 +208,7 @@ def _max_samples(limits: Limits, speculation: Speculation | None) -> int:
 def _narrow_cache(settings: EngineSettings, device: torch.device) -> bool:
     if settings.kv_cache_dtype == "auto":
         return False
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+    if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartError(f"{torch.cuda.get_device_name(device)} has no 8-bit floats; drop --kv-cache-dtype.")
     return True
 
@@ -193,13 +231,13 @@ def _compile_size(settings: EngineSettings, device: torch.device, speculation: S
     return min(settings.torch_compile_max_bs * (speculation.steps + 1 if speculation else 1), most)
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str, offset: int) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, number = name.partition(":")
     if name != "auto" and (kind != "cuda" or not (number or "0").isdecimal()):
         raise StartError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}.")
-    index = int(number or 0)
+    index = int(number or 0) + offset
     if not torch.cuda.is_available() or index >= torch.cuda.device_count():
         raise StartError(f"PyTorch finds no GPU {index} on this machine; use --device cpu or another GPU.")
     if torch.cuda.get_device_capability(index) < (8, 0):

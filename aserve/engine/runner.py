@@ -16,7 +16,7 @@ from aserve.engine.graphs import Graphs, decode_sizes, prefill_sizes
 from aserve.engine.plan import Plan
 from aserve.engine.scoring import SLICE_ROWS, Scores, wants_alternatives
 from aserve.engine.staging import Shape, Staging, upload
-from aserve.kernels.sampling import sample
+from aserve.kernels.sampling import ROW, sample
 from aserve.messages import Request, Sampling, Scoring
 from aserve.models.decoder import Decoder
 from aserve.scheduling.sequence import Sequence
@@ -173,7 +173,12 @@ class Runner:
         self._draw(self._logits(count))
 
     def _draw(self, logits: Tensor) -> None:
-        sample(self._results, self._staging.last_tokens, logits, self._staging.samples(len(logits))[1])
+        records = self._staging.samples(len(logits))[1]
+        sample(self._results, self._staging.last_tokens, logits, records)
+        if link := self._plan.group.link:  # Only rank 0 knows the grammars and penalties.
+            link.broadcast(results := self._results[: len(logits)])
+            if self._plan.group.rank:
+                self._staging.last_tokens[records[:, ROW]] = results[:, 0]
 
     def _score_prompt(self, flight: Flight, prompt: PromptSlice) -> None:
         scoring = prompt.sequence.request.scoring or Scoring()

@@ -10,6 +10,7 @@ from aserve.attention.choice import proven_backend
 from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.memory import Budget, check_weights_fit, divide_memory, free_bytes
 from aserve.engine.plan import Plan, describe_layers
+from aserve.engine.ranks.agreement import Exchange, alone, common_backend, common_budget
 from aserve.engine.runner import Runner
 from aserve.engine.speculation.runner import SpeculativeRunner
 from aserve.errors import StartError
@@ -28,15 +29,20 @@ _TOKEN_COST = {"cuda": 0.004, "cpu": 0.08}
 
 
 def start_runner(
-    settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    check_cancelled: Callable[[], None],
+    exchange: Exchange = alone,
 ) -> tuple[Runner, Budget]:
     device = plan.limits.device
     for line in plan.lines():
         logger.info("%s", line)
-    check_weights_fit(plan, _free_after_collecting(device))
-    _prove_attention(plan)
+    sharers = settings.ranks_per_node if device.type == "cpu" else 1
+    check_weights_fit(plan, _free_after_collecting(device) // sharers)
+    _prove_attention(plan, exchange)
     began = time.monotonic()
-    free = _free_after_collecting(device)
+    free = _free_after_collecting(device) // sharers
     model = load_model(
         checkpoint,
         device=device,
@@ -47,6 +53,7 @@ def start_runner(
         seed=plan.seed,
         weight_bytes=plan.weight_bytes - plan.draft_bytes,
         check_cancelled=check_cancelled,
+        group=plan.group,
     )
     draft, speculation = None, plan.speculation
     if speculation and speculation.draft:
@@ -63,7 +70,7 @@ def start_runner(
             # The allocator keeps what a step took, so what is free afterwards tells its peak.
             runner.rehearse(plan.max_samples, plan.prefill_budget, particular=True)
             peak = max(free - weights - free_bytes(device), 0)
-        budget = divide_memory(settings, plan, free, weights, peak)
+        budget = common_budget(divide_memory(settings, plan, free, weights, peak), exchange)
         runner.allocate_cache(budget.pages)
         runner.compile_blocks(check_cancelled)
         runner.capture_graphs(check_cancelled)
@@ -96,10 +103,11 @@ def make_pacer(settings: EngineSettings, plan: Plan) -> Pacer | None:
     )
 
 
-def _prove_attention(plan: Plan) -> None:
+def _prove_attention(plan: Plan, exchange: Exchange) -> None:
     """Before the weights load, because a fallback changes which steps are captured, and so the memory budget."""
     for spec, choice in plan.attention.items():
-        proven = plan.attention[spec] = proven_backend(choice, spec, plan.limits, MAX_CHUNKS)
+        proven = proven_backend(choice, spec, plan.limits, MAX_CHUNKS)
+        proven = plan.attention[spec] = common_backend(proven, spec, plan.limits, exchange)
         if proven != choice:
             logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
 

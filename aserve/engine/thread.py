@@ -5,13 +5,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import torch
 
 from aserve.engine.loop import StepLoop
 from aserve.engine.plan import Plan, resolve_plan
+from aserve.engine.ranks.agreement import alone
 from aserve.engine.startup import make_pacer, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
@@ -19,7 +21,15 @@ from aserve.models.checkpoint import Checkpoint
 from aserve.scheduling.planner import Planner
 from aserve.settings.engine import EngineSettings
 
+if TYPE_CHECKING:
+    from aserve.engine.ranks.leader import Leader
+
 logger = logging.getLogger(__name__)
+
+_MIXED_TOKENS = 2048  # Enough to keep a GPU's arithmetic busy; more would only lengthen the streams' pauses.
+
+_LAST_STEP_SECONDS = 2.0  # Then the other ranks are stopped, since this one may be waiting for them.
+_UNWINDING_SECONDS = 20.0  # A rank that is frozen on another node never lets go of this one.
 
 
 class _Closed(BaseException):
@@ -35,6 +45,11 @@ class EngineThread:
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._closing = False
         self._busy_since: float | None = None
+        self._leader: Leader | None = None
+        if settings.has_followers:
+            from aserve.engine.ranks import leader
+
+            self._leader = leader.Leader(settings, self.stalled_seconds, self._fail_from_outside)
         # A daemon, so that a frozen GPU cannot keep the process from exiting.
         self._thread = threading.Thread(target=self._run, name="aserve-engine", daemon=True)
 
@@ -53,14 +68,22 @@ class EngineThread:
         """Blocks until the thread has ended and its memory is free, or for `timeout` seconds if it is frozen."""
         self._closing = True
         self._commands.put(None)
+        if self._leader and self._thread.is_alive():
+            self._thread.join(_LAST_STEP_SECONDS)
+            self._leader.stop()
+            timeout = timeout or _UNWINDING_SECONDS
         if self._thread.is_alive():
             self._thread.join(timeout)
 
+    def _fail_from_outside(self, error: Exception) -> None:
+        self._emit(EngineFailed(error))
+        self._commands.put(None)
+
     def _run(self) -> None:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._leader or nullcontext():
                 plan = resolve_plan(self._settings, self._checkpoint)
-                with _on_device(plan.limits.device):
+                with on_device(plan.limits.device):
                     self._serve(plan)
         except _Closed:
             pass
@@ -70,13 +93,18 @@ class EngineThread:
             self._emit(EngineFailed(error))
 
     def _serve(self, plan: Plan) -> None:
-        settings, limits = self._settings, plan.limits
-        runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled)
+        settings, limits, leader = self._settings, plan.limits, self._leader
+        if leader:
+            plan = leader.join(plan, self._checkpoint)
+        exchange = leader.peers.exchange if leader else alone
+        runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange)
+        launcher = leader.lead(runner) if leader else runner
         planner = Planner(
             pages=budget.pages,
             page_size=limits.page_size,
             max_requests=limits.max_requests,
             prefill_budget=plan.prefill_budget,
+            mixed_tokens=_MIXED_TOKENS if settings.chunked_prefill_size is None else None,
             split_prompts=settings.chunked_prefill_size != -1,
             reuse_prefixes=not settings.disable_radix_cache,
             pacer=make_pacer(settings, plan),
@@ -86,7 +114,7 @@ class EngineThread:
         self._emit(
             EngineInfo(limits.context_length, pool_tokens, limits.max_requests, plan.describe(), budget.describe())
         )
-        StepLoop(planner, runner, self._emit, not settings.disable_overlap_schedule).run(self._commands, self._beat)
+        StepLoop(planner, launcher, self._emit, not settings.disable_overlap_schedule).run(self._commands, self._beat)
 
     def _beat(self, busy_since: float | None) -> None:
         self._busy_since = busy_since
@@ -94,10 +122,12 @@ class EngineThread:
     def _check_cancelled(self) -> None:
         if self._closing:
             raise _Closed
+        if self._leader:
+            self._leader.peers.check()
 
 
 @contextmanager
-def _on_device(device: torch.device) -> Iterator[None]:
+def on_device(device: torch.device) -> Iterator[None]:
     """On a GPU all work goes to one stream of the engine's own, and its memory goes back to the driver afterwards."""
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Both of these hold for this thread only.

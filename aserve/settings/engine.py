@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from aserve.errors import StartError
 from aserve.settings.option import option
 
 
@@ -40,7 +41,9 @@ class EngineSettings:
         "Most requests in one batch; 512 on a GPU, 64 on the CPU.", None, aliases=["max_num_seqs"], minimum=1
     )
     chunked_prefill_size: int | None = option(
-        "Most prompt tokens in one step; 8192 on a GPU, 512 on the CPU. -1 never splits a prompt.", None, minimum=-1
+        "Most prompt tokens in one step; 8192 on a GPU (2048 beside decodes), 512 on the CPU. -1 never splits.",
+        None,
+        minimum=-1,
     )
     kv_cache_dtype: str = option(
         "Type of the KV pool; auto is that of the activations.", "auto", choices=["auto", "fp8_e4m3", "fp8"]
@@ -79,3 +82,46 @@ class EngineSettings:
         "Most tokens verified for a request in one step: the drafts plus one.", None, minimum=2, maximum=64
     )
     disable_speculative_backoff: bool = option("Draft in full even when few drafts are accepted.", False)
+
+    tp_size: int = option(
+        "Ranks that share the model, over all nodes; each takes a GPU.",
+        1,
+        aliases=["tp", "tensor_parallel_size"],
+        minimum=1,
+        maximum=1024,
+    )
+    nnodes: int = option("Machines that the ranks are spread over.", 1, minimum=1)
+    node_rank: int = option("This machine's number; node 0 takes the requests.", 0, minimum=0)
+    dist_init_addr: str | None = option(
+        "HOST:PORT at which node 0 awaits the others.", None, aliases=["nccl_init_addr"]
+    )
+    dist_timeout: float = option("Seconds within which all nodes must arrive.", 600.0, minimum=0.001)
+    watchdog_timeout: float = option("Seconds in one step after which the engine counts as dead.", 300.0, minimum=0.001)
+
+    def __post_init__(self) -> None:
+        if self.tp_size % self.nnodes:
+            raise StartError(
+                f"--tp {self.tp_size} counts the ranks of all nodes, so it must divide by --nnodes {self.nnodes}."
+            )
+        if self.node_rank >= self.nnodes:
+            raise StartError(f"--node-rank counts from 0, so it must be less than --nnodes {self.nnodes}.")
+        if self.nnodes > 1 and self.rendezvous is None:
+            raise StartError(
+                "With several nodes, --dist-init-addr must be HOST:PORT, at which all of them reach node 0."
+            )
+
+    @property
+    def has_followers(self) -> bool:
+        return self.tp_size > 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tp_size // self.nnodes
+
+    @property
+    def rendezvous(self) -> tuple[str, int] | None:
+        """None for a single node, whose ranks meet on the loopback interface."""
+        host, _, port = (self.dist_init_addr or "").removeprefix("tcp://").rpartition(":")
+        host = host.strip("[]")
+        usable = host not in ("", "0.0.0.0", "::") and port.isdecimal() and 0 < int(port) < 1 << 16
+        return (host, int(port)) if usable and self.nnodes > 1 else None

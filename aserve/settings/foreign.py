@@ -33,10 +33,6 @@ class Unsupported(NamedTuple):
 # These would change the results or the deployment, so they stop the start.
 UNSUPPORTED = (
     Unsupported("torchao (use --quantization)", ("torchao_config",)),
-    Unsupported("tensor parallelism", ("tp_size", "tp", "tensor_parallel_size"), ("1",)),
-    Unsupported("serving from several nodes", ("nnodes",), ("1",)),
-    Unsupported("serving from several nodes", ("node_rank",), ("0",)),
-    Unsupported("serving from several nodes", ("dist_init_addr", "nccl_init_addr")),
     Unsupported("data parallelism", ("dp_size", "dp", "data_parallel_size"), ("1",)),
     Unsupported("pipeline parallelism", ("pp_size", "pipeline_parallel_size"), ("1",)),
     Unsupported("expert parallelism", ("ep_size", "ep", "expert_parallel_size"), ("1",)),

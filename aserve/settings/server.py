@@ -41,7 +41,6 @@ class Settings(EngineSettings):
     allowed_origins: tuple[str, ...] = option("Origins whose web pages may call the API, or *.", ())
     max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
     max_queued_requests: int = option("Most requests that wait for a place in the batch.", 32768, minimum=0)
-    watchdog_timeout: float = option("Seconds in one step after which the engine counts as dead.", 300.0, minimum=0.001)
     shutdown_timeout: float = option("Seconds that live requests get to finish at shutdown.", 30.0, minimum=0.0)
     slow_client_timeout: float = option("Seconds after which a client that reads nothing is cut.", 60.0, minimum=0.0)
 

@@ -1,0 +1,47 @@
+"""A follower's process. Its parent starts it, and sends its orders over standard input."""
+
+import ctypes
+import gc
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+
+from aserve.engine.ranks.peers import Spoke
+from aserve.engine.ranks.wire import Wire
+from aserve.settings.engine import EngineSettings
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(rank: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    for number in (signal.SIGINT, signal.SIGTERM):  # They reach whole process groups, and rank 0 may be draining.
+        signal.signal(number, signal.SIG_IGN)
+    orders = json.loads(sys.stdin.readline() or "{}")
+    if os.getppid() != orders.get("parent"):  # It died before the kernel was told.
+        sys.exit(1)
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s Rank {rank}: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("aserve").setLevel(orders["log_level"])
+    parent = Wire(socket.socket(fileno=sys.stdin.fileno()))
+
+    def leave(cause: str | None) -> None:
+        parent.send(end=cause)
+        os._exit(0 if cause is None else 1)  # The main thread may be inside a collective that never returns.
+
+    def ready() -> None:
+        gc.freeze()
+        parent.send(ready=True)
+
+    peers = Spoke(EngineSettings(**orders["settings"]), rank, leave)
+    peers.open(tuple(orders["address"]))
+    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # transformers would import it for nothing.
+    from aserve.engine.ranks.follower import follow
+
+    follow(peers, ready)
+    signal.pause()  # The thread that ended the cluster is on its way to `leave`.
+
+
+main(int(sys.argv[1]))

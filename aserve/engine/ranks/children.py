@@ -1,0 +1,43 @@
+"""The processes of a node's followers, as their parent sees them."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import fields
+
+from aserve.engine.ranks.wire import Wire
+from aserve.settings.engine import EngineSettings
+
+
+class Child:
+    """Linux kills it when the thread that made it ends, so make it on one that lasts."""
+
+    def __init__(self, settings: EngineSettings, rank: int, address: tuple[str, int]) -> None:
+        self.rank = rank
+        orders = {
+            "parent": os.getpid(),
+            "address": address,
+            "log_level": max(logging.getLogger("aserve").getEffectiveLevel(), logging.WARNING),
+            "settings": {field.name: getattr(settings, field.name) for field in fields(EngineSettings)},
+        }
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "aserve.engine.ranks", str(rank)],
+                stdin=theirs,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        self.reports = Wire(ours)  # `ready` once it is warm, and `end` with a cause or None before it exits.
+        self.reports.send(**orders)
+
+    def kill(self) -> None:
+        """It holds nothing that needs saving, and may be frozen."""
+        self.process.kill()
+
+    def reap(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        self.reports.close()
