@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from aserve.errors import StartError
+from aserve.layers.parallel import IndivisibleError
 from aserve.layers.scope import Scope, Weights
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.decoder import Decoder
@@ -43,7 +44,9 @@ def _build(draft: Draft, weights: Weights, model: Decoder, target: Checkpoint, c
         draft.checkpoint, requested, weights if isinstance(weights, StoredWeights) else None
     )
     table = model.vocabulary.table
-    scope = Scope(weights, table.device, table.dtype, context_length, caches=model.caches, quantization=scheme)
+    scope = Scope(
+        weights, table.device, table.dtype, context_length, caches=model.caches, quantization=scheme, group=model.group
+    )
     return draft.kind(scope, draft.checkpoint.config, model, target.config)
 
 
@@ -51,5 +54,7 @@ def _build(draft: Draft, weights: Weights, model: Decoder, target: Checkpoint, c
 def _naming(draft: Draft) -> Iterator[None]:
     try:
         yield
+    except IndivisibleError as error:
+        raise IndivisibleError(f"in the draft, {error}") from error
     except StartError as error:
         raise StartError(f"The draft {draft.checkpoint.name} cannot be loaded. {error}") from error

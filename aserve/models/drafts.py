@@ -16,8 +16,8 @@ from aserve.attention.base import Batch
 from aserve.errors import StartError
 from aserve.kernels.linear import project
 from aserve.layers.attention import Attention, head_width
+from aserve.layers.embedding import read_token_rows
 from aserve.layers.linear import Linear
-from aserve.layers.matrix import read_float
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.norm import RMSNorm
 from aserve.layers.rope import rotary_angles
@@ -157,9 +157,10 @@ class Eagle3(DraftModel):
 
         self._vocabulary_size = size = target_config.vocab_size
         own_table = scope.has(table := "model.embed_tokens.weight")
-        self._table = scope.read(table, size, width) if own_table else target.vocabulary.table
+        self._table = read_token_rows(scope, table, size, width) if own_table else target.vocabulary.table
         count = getattr(config, "draft_vocab_size", None) or size
-        self._head = read_float(scope, "lm_head.weight", count, width)
+        self._head = read_token_rows(scope, "lm_head.weight", count, width)
+        self._group, self._count = scope.group, count
         self._target_ids = None
         if count != size and scope.device.type != "meta":
             ids = torch.arange(count, device=scope.device) + scope.read("d2t", count, dtype=torch.int64)
@@ -169,12 +170,15 @@ class Eagle3(DraftModel):
         return self._fuse(features)
 
     def __call__(self, batch: Batch, state: Tensor) -> Tensor:
-        joined = torch.cat([self._token_norm(F.embedding(batch.tokens, self._table)), self._state_norm(state)], dim=1)
+        joined = torch.cat(
+            [self._token_norm(self._group.look_up(batch.tokens, self._table)), self._state_norm(state)], dim=1
+        )
         state = self._attention(joined, batch, None, state)
         return self._mlp(state, self._mlp_norm, state)
 
     def logits(self, state: Tensor) -> Tensor:
         logits = project(state, self._head, gain=self._norm.gain, eps=self._norm.eps, dtype=torch.float32)
+        logits = self._group.join_columns(logits, self._count)
         if self._target_ids is None:
             return logits
         return logits.new_full((len(logits), self._vocabulary_size), -torch.inf).index_copy_(

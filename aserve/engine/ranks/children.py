@@ -27,7 +27,7 @@ class Child:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "aserve.engine.ranks", str(rank)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         self.reports = Wire(ours)  # `ready` once it is warm, and `end` with a cause or None before it exits.

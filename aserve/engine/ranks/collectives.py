@@ -33,6 +33,9 @@ class Collectives:
             options.asyncOp = False  # So NCCL works on the caller's stream.
             options.timeout = _NEVER
 
+    def __getstate__(self) -> None:
+        """torch.compile pickles whatever a block refers to, and never uses the copy."""
+
     def sum(self, x: Tensor) -> None:
         _finish(self._backend.allreduce([x], self._sum))
 
@@ -96,11 +99,11 @@ def _open_store(peers: Peers) -> Any:
         return dist.TCPStore(host, port, timeout=_CONNECTING)
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((peers.host, 0), family=socket.AF_INET6 if ":" in peers.host else socket.AF_INET)
-    address = listener.getsockname()[:2]
+    host, port = listener.getsockname()[:2]
     store = dist.TCPStore(
-        *address, is_master=True, timeout=_CONNECTING, wait_for_workers=False, master_listen_fd=listener.detach()
+        host, port, is_master=True, timeout=_CONNECTING, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    peers.exchange(address)
+    peers.exchange([host, port])
     return store
 
 
