@@ -18,6 +18,9 @@ from tests.harness import Harness
 from tests.models import quantized
 
 ROOT = Path(__file__).parents[2]
+_USUAL_ENVIRONMENT = dict(os.environ)
+# torch's flight recorder registers each group without a lock, which can crash a process that holds several ranks.
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 
 
 def free_port():
@@ -128,7 +131,7 @@ async def launched(*words):
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "aserve", *map(str, words)),
         cwd=ROOT,
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+        env={**_USUAL_ENVIRONMENT, "CUDA_VISIBLE_DEVICES": ""},
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
     )
