@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -71,6 +71,7 @@ class Batch:
     captured: bool  # If so, work on the device must not depend on `layout`.
     layout: Layout
     attend: Sequence[Attend] = ()  # One for each distinct spec of the model.
+    memo: dict[object, Any] = field(default_factory=dict)  # What one layer works out for those after it.
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,11 @@ class Runner:
             self.sample_late(flight)
         flight.lane.wait()
 
+    def rehearse_scoring(self) -> None:
+        """Slices of a prompt may have sizes that no batch has."""
+        for size in decode_sizes(SLICE_ROWS):
+            self._model.logits(self._hidden[:size])
+
     def compile_blocks(self, check_cancelled: Callable[[], None]) -> None:
         """After the last `allocate_cache`, and before `capture_graphs`."""
         if size := self._plan.compile_size:
@@ -164,7 +169,7 @@ class Runner:
         self._hidden[: shape.tokens].copy_((compiled or self._model)(self._bound(batch)))
 
     def _bound(self, batch: Batch) -> Batch:
-        return replace(batch, attend=[backend.bind(batch) for backend in self._backends])
+        return replace(batch, attend=[backend.bind(batch) for backend in self._backends], memo={})
 
     def _logits(self, count: int) -> Tensor:
         return self._model.logits(self._hidden.index_select(0, self._staging.samples(count)[0]))

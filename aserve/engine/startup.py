@@ -117,6 +117,7 @@ def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], 
     if plan.limits.device.type == "cpu":
         runner.rehearse(1, 2)
         return
+    runner.rehearse_scoring()
     for size in decode_sizes(plan.max_samples):
         if size > plan.decode_graph_size:
             check_cancelled()

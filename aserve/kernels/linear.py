@@ -25,6 +25,7 @@ from aserve.kernels.launch import (
 )
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _SUM_BLOCK = 512
 _PREFETCHED = tl.constexpr(512)  # Columns that are sent for while the kernel before still runs.
 
@@ -74,9 +75,11 @@ def reference_project(
 ) -> Tensor:
     if gain is not None:
         x = reference_rms_norm(x, gain, eps)
-    y = (weight @ x.T).T.contiguous()  # For few rows, CPU libraries are faster with the weights on the left.
-    if bias is not None:
-        y = y + bias
+    # On many CPUs, BLAS gives few rows only one core. Inductor makes its own choice.
+    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
+        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    else:
+        y = F.linear(x, weight, bias)
     if activation:
         y = reference_gate(y, activation)
     if residual is not None:

@@ -1,5 +1,6 @@
 """Multi-head latent attention. The cache holds one short vector for each token, whatever the number of heads."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,6 @@ class LatentHeads:
         self.spec = AttentionSpec(count, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
         self.angles = rotary_angles(scope, config, rotary)
         self.interleaved = interleaved
-        self.expansion: Expansion | None = None  # The first layer decides for each eager step with chunks.
 
 
 class LatentAttention:
@@ -56,7 +56,6 @@ class LatentAttention:
         self.output = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden}, bias)
         self.heads = heads
         self.group = scope.group
-        self.is_first = not scope.caches
         self.cache = scope.cache(heads.spec)
 
     def __call__(
@@ -88,10 +87,14 @@ class LatentAttention:
         return store_latents(queries, latents, key_up, *place, heads.angles, norm.gain, norm.eps, heads.interleaved)
 
     def _expansion(self, batch: Batch) -> Expansion | None:
-        if self.is_first:
+        """The first layer decides for each eager step with chunks."""
+        if self.heads not in batch.memo:
             page_size = self.cache.storage.shape[3]
-            expansion = Expansion(batch, self.heads.spec, page_size, self.key_up.shape[1], self.value_up.shape[1])
-            self.heads.expansion = expansion if expansion.pays() else None
-            if self.heads.expansion is not None:
+            expansion = Expansion(
+                replace(batch, memo={}), self.heads.spec, page_size, self.key_up.shape[1], self.value_up.shape[1]
+            )
+            batch.memo[self.heads] = None
+            if expansion.pays():
                 expansion.prepare()
-        return self.heads.expansion
+                batch.memo[self.heads] = expansion
+        return batch.memo[self.heads]

@@ -1,0 +1,92 @@
+"""The CPU's share of serving, at the usual size and at ten times that: planning a step, and streaming a token.
+
+    python -m bench.host
+
+The real planner, loop and frontend serve real HTTP streams. A stand-in for the device waits and returns random tokens.
+"""
+
+import asyncio
+import itertools
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import uvloop
+from aiohttp import web
+
+import aserve
+from aserve.engine.flight import Flight
+from aserve.engine.memory import Budget
+from aserve.engine.staging import Shape, Staging
+from bench.load import measure
+from bench.server import connect, describe_cpu
+from bench.shapes import model_folder
+from bench.workloads import Workload
+
+PROMPT_TOKENS, OUTPUT_TOKENS = 64, 128
+SECONDS_PER_TOKEN = 60e-6  # Slow enough that the frontend keeps up, and so sends an event for every token.
+
+
+class StandIn:
+    """Stages each step as the runner does, and keeps the engine thread's CPU time."""
+
+    def __init__(self, plan):
+        self._staging = Staging(plan)
+        self._host = torch.zeros(self._staging.size, dtype=torch.int32)
+        self._tokens = np.random.default_rng(0).integers(1000, 30000, 1 << 16)
+        self.marks = []  # For each step: the thread's CPU time so far, and the requests that sample.
+
+    def launch(self, step):
+        count = len(step.sampled)
+        self._staging.send(step, Shape(len(step.tokens), step.decodes, 0, False), count, self._host)
+        self.marks.append((time.thread_time(), count))
+        tokens = self._tokens[len(self.marks) % 4096 :]
+        lane = SimpleNamespace(
+            tokens=tokens, logprobs=np.zeros(count), wait=lambda: time.sleep(count * SECONDS_PER_TOKEN) or 0.0
+        )
+        return Flight(step, lane, None)
+
+
+def drive(port, streams):
+    async def run():
+        prompts = np.random.default_rng(streams).integers(1000, 30000, (streams, PROMPT_TOKENS)).tolist()
+        async with connect(port) as session:
+            await measure(session, Workload(streams, [(prompt, OUTPUT_TOKENS) for prompt in prompts]))
+
+    asyncio.run(run())
+
+
+async def main():
+    devices = []
+
+    def start_runner(settings, checkpoint, plan, *_):
+        devices.append(StandIn(plan))
+        return devices[0], Budget(0, 0, 0, 0, pages=1 << 16)
+
+    settings = {"device": "cpu", "max_running_requests": 2560, "chunked_prefill_size": 8192, "context_length": 1024}
+    runner = web.AppRunner(aserve.create_app(str(model_folder("qwen3-0.6b")), **settings), access_log=None)
+    with mock.patch("aserve.engine.thread.start_runner", start_runner):
+        await runner.setup()
+    aserve.tune_process()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
+    print(describe_cpu())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
+        for streams, shown in [(256, False), (256, True), (2560, True)]:
+            marks, began = devices[0].marks, time.thread_time()
+            marks.clear()
+            await asyncio.wrap_future(client.submit(drive, runner.addresses[0][1], streams))
+            frontend = (time.thread_time() - began) / (streams * OUTPUT_TOKENS)
+            step = np.median(
+                [end - start for (start, count), (end, _) in itertools.pairwise(marks) if count == streams]
+            )
+            if shown:
+                print(f"{streams} streams: {1e3 * step:.2f} ms a step, {1e6 * frontend:.1f} µs a token in the frontend")
+    await runner.cleanup()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
