@@ -27,7 +27,7 @@ from bench.server import connect, describe_cpu
 from bench.shapes import model_folder
 from bench.workloads import Workload
 
-PROMPT_TOKENS, OUTPUT_TOKENS = 64, 128
+PROMPT_TOKENS, OUTPUT_TOKENS = 16, 128
 SECONDS_PER_TOKEN = 60e-6  # Slow enough that the frontend keeps up, and so sends an event for every token.
 
 
@@ -86,6 +86,7 @@ async def main():
             if shown:
                 print(f"{streams} streams: {1e3 * step:.2f} ms a step, {1e6 * frontend:.1f} µs a token in the frontend")
     await runner.cleanup()
+    devices.clear()
 
 
 if __name__ == "__main__":
