@@ -15,6 +15,7 @@ from aserve.messages import EngineInfo, Grammar, Request, Scoring
 MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+_MAX_OUTPUT_LOGPROBS = 12_000_000
 
 
 class RequestMaker:
@@ -55,20 +56,28 @@ class RequestMaker:
         return grammars
 
     def _fit_all(self, jobs: Sequence[Job]) -> list[tuple[list[int], int, Scoring | None]]:
-        fitted, logprobs = [], 0
+        fitted, logprobs, output_logprobs = [], 0, 0
         for job in jobs:
             prompt, budget = self._fit(self._tokenize(job), job.options.max_tokens, job.options.sampling.min_new_tokens)
             scoring = job.scoring
+            per_position = (1 + scoring.top + len(scoring.token_ids)) * job.options.n if scoring else 0
+            if scoring and job.options.max_tokens is None:  # Nobody asked for the rest of the context.
+                budget = min(budget, max(_MAX_OUTPUT_LOGPROBS // (per_position * len(jobs)), 1))
+            output_logprobs += budget * per_position
             if scoring and scoring.prompt_start is not None:
                 positions = len(prompt) - scoring.prompt_start
                 if positions < 0:
                     raise RequestError(f"logprob_start_len lies beyond the prompt's {len(prompt)} tokens.")
-                logprobs += positions * (1 + scoring.top + len(scoring.token_ids)) * job.options.n
+                logprobs += positions * per_position
                 if positions <= 1:
                     scoring = replace(scoring, prompt_start=None)
             fitted.append((prompt, budget, scoring))
         if logprobs > MAX_PROMPT_LOGPROBS:
             raise RequestError(f"The request asks for {logprobs} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}.")
+        if output_logprobs > _MAX_OUTPUT_LOGPROBS:
+            raise RequestError(
+                f"The request asks for {output_logprobs} output logprobs; the limit is {_MAX_OUTPUT_LOGPROBS}."
+            )
         return fitted
 
     def _tokenize(self, job: Job) -> list[int]:

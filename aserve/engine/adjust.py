@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from aserve.engine.scoring import SLICE_ROWS
 from aserve.engine.staging import upload
 from aserve.messages import Request
 from aserve.scheduling.sequence import Sequence
@@ -74,16 +75,19 @@ def _penalize(logits: Tensor, rows: dict[int, _Row]) -> None:
 
 
 def _bias(logits: Tensor, rows: dict[int, _Row]) -> None:
-    biases: dict[int, float] = {}
+    places, biases = [], []
     for index, row in rows.items():
-        chosen, origin = row.sequence.request.sampling, index * logits.shape[1]
-        for token, bias in chosen.logit_bias:
-            biases[origin + token] = min(max(bias, -_LARGEST_LOGIT), _LARGEST_LOGIT)
-        if row.generated < chosen.min_new_tokens and not row.sequence.request.grammar:
-            biases.update((origin + token, -np.inf) for token in chosen.stop_token_ids)
-    if biases:
-        places = upload(list(biases), torch.int64, logits.device)
-        logits.view(-1).index_add_(0, places, upload(list(biases.values()), logits.dtype, logits.device))
+        sequence, chosen = row.sequence, row.sequence.request.sampling
+        if chosen.logit_bias:
+            tokens, values = sequence.logit_bias
+            places.append(tokens + index * logits.shape[1])
+            biases.append(values.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
+        if row.generated < chosen.min_new_tokens and not sequence.request.grammar:
+            places.append(np.fromiter(chosen.stop_token_ids, np.int64) + index * logits.shape[1])
+            biases.append(np.full(len(chosen.stop_token_ids), -np.inf))
+    if places:
+        index_tensor = upload(np.concatenate(places), torch.int64, logits.device)
+        logits.view(-1).index_add_(0, index_tensor, upload(np.concatenate(biases), logits.dtype, logits.device))
 
 
 def _constrain(logits: Tensor, rows: dict[int, _Row]) -> dict[int, str]:
@@ -100,9 +104,12 @@ def _constrain(logits: Tensor, rows: dict[int, _Row]) -> dict[int, str]:
             errors[indices[0]] = f"The grammar failed: {error}"
         first += len(indices)
     octets = staged.to(device, non_blocking=True).view(torch.uint8)
-    banned = (octets[:, :, None] & upload([1 << bit for bit in range(8)], torch.uint8, device)) == 0
+    bits = upload([1 << bit for bit in range(8)], torch.uint8, device)
     places = upload(list(rows), torch.int64, device)
-    logits[places] = logits[places].masked_fill_(banned.flatten(1)[:, :vocabulary], -torch.inf)
+    for first in range(0, len(rows), SLICE_ROWS):  # Each slice is copied, and the warm-up measures no more than one.
+        part = slice(first, first + SLICE_ROWS)
+        banned = ((octets[part, :, None] & bits) == 0).flatten(1)[:, :vocabulary]
+        logits[places[part]] = logits[places[part]].masked_fill_(banned, -torch.inf)
     return errors
 
 

@@ -12,6 +12,7 @@ from aserve.settings.engine import EngineSettings
 
 GIB = 1 << 30
 _GRAPH_BYTES = GIB // 4  # What the driver keeps for the graphs themselves.
+_GRAPH_TOKENS = 16384  # No graph, its logits included, takes more memory than an eager step of this size.
 _SPARE_BYTES = GIB * 3 // 4  # For fragmentation, and kernels that libraries load later.
 _CPU_POOL_BYTES = 4 * GIB
 
@@ -53,7 +54,8 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
     limits, fraction = plan.limits, settings.mem_fraction_static
     steps = peak
     if plan.decode_graph_size or plan.prefill_graph_size:
-        steps += peak + _GRAPH_BYTES  # Graphs cannot share the memory of eager steps.
+        # Graphs cannot share the memory of eager steps.
+        steps += int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + _GRAPH_BYTES
     if fraction is not None:
         pool = int(fraction * free) - weights
     elif limits.device.type == "cuda":
@@ -74,6 +76,6 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
     if weights + pool + steps > free:
         raise StartError(
             f"--mem-fraction-static {fraction} leaves less than the {steps / GIB:.1f} GiB that steps need; "
-            f"use {int(100 * (free - steps) / free) / 100} or less."
+            f"use {int(100 * (free - steps - _SPARE_BYTES) / free) / 100} or less."
         )
     return Budget(free, weights, steps, pool, pages)

@@ -91,7 +91,8 @@ class Plan:
     def lines(self) -> list[str]:
         """The same for people."""
         limits, weights = self.limits, self.weight_format or str(self.dtype).removeprefix("torch.")
-        kinds = [("decodes", "requests", self.decode_graph_size), ("prompts", "tokens", self.prefill_graph_size)]
+        decodes = "tokens" if self.speculation else "requests"
+        kinds = [("decodes", decodes, self.decode_graph_size), ("prompts", "tokens", self.prefill_graph_size)]
         graphs = [
             f"{kind} of up to {size} {unit}" if size else f"not for {kind}, which the attention plans on the host"
             for (kind, unit, size), wanted in zip(kinds, self.wanted_graph_sizes, strict=True)
@@ -105,7 +106,7 @@ class Plan:
             f"{self.prefill_budget} prompt tokens in a step.",
             *(f"Attention, {describe_layers(spec)}: {choice}." for spec, choice in self.attention.items()),
             f"CUDA graphs: {'; '.join(graphs) or 'off'}. "
-            f"torch.compile: {f'decodes of up to {self.compile_size} requests' if self.compile_size else 'off'}.",
+            f"torch.compile: {f'decodes of up to {self.compile_size} {decodes}' if self.compile_size else 'off'}.",
             *([f"Speculation: {self.speculation}."] if self.speculation else []),
         ]
 
@@ -158,6 +159,7 @@ def resolve_plan(
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
     graph_tokens = _LAUNCH_WORK * len(outline.blocks) // weight_bytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
+    width = speculation.steps + 1 if speculation else 1  # The flags count requests, and each draft is a decode.
     return Plan(
         limits=limits,
         dtype=dtype,
@@ -167,10 +169,10 @@ def resolve_plan(
         prefill_budget=budget,
         attention=attention,
         wanted_graph_sizes=(
-            min(settings.cuda_graph_max_bs or samples, samples) if decode_graphs else 0,
+            min((settings.cuda_graph_max_bs or samples) * width, samples) if decode_graphs else 0,
             min(graph_tokens, budget + samples) if prefill_graphs else 0,
         ),
-        compile_size=_compile_size(settings, limits.device, speculation, samples),
+        compile_size=min(_compiled_requests(settings, limits.device) * width, samples),
         speculation=speculation,
         draft_bytes=draft_bytes,
         weight_format=quantization.format.name if quantization else None,
@@ -223,12 +225,12 @@ def _refuse_contradictions(settings: EngineSettings) -> None:
             raise StartError(f"{flag} contradicts --disable-flashinfer; drop one of them.")
 
 
-def _compile_size(settings: EngineSettings, device: torch.device, speculation: Speculation | None, most: int) -> int:
+def _compiled_requests(settings: EngineSettings, device: torch.device) -> int:
     if not settings.enable_torch_compile:
         return 0
     if device.type == "cpu" and not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise StartError(f"--enable-torch-compile needs {compiler} on the CPU; install it, set CXX, or drop the flag.")
-    return min(settings.torch_compile_max_bs * (speculation.steps + 1 if speculation else 1), most)
+    return settings.torch_compile_max_bs
 
 
 def _device(name: str, offset: int) -> torch.device:

@@ -1,5 +1,9 @@
 import time
 from array import array
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from aserve.messages import Request, TokenScore
 
@@ -34,6 +38,12 @@ class Sequence:
         self.queue_seconds = 0.0
         self.cached_tokens = 0
         self.retractions = 0
+
+    @cached_property
+    def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The request's tokens and biases, in the form that every step needs."""
+        biases = dict(self.request.sampling.logit_bias)
+        return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float64)
 
     @property
     def generated(self) -> int:

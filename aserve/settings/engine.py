@@ -14,7 +14,7 @@ class EngineSettings:
         "Weight files to read; dummy draws random weights.", "auto", choices=["auto", "safetensors", "pt", "dummy"]
     )
     dtype: str = option(
-        "Type of weights and activations; auto takes the checkpoint's.",
+        "Type of weights and activations; auto is the checkpoint's on a GPU, and float32 on the CPU.",
         "auto",
         choices=["auto", "bfloat16", "float16", "half", "float32", "float"],
     )
@@ -36,7 +36,7 @@ class EngineSettings:
         minimum=0.0,
         maximum=1.0,
     )
-    max_total_tokens: int | None = option("Cap on the KV pool, in tokens.", None, minimum=1)
+    max_total_tokens: int | None = option("Cap on the KV pool, in tokens.", None, minimum=2)
     max_running_requests: int | None = option(
         "Most requests in one batch; 512 on a GPU, 64 on the CPU.", None, aliases=["max_num_seqs"], minimum=1
     )

@@ -42,6 +42,7 @@ BAD_COMPLETIONS = [
     ({"prompt": ["a"] * 100, "n": 100}, "limit is 4096"),
     ({"logprobs": 10**6}, "logprobs"),
     ({"prompt": [5] * 400, "echo": True, "logprobs": 200, "n": 100}, "prompt logprobs"),
+    ({"max_tokens": 400, "logprobs": 256, "n": 128}, "output logprobs"),
     ({"stop": [1]}, "stop"),
     ({"stop": ["a"] * 33}, "limit is 32"),
     ({"stop": "a" * 2000}, "1024 characters"),
