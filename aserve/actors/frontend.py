@@ -11,6 +11,7 @@ from aiohttp import web
 
 from aserve.actors.access import allow_origins, check_key
 from aserve.actors.connections import ConnectionWatch
+from aserve.actors.page import Page
 from aserve.actors.service import Service
 from aserve.actors.stream import send_events
 from aserve.api import info
@@ -64,6 +65,9 @@ class Frontend:
         for methods, paths, handler, key in routes:
             for path in paths.split():
                 app.router.add_route("*", path, self._guarded(methods.split(), handler, key))
+        page = self._guarded(["GET", "HEAD"], Page().handle, None)
+        for path in ("/", ""):  # The latter is a mount prefix without its slash.
+            app.router.add_route("*", path, page)
         allow_origins(app, self._settings)
         app.middlewares.append(_json_for_unknown_routes)
         return app
