@@ -1,5 +1,6 @@
 """Process-wide tuning, which the command applies and an embedding host may."""
 
+import atexit
 import gc
 import sys
 
@@ -12,3 +13,4 @@ def tune_process() -> None:
     """
     sys.setswitchinterval(0.0005)
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Otherwise Triton reports the frozen objects as leaks.

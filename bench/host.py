@@ -86,7 +86,6 @@ async def main():
             if shown:
                 print(f"{streams} streams: {1e3 * step:.2f} ms a step, {1e6 * frontend:.1f} µs a token in the frontend")
     await runner.cleanup()
-    devices.clear()
 
 
 if __name__ == "__main__":
