@@ -125,7 +125,7 @@ async def test_a_full_queue_is_healthy_and_a_client_may_leave_it(scripted_folder
 
 
 async def test_a_client_that_stops_reading_is_cut_and_harms_nobody(scripted_folder):
-    body = orjson.dumps({**ENDLESS, "stream": True, "n": 8, "logprobs": 200})
+    body = orjson.dumps({**ENDLESS, "max_tokens": 7000, "stream": True, "n": 8, "logprobs": 200})
     async with serving(scripted_folder, slow_client_timeout=0.2) as client:
         with socket.socket() as stalled:
             stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
