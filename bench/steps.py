@@ -5,6 +5,7 @@ python -m bench.steps FOLDER [--decode 1x1500,32x1150] [--prefill 1024,4000]
 
 import argparse
 import collections
+import json
 import random
 import re
 import time
@@ -66,7 +67,7 @@ def kernel_shares(work, steps):
     names = [re.sub(r"void |at::native::|\(anonymous namespace\)::", "", event.name)[:26] for event in kernels]
     for index in range(1, len(kernels)):
         name = names[index]
-        if name.startswith("_project"):  # One kernel serves every projection; its predecessor tells them apart.
+        if name.startswith(("_project", "_multiply", "nvjet")):  # One kernel serves every projection; its predecessor tells them apart.
             name += f"<{names[index - 1][:10]}<{names[index - 2][:6]}"
         spent[name] += kernels[index].time_range.end - kernels[index - 1].time_range.end
         calls[name] += 1
@@ -78,10 +79,10 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("--decode", default="1x1500,32x1150,192x850", help="requests x prompt tokens")
     parser.add_argument("--prefill", default="1024,4000")
-    parser.add_argument("--attention-backend", default="auto")
+    parser.add_argument("--settings", type=json.loads, default={}, help="the engine's, as a JSON object")
     args = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())
-    stepper = Stepper(args.folder, attention_backend=args.attention_backend)
+    stepper = Stepper(args.folder, **args.settings)
 
     def report(title, prepare, steps):
         for _ in range(2):

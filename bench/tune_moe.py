@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from aserve.kernels import experts, latent
-from aserve.kernels.experts import Tiling
+from aserve.kernels.linear import Tiling
 from aserve.kernels.routing import Routing, reference_route, route
 
 HIDDEN, WIDTH, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
@@ -184,7 +184,7 @@ def main() -> None:
         print("gate_up+down in us".ljust(24) + "".join(f"{tokens:>14}" for tokens in TOKENS))
         for tiling, sizes in CANDIDATES.items():
             cells = [attempt(steps[tokens].time_tiling, tiling) if tokens in sizes else "" for tokens in TOKENS]
-            print(f"{tuple(tiling)!s:24}" + "".join(f"{cell:>14}" for cell in cells).rstrip(), flush=True)
+            print(f"{tiling[:5]!s:24}" + "".join(f"{cell:>14}" for cell in cells).rstrip(), flush=True)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,17 @@ class Layout(Protocol):
 
 
 @dataclass
+class PlainLayout:
+    """For a batch that is no step of the planner's."""
+
+    decodes: int
+    rows: list[int]
+    starts: list[int]
+    counts: list[int]
+    pages: list[list[int]]
+
+
+@dataclass
 class Batch:
     """A step on the device: decodes first, then prompt chunks, then padding.
 
@@ -71,7 +82,7 @@ class Batch:
     captured: bool  # If so, work on the device must not depend on `layout`.
     layout: Layout
     attend: Sequence[Attend] = ()  # One for each distinct spec of the model.
-    memo: dict[object, Any] = field(default_factory=dict)  # What one layer works out for those after it.
+    memo: dict[object, Any] = field(default_factory=dict)  # What is worked out once for all layers, by owner.
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,7 @@ class Limits:
     page_size: int
     max_requests: int
     context_length: int
+    drafts: int = 0  # A request has up to this many more decodes, each up to this far before its layout's start.
 
 
 class Backend(ABC):
@@ -97,7 +109,10 @@ class Backend(ABC):
         return None
 
     def plan(self, batch: Batch) -> None:  # noqa: B027
-        """Work on the host before each launch or replay, for back ends that need the lengths there."""
+        """Work on the host before each launch or replay, for back ends that need the lengths there.
+
+        A batch whose lengths the host does not know is bound without it.
+        """
 
     @abstractmethod
     def bind(self, batch: Batch) -> Attend:

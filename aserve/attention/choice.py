@@ -52,7 +52,7 @@ def choose_backend(
 
     wanted = _BACKENDS[name]
     choice, refusal = Choice(wanted), wanted.refusal(spec, limits)
-    if name == "flashinfer" and not refusal and settings.speculative_algorithm:
+    if name == "flashinfer" and not refusal and limits.drafts and not spec.latent:
         refusal = "it plans decodes on the host, and only the device knows how many drafts were accepted"
     if name == "flashinfer" and not refusal:
         capability = device_capability(limits.device)

@@ -7,6 +7,7 @@ import itertools
 from abc import ABC, abstractmethod
 from array import array
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from aserve.attention.base import Attend, AttentionSpec, Batch, Layout, Limits
 from aserve.attention.builds import Library, device_capability, missing_package
 from aserve.attention.triton import TritonBackend
 from aserve.kernels.launch import ceil_div
+from aserve.kernels.recent_attention import attend_recent
 
 # Other shapes fail, or give wrong numbers without an error.
 _HEAD_WIDTHS = (64, 128, 256)
@@ -49,18 +51,31 @@ class _Requests(NamedTuple):
 
     @classmethod
     def gather(cls, layout: Layout, indices: range, page_size: int, padding: int = 0) -> "_Requests":
-        """Padding is requests of one token on the scratch page."""
-        pages, page_bounds, lengths = array("i"), [0], []
-        for index in indices:
-            lengths.append(layout.starts[index] + layout.counts[index])
-            pages.fromlist(layout.pages[index][: ceil_div(lengths[-1], page_size)])
+        entries = [(layout.counts[i], layout.starts[i] + layout.counts[i], layout.pages[i]) for i in indices]
+        return cls._pack(entries, page_size, padding)
+
+    @classmethod
+    def settled(cls, layout: Layout, limits: Limits, padding: int) -> "_Requests":
+        """Decodes over the keys that they see however many drafts turn out to be accepted.
+
+        A request's first decode takes all its queries. The others stay, empty, since a graph's count is fixed.
+        """
+        entries: list[tuple[int, int, list[int]]] = []
+        for _, (first, *drafts) in itertools.groupby(range(layout.decodes), layout.rows.__getitem__):
+            length = max(layout.starts[first] - limits.drafts, 1)
+            entries += [(1 + len(drafts), length, layout.pages[first]), *[(0, length, [])] * len(drafts)]
+        return cls._pack(entries, limits.page_size, padding)
+
+    @classmethod
+    def _pack(cls, entries: list[tuple[int, int, list[int]]], page_size: int, padding: int) -> "_Requests":
+        """From each one's queries, keys and pages. Padding is requests of one token on the scratch page."""
+        counts, lengths, tables = zip(*entries, *[(1, 1, [0])] * padding, strict=True)
+        pages, page_bounds = array("i"), [0]
+        for length, table in zip(lengths, tables, strict=True):
+            pages.fromlist(table[: ceil_div(length, page_size)])
             page_bounds.append(len(pages))
-        page_bounds += range(len(pages) + 1, len(pages) + 1 + padding)
-        pages.fromlist([0] * padding)
-        lengths += [1] * padding
-        counts = [0, *layout.counts[indices.start : indices.stop], *[1] * padding]
         last = [(length - 1) % page_size + 1 for length in lengths]
-        parts = (itertools.accumulate(counts), page_bounds, pages, lengths, last)
+        parts = (itertools.accumulate(counts, initial=0), page_bounds, pages, lengths, last)
         return cls(*(torch.frombuffer(array("i", part), dtype=torch.int32).pin_memory() for part in parts))
 
 
@@ -80,8 +95,9 @@ class _Kernel(ABC):
         self._outboxes = itertools.cycle(
             [(torch.empty(_SCHEDULE_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)]
         )
-        count = limits.max_requests if decoding else 0
-        sizes = (count + 1, count + 1, count * ceil_div(limits.context_length, limits.page_size), count)
+        requests = limits.max_requests if decoding else 0
+        count, pages = requests * (1 + limits.drafts), requests * ceil_div(limits.context_length, limits.page_size)
+        sizes = (count + 1, count + 1, pages + count, count)
         self._graph_inputs = [torch.zeros(size, dtype=torch.int32, device=device) for size in sizes]
         self._wrappers: dict[int | None, Any] = {}
 
@@ -119,7 +135,7 @@ class _Kernel(ABC):
     def _plan(self, requests: _Requests) -> None: ...
 
     @abstractmethod
-    def run(self, out: Tensor, queries: Tensor, cache: Tensor) -> None: ...
+    def run(self, out: Tensor, queries: Tensor, cache: Tensor, batch: Batch) -> None: ...
 
 
 class _PagedKernel(_Kernel):
@@ -155,12 +171,14 @@ class _PagedKernel(_Kernel):
             max_token_per_sequence=1 if self._decoding else None,
         )
 
-    def run(self, out: Tensor, queries: Tensor, cache: Tensor) -> None:
+    def run(self, out: Tensor, queries: Tensor, cache: Tensor, batch: Batch) -> None:
         # Our kernels release the next one before they have written the cache.
         self._wrapper.run(queries, cache, out=out, enable_pdl=False)
 
 
 class _LatentKernel(_Kernel):
+    """With drafts, only the device knows the lengths. FlashInfer then takes the settled keys, and Triton the rest."""
+
     def _partial_bytes(self, processors: int) -> int:
         return 2 * processors * 64 * (2 * self._spec.value_width + 4) + (1 << 20)
 
@@ -173,6 +191,8 @@ class _LatentKernel(_Kernel):
 
     def _plan(self, requests: _Requests) -> None:
         spec = self._spec
+        if self._limits.drafts:
+            self._graph_inputs[-1][: len(requests.lengths)].copy_(requests.lengths, non_blocking=True)
         self._wrapper.plan(
             qo_indptr=requests.token_bounds,
             kv_indptr=requests.page_bounds,
@@ -188,10 +208,15 @@ class _LatentKernel(_Kernel):
             kv_data_type=spec.dtype,
         )
 
-    def run(self, out: Tensor, queries: Tensor, cache: Tensor) -> None:
+    def run(self, out: Tensor, queries: Tensor, cache: Tensor, batch: Batch) -> None:
         q_nope, q_pe = queries.split(_LATENT_WIDTHS, dim=-1)
         ckv_cache, kpe_cache = cache[:, 0, 0].split(_LATENT_WIDTHS, dim=-1)
-        self._wrapper.run(q_nope=q_nope, q_pe=q_pe, ckv_cache=ckv_cache, kpe_cache=kpe_cache, out=out)
+        run = partial(self._wrapper.run, q_nope=q_nope, q_pe=q_pe, ckv_cache=ckv_cache, kpe_cache=kpe_cache, out=out)
+        if not self._limits.drafts:
+            run()
+            return
+        log_sums, step = run(return_lse=True)[1], (batch.page_table, batch.rows, batch.positions)
+        attend_recent(out, log_sums, self._graph_inputs[-1], queries, self._spec.split(cache), step, self._spec.scale)
 
 
 class FlashInferBackend(TritonBackend):
@@ -205,7 +230,6 @@ class FlashInferBackend(TritonBackend):
         kernel = _LatentKernel if spec.latent else _PagedKernel
         self._decodes = kernel(spec, limits, decodes, decoding=True) if decodes else None
         self._chunks = kernel(spec, limits, chunks, decoding=False) if chunks else None
-        self._planned: list[tuple[_Kernel, slice]] = []
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, limits: Limits) -> str | None:
@@ -213,19 +237,22 @@ class FlashInferBackend(TritonBackend):
 
     def plan(self, batch: Batch) -> None:
         layout, page_size = batch.layout, self.limits.page_size
-        self._planned = []
+        planned = batch.memo[self] = list[tuple[_Kernel, slice]]()
         if batch.captured and batch.max_chunks:
             return
         if self._decodes and (size := batch.max_decodes):
-            requests = _Requests.gather(layout, range(layout.decodes), page_size, size - layout.decodes)
+            if self.limits.drafts:
+                requests = _Requests.settled(layout, self.limits, size - layout.decodes)
+            else:
+                requests = _Requests.gather(layout, range(layout.decodes), page_size, size - layout.decodes)
             self._decodes.plan(requests, size if batch.captured else None)
-            self._planned.append((self._decodes, slice(size)))
+            planned.append((self._decodes, slice(size)))
         if self._chunks and batch.max_chunks:
             self._chunks.plan(_Requests.gather(layout, range(layout.decodes, len(layout.rows)), page_size), None)
-            self._planned.append((self._chunks, slice(layout.decodes, sum(layout.counts))))
+            planned.append((self._chunks, slice(layout.decodes, sum(layout.counts))))
 
     def bind(self, batch: Batch) -> Attend:
-        planned = self._planned
+        planned = batch.memo.get(self, ())
         for kernel, _ in planned:
             batch = replace(batch, max_decodes=0) if kernel is self._decodes else replace(batch, max_chunks=0)
         attend_rest = super().bind(batch)
@@ -233,7 +260,7 @@ class FlashInferBackend(TritonBackend):
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             out = attend_rest(queries, cache)
             for kernel, tokens in planned:
-                kernel.run(out[tokens], queries[tokens], cache)
+                kernel.run(out[tokens], queries[tokens], cache, batch)
             return out
 
         return attend

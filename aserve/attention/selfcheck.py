@@ -1,27 +1,18 @@
 """Compares a back end with the torch one on a model's own head shape. That a kernel runs proves nothing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from aserve.attention.base import AttentionSpec, Backend, Batch, Limits
+from aserve.attention.base import AttentionSpec, Backend, Batch, Limits, PlainLayout
 from aserve.attention.reference import TorchBackend
 from aserve.kernels.launch import ceil_div
 
 _PADDED_DECODES = 8
 _SHARED_TOKENS = 128
 _TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}  # Several times the rounding error.
-
-
-@dataclass
-class _Layout:
-    decodes: int
-    rows: list[int]
-    starts: list[int]
-    counts: list[int]
-    pages: list[list[int]]
 
 
 class SelfCheck:
@@ -82,19 +73,19 @@ class SelfCheck:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
         decodes, counts, pages = self._decodes, self._counts[:requests], self._pages.tolist()
-        tokens = sum(counts)
+        tokens, rows = sum(counts), list(range(1, requests + 1))
         padding = [0] * max(_PADDED_DECODES - tokens, 0)
         bounds = list(accumulate(counts))[decodes - 1 :]
         shared = max(_SHARED_TOKENS, self.limits.page_size)
         return Batch(
             tokens=tensor([0] * tokens + padding),
             positions=tensor(self._positions[:tokens] + padding),
-            rows=tensor([*(row + 1 for row, count in enumerate(counts) for _ in range(count)), *padding]),
+            rows=tensor([*(row for row, count in zip(rows, counts, strict=True) for _ in range(count)), *padding]),
             page_table=tensor([[0] * len(pages)] + [pages] * requests),
             chunk_bounds=tensor(bounds + [tokens] * (self._chunk_slots + 1 - len(bounds))),
             sharing=tensor([[value] * 2 + [0] * (_PADDED_DECODES - 2) for value in (shared, 0, 2)]),
             max_decodes=_PADDED_DECODES if captured else decodes,
             max_chunks=requests - decodes,
             captured=captured,
-            layout=_Layout(decodes, list(range(1, requests + 1)), self._starts[:requests], counts, [pages] * requests),
+            layout=PlainLayout(decodes, rows, self._starts[:requests], counts, [pages] * requests),
         )

@@ -140,9 +140,9 @@ def resolve_plan(
     budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
     budget = context_length if budget < 0 else budget
 
-    limits = Limits(device, settings.page_size, max_requests, context_length)
     quantization = checkpoint_quantization(checkpoint, settings.quantization)
     speculation, group = resolve_speculation(settings, checkpoint, max_requests), Group(rank, settings.tp_size)
+    limits = Limits(device, settings.page_size, max_requests, context_length, speculation.steps if speculation else 0)
     outline_for = partial(_outline, checkpoint, dtype, context_length, quantization, speculation)
     try:
         outline, weight_bytes, draft_bytes = outline_for(group)
@@ -159,7 +159,7 @@ def resolve_plan(
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
     graph_tokens = _LAUNCH_WORK * len(outline.blocks) // weight_bytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
-    width = speculation.steps + 1 if speculation else 1  # The flags count requests, and each draft is a decode.
+    width = limits.drafts + 1  # The flags count requests, and each draft is a decode.
     return Plan(
         limits=limits,
         dtype=dtype,

@@ -6,7 +6,6 @@ the host and nothing is atomic, so a step can be captured and always gives the s
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,20 +15,14 @@ from torch import Tensor
 
 from aserve.kernels.activation import activate, reference_gate
 from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, opaque, power_of_two, release_next
+from aserve.kernels.linear import Tiling, store_result, weight_rows
 from aserve.kernels.routing import NO_EXPERT
 
 _SCAN_BLOCK = 2048
 _SUM_BLOCK = 1024
 
 
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int  # Rows of the weight; a gate row and its up row count as two.
-    depth: int
-    warps: int
-    stages: int = 1
-
-
+# In these tilings, a gate row and its up row count as two outputs.
 ONE_TOKEN = (Tiling(1, 2, 1024, warps=4), Tiling(1, 2, 512, warps=2))  # For `gate_up` and for `down`.
 
 
@@ -179,12 +172,6 @@ def project_groups(
 
 
 @triton.jit
-def _gate_beside_up(block: tl.tensor, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr) -> tl.tensor:
-    pair = tl.arange(0, OUTPUTS)
-    return tl.minimum(block * (OUTPUTS // 2) + pair // 2, WIDTH - 1) + pair % 2 * WIDTH
-
-
-@triton.jit
 def _gate_one(
     gated: tl.tensor,
     x: tl.tensor,
@@ -207,7 +194,7 @@ def _gate_one(
         await_inputs(CHAINED)
         expert = tl.maximum(tl.load(chosen + slot), 0)
     column = tl.arange(0, BLOCK)[None, :]
-    source = _gate_beside_up(tl.program_id(0), WIDTH, OUTPUTS)
+    source = weight_rows(tl.program_id(0) * (OUTPUTS // 2), WIDTH, OUTPUTS // 2, True)
     starts = gate_up + expert.to(tl.int64) * (2 * WIDTH * HIDDEN) + source[:, None] * HIDDEN
     tile = tl.load(starts + column, column < HIDDEN, 0.0, eviction_policy="evict_first")
     await_inputs(CHAINED)
@@ -259,10 +246,7 @@ def _sum_one(
             offset = tl.max_contiguous(tl.multiple_of(offset, (1, 16)), (1, 16))
         tile = tl.load(starts + offset, inside, 0.0, eviction_policy="evict_first")
         products += tile.to(tl.float32) * tl.load(gated + column, inside, 0.0).to(tl.float32)
-    y = tl.sum(products, 1) * scale
-    if ACCUMULATE:
-        y += tl.load(out + output, output < HIDDEN, 0.0).to(tl.float32)
-    tl.store(out + output, y, output < HIDDEN)
+    store_result(out + output, tl.sum(products, 1) * scale, output < HIDDEN, ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -322,7 +306,7 @@ def _project_groups(
     pair = tl.load(members + expert * tokens + member, wanted, 0)
 
     output = block * RESULTS + tl.arange(0, RESULTS)
-    source = tl.minimum(output, WIDTH - 1) if ACTIVATION is None else _gate_beside_up(block, WIDTH, OUTPUTS)
+    source = weight_rows(block * RESULTS, WIDTH, RESULTS, ACTIVATION is not None)
     column = tl.arange(0, BLOCK)
     values = x + (pair // PAIRS_PER_ROW).to(tl.int64)[:, None] * DEPTH + column[None, :]
     weight += expert.to(tl.int64) * (OUTPUTS // RESULTS * WIDTH * DEPTH)
@@ -359,7 +343,4 @@ def _sum_slots(
     for slot in tl.static_range(SLOTS):
         pair = token * SLOTS + slot
         y += tl.load(weights + pair) * tl.load(results + pair * WIDTH + column, inside, 0.0).to(tl.float32)
-    y *= scale
-    if ACCUMULATE:
-        y += tl.load(out + token * WIDTH + column, inside, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, y, inside)
+    store_result(out + token * WIDTH + column, y * scale, inside, ACCUMULATE)

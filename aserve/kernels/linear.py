@@ -35,7 +35,9 @@ class Tiling(NamedTuple):
     outputs: int
     depth: int
     warps: int
-    stages: int  # Tiles of weights in flight. For one row: those that are loaded while the kernel before still runs.
+    stages: int = (
+        1  # Tiles of weights in flight. For one row: those loaded while the kernel before still runs.
+    )
     splits: int = 1  # Programs that share each output's sum, so that narrow matrices still fill the chip.
 
 
@@ -167,7 +169,7 @@ def _library_project(
 
 
 @triton.jit
-def _weight_rows(first: tl.tensor, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def weight_rows(first: tl.tensor, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
     """The rows for a tile of outputs; if gated, each gate row beside its up row. Rows past the end repeat the last."""
     if GATED:
         pair = tl.arange(0, 2 * OUTPUTS)
@@ -202,7 +204,7 @@ def _project_row(
 ) -> None:
     release_next(CHAINED)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    source = _weight_rows(tl.program_id(0) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
+    source = weight_rows(tl.program_id(0) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
     column = tl.arange(0, BLOCK)[None, :]
     weights = weight + source.to(tl.int64)[:, None] * DEPTH + column
     early: tl.tuple = ()
@@ -262,7 +264,7 @@ def _project_rows(
     release_next(CHAINED)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    source = _weight_rows(tl.program_id(1) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
+    source = weight_rows(tl.program_id(1) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
     starts = weight + source.to(tl.int64) * DEPTH
     blocks = (DEPTH + BLOCK - 1) // BLOCK
     first, last = tl.program_id(2) * blocks // SPLITS, (tl.program_id(2) + 1) * blocks // SPLITS

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.attention.base import Attend, AttentionSpec, Batch, Limits
+from aserve.attention.base import Attend, AttentionSpec, Batch, Limits, PlainLayout
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
 from aserve.kernels.launch import ceil_div
@@ -29,15 +29,6 @@ class _Chunk:
     @property
     def keys(self) -> int:
         return self.start + self.count
-
-
-@dataclass
-class _Decodes:
-    decodes: int
-    rows: list[int]
-    starts: list[int]
-    counts: list[int]
-    pages: list[list[int]]
 
 
 class Expansion:
@@ -87,7 +78,7 @@ class Expansion:
         limits = Limits(device, self._page_size, requests, pages * self._page_size)
         backend = (TritonBackend if batch.rows.is_cuda else TorchBackend)(self._spec, limits)
         count = layout.decodes
-        decodes = _Decodes(count, layout.rows[:count], layout.starts[:count], layout.counts[:count], layout.pages)
+        decodes = PlainLayout(count, layout.rows[:count], layout.starts[:count], layout.counts[:count], layout.pages)
         return backend.bind(replace(batch, max_chunks=0, layout=decodes))
 
     def attend_chunks(self, queries: Tensor, cache: Tensor, key_up: Tensor, value_up: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """FlashInfer against the torch back end. Two libraries are built on first use; fa3 runs only if it is built already."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,14 @@ from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.builds import Library, build_libraries, device_capability
 from aserve.attention.choice import choose_backend
 from aserve.attention.flashinfer import FlashInferBackend
+from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
 from aserve.messages import Scoring
 from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
+from tests.kernels.checks import assert_close
+from tests.kernels.steps import make_step
 from tests.models.shapes import TRUE_SHAPES
 from tests.tiny import oracle_logprobs, save_tiny_model
 
@@ -52,6 +56,28 @@ def test_kernels_match_the_reference(spec, page_size):
     check = SelfCheck(spec, Limits(GPU, page_size, 8, 512), MAX_CHUNKS)
     choice = choose_backend(ASKED, spec, check.limits, faster_on_prompts=())
     assert check.fault(choice.create(spec, check.limits)) is None
+
+
+@pytest.mark.parametrize("heads", [8, 128])
+@pytest.mark.parametrize("captured", [False, True])
+def test_latent_decodes_whose_lengths_the_host_only_bounds(heads, captured):
+    """Three requests verify drafts, after a step of which they accepted all, some and none."""
+    spec, firsts, counts = replace(LATENT, heads=heads), [1500, 17, 2], [4, 2, 3]
+    positions = [first + draft for first, count in zip(firsts, counts, strict=True) for draft in range(count)]
+    batch, queries, cache, limits = make_step(spec, decodes=positions, padding=3 * captured)
+    cache.nan_to_num_()  # FlashInfer reads whole tiles.
+    rows, rejected = [4] * 4 + [6] * 2 + [9] * 3, [0] * 4 + [2] * 2 + [3] * 3
+    batch.rows[:9] = torch.tensor(rows)
+    layout = batch.layout
+    layout.rows, layout.pages = rows, [layout.pages[row - 1] for row in rows]
+    layout.starts = [position + extra for position, extra in zip(positions, rejected, strict=True)]
+    batch.captured = captured
+    expected = TorchBackend(replace(spec, dtype=torch.float32), limits).bind(batch)(queries.float(), cache.float())
+    limits = replace(limits, drafts=3)
+    backend = choose_backend(ASKED, spec, limits).create(spec, limits)
+    backend.plan(batch)
+    assert batch.memo[backend]
+    assert_close(backend.bind(batch)(queries, cache)[:9], expected[:9], spec.dtype)
 
 
 def test_fa3_matches_the_reference():

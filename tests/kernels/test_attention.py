@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from aserve.attention.base import AttentionSpec
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
+from aserve.kernels.recent_attention import attend_recent
 from tests.kernels.checks import assert_close
 from tests.kernels.steps import make_step
 
@@ -61,6 +63,22 @@ def test_decodes_that_share_prefixes(name):
 
 def test_step_of_padding_alone_beside_a_chunk():
     check(SMALL["grouped"], chunks=[(3, 20)], padding=4, page_size=1)
+
+
+@pytest.mark.parametrize("name", ["latent", "more heads than a tile"])
+def test_recent_keys_join_a_result_over_the_earlier_ones(name):
+    shape, positions, seen = SMALL[name], [0, 18, 40, 90], [1, 15, 41, 50]
+    batch, queries, cache, limits = make_step(shape, decodes=positions)
+    expected = TorchBackend(shape, limits).bind(batch)(queries, cache)
+    out, log_sums = torch.empty_like(expected), torch.empty_like(expected[..., 0])
+    for token, count in enumerate(seen):
+        keys = cache[batch.page_table[token + 1], 0, 0].flatten(0, 1)[:count]
+        scores = queries[token] @ keys.T * shape.scale
+        out[token] = scores.softmax(1) @ keys[:, : shape.value_width]
+        log_sums[token] = scores.logsumexp(1) / math.log(2)
+    step = (batch.page_table, batch.rows, batch.positions)
+    attend_recent(out, log_sums, batch.rows.new_tensor(seen), queries, shape.split(cache), step, shape.scale)
+    assert_close(out, expected, shape.dtype)
 
 
 @pytest.mark.gpu

@@ -51,6 +51,7 @@ def test_r1s_features_together_at_its_true_widths(tmp_path, monkeypatch, ranks):
     drafting = {"speculative_algorithm": "EAGLE", "speculative_num_steps": 3, "disable_speculative_backoff": True}
     with Harness(tmp_path, **common, **fast, **drafting, speculative_draft_model_path=str(tmp_path)) as engine:
         replies, plan = engine.generate(random_prompts(5, 40, 150), 16), engine.info.plan
+    assert [layers["backend"] for layers in plan["attention"]] == ["triton+flashinfer"], plan["attention"]
     assert plan["compile_size"] == 16
     assert bool(plan["decode_graph_size"]) == torch.cuda.is_available()
     with Harness(tmp_path, **common, disable_cuda_graph=True, attention_backend="torch") as reference:

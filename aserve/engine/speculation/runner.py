@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aserve.attention.base import Batch
+from aserve.attention.base import Batch, PlainLayout
 from aserve.engine.flight import Flight
 from aserve.engine.graphs import Graphs, decode_sizes
 from aserve.engine.plan import Plan
@@ -130,11 +130,9 @@ class SpeculativeRunner(Runner):
 
     def _decode_batch(self, tokens: Tensor, rows: Tensor, positions: Tensor) -> Batch:
         size = len(rows)
-        layout = StepPlan(size, [0] * size, [0] * size, [1] * size, [[0]] * size)
+        layout = PlainLayout(size, [0] * size, [0] * size, [1] * size, [[0]] * size)
         bounds = rows.new_full((MAX_CHUNKS + 1,), size)
         batch = Batch(
             tokens, positions, rows, self._staging.page_table, bounds, self._no_sharing, size, 0, True, layout
         )
-        for backend in self._backends:
-            backend.plan(batch)
         return self._bound(batch)
