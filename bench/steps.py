@@ -67,7 +67,8 @@ def kernel_shares(work, steps):
     names = [re.sub(r"void |at::native::|\(anonymous namespace\)::", "", event.name)[:26] for event in kernels]
     for index in range(1, len(kernels)):
         name = names[index]
-        if name.startswith(("_project", "_multiply", "nvjet")):  # One kernel serves every projection; its predecessor tells them apart.
+        # One kernel serves every projection; its predecessors tell them apart.
+        if name.startswith(("_project", "_multiply", "nvjet")):
             name += f"<{names[index - 1][:10]}<{names[index - 2][:6]}"
         spent[name] += kernels[index].time_range.end - kernels[index - 1].time_range.end
         calls[name] += 1
