@@ -8,7 +8,18 @@ from dataclasses import dataclass, field
 import pytest
 
 from aserve.engine.thread import EngineThread
-from aserve.messages import EngineFailed, Finish, Prefill, Request, Sampling, Scoring, Submit
+from aserve.messages import (
+    CacheFlushed,
+    EngineFailed,
+    Finish,
+    FlushCache,
+    Prefill,
+    Request,
+    Sampling,
+    Scoring,
+    StepResult,
+    Submit,
+)
 from aserve.models.checkpoint import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.tiny import oracle_logprobs
@@ -34,8 +45,9 @@ class Harness:
         }
         self.settings = EngineSettings(model=str(folder), **{**defaults, **settings})
         self.events = queue.SimpleQueue()
-        self.thread = EngineThread(self.settings, open_checkpoint(str(folder)), self.events.put)
+        self.thread = EngineThread(self.settings, open_checkpoint(str(folder)), self._hear)
         self.replies = {}
+        self._triggers = []
         self._keys = itertools.count()
 
     def __enter__(self):
@@ -45,6 +57,15 @@ class Harness:
 
     def __exit__(self, *_):
         self.thread.close()
+
+    def send_when(self, condition, command):
+        """Sends from the engine's thread on the first `StepResult` that meets the condition, so no step slips by."""
+        self._triggers.append((condition, command))
+
+    def _hear(self, event):
+        if self._triggers and isinstance(event, StepResult) and self._triggers[0][0](event):
+            self.thread.send(self._triggers.pop(0)[1])
+        self.events.put(event)
 
     def next_event(self):
         event = self.events.get(timeout=500)
@@ -74,6 +95,12 @@ class Harness:
         while any(reply.finish is None for reply in replies):
             self.next_event()
         return replies
+
+    def flush(self):
+        self.thread.send(FlushCache())
+        while not isinstance(event := self.next_event(), CacheFlushed):
+            pass
+        return event.flushed
 
     def generate(self, prompts, max_new_tokens=8, **options):
         return self.run([self.request(prompt, max_new_tokens, **options) for prompt in prompts])

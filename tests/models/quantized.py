@@ -9,8 +9,23 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from tests.models.checks import edit_config
+from tests.tiny import save_tiny_model
 
 INT8, FP8 = torch.int8, torch.float8_e4m3fn
+# Wide enough for several blocks and for partial ones.
+WIDE = {"hidden_size": 160, "intermediate_size": 272, "initializer_range": 0.06}
+SHAPES = {
+    "llama": {**WIDE, "attention_bias": True},
+    "phi3": {},
+    "gemma2": {},
+    "mixtral": {},
+    "deepseek_v2": {**WIDE, "moe_intermediate_size": 128},
+    "deepseek_v3": {**WIDE, "moe_intermediate_size": 144, "q_lora_rank": 144, "kv_lora_rank": 160},
+}
+
+
+def save_wide_model(folder, family="llama", **overrides):
+    return save_tiny_model(folder, family, **{**SHAPES[family], **overrides})
 
 
 def compressed_tensors(kind, strategy, static=False, **weights):

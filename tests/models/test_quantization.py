@@ -11,24 +11,10 @@ from aserve.models.checkpoint import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
 from tests.models.checks import edit_config
-from tests.models.quantized import LAYOUTS, compressed_tensors, quantize_checkpoint, simulate
-from tests.tiny import DEVICE, oracle_logprobs, save_tiny_model
+from tests.models.quantized import LAYOUTS, compressed_tensors, quantize_checkpoint, save_wide_model, simulate
+from tests.tiny import DEVICE, oracle_logprobs
 
-# Wide enough for several blocks and for partial ones.
-WIDE = {"hidden_size": 160, "intermediate_size": 272, "initializer_range": 0.06}
-SHAPES = {
-    "llama": {**WIDE, "attention_bias": True},
-    "phi3": {},
-    "gemma2": {},
-    "mixtral": {},
-    "deepseek_v2": {**WIDE, "moe_intermediate_size": 128},
-    "deepseek_v3": {**WIDE, "moe_intermediate_size": 144, "q_lora_rank": 144, "kv_lora_rank": 160},
-}
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def save(folder, family="llama", **overrides):
-    return save_tiny_model(folder, family, **{**SHAPES[family], **overrides})
 
 
 def assert_agrees(folder, oracle, **settings):
@@ -68,13 +54,13 @@ def weight_bytes(folder, **settings):
     ],
 )
 def test_published_layouts(tmp_path, family, name):
-    model, layout = save(tmp_path, family), LAYOUTS[name]
+    model, layout = save_wide_model(tmp_path, family), LAYOUTS[name]
     values = quantize_checkpoint(tmp_path, layout)
     assert_agrees(tmp_path, simulate(model, values, layout, pieces=getattr(model.config, "n_shared_experts", 1)))
 
 
 def test_shared_experts_that_split_a_block(tmp_path):
-    model, layout = save(tmp_path, "deepseek_v2", moe_intermediate_size=80), LAYOUTS["block fp8"]
+    model, layout = save_wide_model(tmp_path, "deepseek_v2", moe_intermediate_size=80), LAYOUTS["block fp8"]
     assert_agrees(tmp_path, simulate(model, quantize_checkpoint(tmp_path, layout), layout))
 
 
@@ -87,7 +73,7 @@ def test_shared_experts_that_split_a_block(tmp_path):
     ],
 )
 def test_ignored_layers_stay_float(tmp_path, family, skipped, unrounded):
-    model, layout = save(tmp_path, family), LAYOUTS["compressed int8"]
+    model, layout = save_wide_model(tmp_path, family), LAYOUTS["compressed int8"]
     values = quantize_checkpoint(tmp_path, layout, skipped)
     assert_agrees(tmp_path, simulate(model, values, layout, unrounded or skipped))
     stored = weight_bytes(tmp_path)
@@ -98,7 +84,7 @@ def test_ignored_layers_stay_float(tmp_path, family, skipped, unrounded):
 @pytest.mark.parametrize(("flag", "name"), [("w8a8_int8", "channel int8"), ("fp8", "channel fp8")])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_quantizing_while_loading(tmp_path, family, flag, name):
-    model = save(tmp_path / "float", family)
+    model = save_wide_model(tmp_path / "float", family)
     model.save_pretrained(tmp_path / "8-bit")
     values = quantize_checkpoint(tmp_path / "8-bit", LAYOUTS[name], ".*kv_b_proj")
     assert_agrees(tmp_path / "float", simulate(model, values, LAYOUTS[name]), quantization=flag)
@@ -107,13 +93,13 @@ def test_quantizing_while_loading(tmp_path, family, flag, name):
 
 @pytest.mark.parametrize("name", ["channel int8", "block fp8", "channel fp8"])
 def test_compiled(tmp_path, name):
-    model, layout = save(tmp_path, "deepseek_v3"), LAYOUTS[name]
+    model, layout = save_wide_model(tmp_path, "deepseek_v3"), LAYOUTS[name]
     assert_agrees(tmp_path, simulate(model, quantize_checkpoint(tmp_path, layout), layout), enable_torch_compile=True)
 
 
 @pytest.mark.parametrize("name", ["channel int8", "block fp8"])
 def test_dummy_weights_take_the_format_and_the_planned_bytes(tmp_path, name):
-    save(tmp_path, "deepseek_v3", hidden_size=256, moe_intermediate_size=128)
+    save_wide_model(tmp_path, "deepseek_v3", hidden_size=256, moe_intermediate_size=128)
     quantize_checkpoint(tmp_path, LAYOUTS[name], ".*kv_b_proj")
     stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
     assert weight_bytes(tmp_path) == pytest.approx(stored, rel=0.02)
@@ -128,7 +114,7 @@ def test_written_by_compressed_tensors(tmp_path, preset, name):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model, written = save(tmp_path / "float"), save(tmp_path / "float")
+    model, written = save_wide_model(tmp_path / "float"), save_wide_model(tmp_path / "float")
     config = library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
     library.apply_quantization_config(written, config)
     for module in written.modules():
@@ -162,14 +148,14 @@ def test_written_by_compressed_tensors(tmp_path, preset, name):
     ],
 )
 def test_unknown_schemes_are_named(tmp_path, config, pattern):
-    save(tmp_path)
+    save_wide_model(tmp_path)
     edit_config(tmp_path, quantization_config=config)
     assert_refused(tmp_path, pattern)
 
 
 @pytest.mark.parametrize("name", ["channel int8", "block fp8", "tensor fp8"])
 def test_bad_scales_are_named(tmp_path, name):
-    save(tmp_path)
+    save_wide_model(tmp_path)
     layout, path = LAYOUTS[name], tmp_path / "model.safetensors"
     quantize_checkpoint(tmp_path, layout)
     if "int8" in name:
