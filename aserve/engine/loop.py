@@ -26,6 +26,7 @@ from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import StepPlan
 
 _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have overflowed, so try --dtype bfloat16."
+_BEYOND_THE_POOL = "The prompt and its output would not fit the KV pool."
 
 
 class _Samples(NamedTuple):
@@ -78,8 +79,11 @@ class StepLoop:
     def _obey(self, command: Command) -> None:
         planner = self._planner
         if isinstance(command, Submit):
-            for request in command.requests:
-                planner.add(Sequence(request))
+            for sequence in map(Sequence, command.requests):
+                if planner.can_hold(sequence):
+                    planner.add(sequence)
+                else:  # It would wait for ever, and everyone behind it too.
+                    self._report([Output(sequence.request.key, (), finish=Finish("error", _BEYOND_THE_POOL))])
         elif isinstance(command, Abort):
             found = (planner.find(key) for key in command.keys)
             self._report([Output(s.request.key, (), finish=self._finish(s, "abort")) for s in found if s])

@@ -51,6 +51,9 @@ class Planner:
     def used_tokens(self) -> int:
         return (self.pool.size - self.pool.available) * self._page_size
 
+    def can_hold(self, sequence: Sequence) -> bool:
+        return self._pages_until(sequence, sequence.max_length) <= self.pool.size
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.key] = sequence
 

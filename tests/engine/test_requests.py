@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from aserve.errors import StartError
-from aserve.messages import Abort, CacheFlushed, FlushCache
+from aserve.messages import Abort, CacheFlushed, FlushCache, Scoring
+from aserve.scheduling.step import MAX_CHUNKS
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.tiny import oracle_logprobs, save_tiny_model
 
@@ -80,22 +81,107 @@ def test_logits_of_nan_end_their_request_alone(tmp_path):
     assert_matches_oracle(model, later)
 
 
+def test_a_grammar_sees_each_token_once_through_overlap_and_retraction(engine):
+    class Counting:
+        """Allows only the token after the last one that it has seen."""
+
+        def __init__(self):
+            self.seen = [9]
+
+        def fill_mask(self, mask):
+            mask[:] = 0
+            mask.view("uint8")[(self.seen[-1] + 1) // 8] = 1 << (self.seen[-1] + 1) % 8
+
+        def ends_with(self, token):
+            return False
+
+        def advance(self, token):
+            self.seen.append(token)
+
+    replies = engine.run([engine.request(prompt, 140, grammar=Counting()) for prompt in random_prompts(5, 9, 12)])
+    assert replies[-1].finish.retractions
+    for reply in replies:
+        assert reply.tokens == reply.request.grammar.seen[1:] == list(range(10, 150))
+
+
+def test_a_scored_prompt_that_is_retracted_between_chunks_gets_each_score_once(llama, monkeypatch):
+    monkeypatch.setattr("aserve.scheduling.planner._HEADROOM_TOKENS", 0)
+    with Harness(llama[0], max_total_tokens=96, chunked_prefill_size=4) as engine:
+        short, long = random_prompts(4, 80)
+        replies = engine.run([engine.request(short, 30), engine.request(long, 2, Scoring(prompt_start=0))])
+    assert replies[1].finish.retractions
+    for reply in replies:
+        assert_matches_oracle(llama[1], reply)
+
+
+def test_the_step_after_a_stop_is_dropped_and_its_row_and_pages_serve_the_next(llama):
+    with Harness(llama[0], max_running_requests=1, max_total_tokens=32) as engine:
+        first, second = random_prompts(14, 24)
+        varied = {"temperature": 5.0, "seed": 1}
+        (whole,) = engine.generate([first], 8, **varied)
+        for count in (1, 2, 3, 4):  # The dropped token's slot is on both sides of a page's end.
+            for prompt in (first + whole.tokens, second):
+                stopping = engine.request(first, 8, stop_token_ids={whole.tokens[count - 1]}, **varied)
+                stopped, heir = engine.run([stopping, engine.request(prompt)])
+                assert (stopped.tokens, stopped.finish.reason) == (whole.tokens[:count], "stop")
+                assert len(stopped.scores) == count
+                assert_matches_oracle(llama[1], heir)
+
+
+def test_more_prompts_at_once_than_a_step_takes(llama):
+    """Those of the first step wait with a token on the device while the others are prefilled."""
+    with Harness(llama[0], max_running_requests=80) as engine:
+        replies = engine.generate(random_prompts(*[2] * (MAX_CHUNKS + 6)), 3)
+    for reply in replies:
+        assert_matches_oracle(llama[1], reply)
+
+
+def test_a_prompt_that_is_cached_to_its_end_computes_its_last_page_again(llama, engine):
+    replies = [engine.generate(random_prompts(48, seed=3))[0] for _ in range(2)]
+    assert [reply.prefill.cached_tokens for reply in replies] == [0, 32]
+    assert_matches_oracle(llama[1], replies[1])
+
+
+def test_a_prefix_that_is_evicted_while_its_request_waits_is_matched_at_admission(llama, engine):
+    wanted, evicting = random_prompts(100, 280, seed=4)
+    assert engine.flush()
+    engine.generate([wanted], 1)
+    replies = engine.generate([evicting, wanted], 8)
+    assert replies[1].prefill.cached_tokens == 32  # What the pool of 320 had room for beside the other.
+    for reply in replies:
+        assert_matches_oracle(llama[1], reply)
+
+
 def test_an_aborted_prompt_leaves_only_written_pages_and_a_flush_none(llama, engine):
     (prompt,) = random_prompts(300, seed=2)
-    (reply,) = engine.submit([engine.request(prompt)])
-    engine.next_event()
-    engine.thread.send(Abort((reply.request.key,)))
-    while not reply.finish:
-        engine.next_event()
-    (retried,) = engine.generate([prompt])
-    assert retried.prefill.cached_tokens > 0
+    request = engine.request(prompt)
+    engine.send_when(lambda step: step.load.running, Abort((request.key,)))
+    (aborted,), (retried,) = engine.run([request]), engine.generate([prompt])
+    assert (aborted.finish.reason, aborted.tokens) == ("abort", [])
+    assert retried.prefill.cached_tokens == 2 * 32  # The chunk that had ended, and the one in flight.
     assert_matches_oracle(llama[1], retried)
 
-    engine.thread.send(FlushCache())
+    assert engine.flush()
+    assert engine.generate([prompt])[0].prefill.cached_tokens == 0
+
+
+def test_between_chunks_the_engine_is_not_idle(llama, engine):
+    engine.send_when(lambda step: step.load.running, FlushCache())
+    (reply,) = engine.submit([engine.request(*random_prompts(300, seed=5))])
     while not isinstance(event := engine.next_event(), CacheFlushed):
         pass
-    assert event.flushed
-    assert engine.generate([prompt])[0].prefill.cached_tokens == 0
+    assert not event.flushed and not reply.tokens
+    while not reply.finish:
+        engine.next_event()
+    assert engine.load.used_tokens == 0
+    assert_matches_oracle(llama[1], reply)
+
+
+def test_a_request_that_would_outgrow_the_pool_ends_alone_and_is_never_queued(llama, engine):
+    hopeless, fitting = engine.run([engine.request([5] * 300, 22), engine.request([6] * 300, 20)])
+    assert (hopeless.finish.reason, hopeless.tokens) == ("error", [])
+    assert "KV pool" in hopeless.finish.message
+    assert_matches_oracle(llama[1], fitting)
 
 
 def test_mem_fraction_static_is_the_share_for_weights_and_pool(llama, monkeypatch):

@@ -1,84 +1,26 @@
 """The real step loop, planner, pool and tree over a device that only tracks whose KV each slot holds."""
 
+import collections
 import itertools
 import queue
 import random
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
-import torch
 
-from aserve.engine.flight import Flight
 from aserve.engine.loop import StepLoop
 from aserve.messages import Abort, CacheFlushed, FlushCache, Request, Sampling, Submit
 from aserve.scheduling.pacing import Pacer
 from aserve.scheduling.planner import Planner
-from aserve.scheduling.sequence import Sequence
-
-PAGE, VOCABULARY, STOP, DRAFTS = 4, 5, 0, 3
+from tests.scheduling.device import DRAFTS, PAGE, STOP, VOCABULARY, TrackingDevice, expected_output
 
 
-def next_token(context):
-    return hash(tuple(context)) % VOCABULARY
-
-
-class TrackingDevice:
-    """A slot holds the whole context that its KV was computed from, so reading a wrong one always shows."""
-
-    def __init__(self, rng, rows, speculating):
-        self.rng, self.speculating = rng, speculating
-        self.table, self.slots = {}, {}
-        self.upcoming = np.zeros((rows + 1, DRAFTS + 1), np.int32)
-        self.positions = [0] * (rows + 1)
-
-    def slot(self, row, position):
-        return self.table[row, position // PAGE], position % PAGE
-
-    def launch(self, step):
-        for sequence in step.admitted:
-            self.table = {place: page for place, page in self.table.items() if place[0] != sequence.row}
-        edits = step.page_edits
-        self.table.update(zip(zip(edits[0::3], edits[1::3], strict=True), edits[2::3], strict=True))
-        tokens, fed = iter(step.tokens), []
-        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
-            for position, token in zip(range(start, start + count), tokens, strict=False):
-                if token < 0:
-                    position, token = self.positions[row] - 1 - token, int(self.upcoming[row, -1 - token])
-                context = (*(self.slots[self.slot(row, position - 1)] if position else ()), token)
-                self.slots[self.slot(row, position)] = context
-                fed.append((row, position, context))
-        for row, position, context in fed:
-            assert all(self.slots[self.slot(row, p)] == context[: p + 1] for p in range(position + 1))
-        for first, end, shared in step.sharing:
-            assert len({tuple(self.slot(row, p) for p in range(shared)) for row, _, _ in fed[first:end]}) == 1
-            assert all(shared <= position for _, position, _ in fed[first:end])
-
-        samples = iter([fed[offset] for offset in step.sample_offsets])
-        drawn = [self.accept(list(itertools.islice(samples, count)), step.drafts) for count in step.sample_counts]
-        drawn = np.array(list(itertools.chain(*drawn)), np.int32)
-        lane = SimpleNamespace(wait=lambda: 0.0, tokens=drawn, logprobs=np.zeros(len(drawn)))
-        return Flight(step, lane, None, upcoming=torch.tensor(self.upcoming) if self.speculating else None)
-
-    def accept(self, samples, drafts):
-        drawn, kept = [next_token(context) for _, _, context in samples], 0
-        while kept + 1 < len(samples) and drawn[kept] == samples[kept + 1][2][-1]:
-            kept += 1
-        row, position, context = samples[kept]
-        guess = [*context, drawn[kept]]
-        for _ in range(drafts):
-            guess.append(next_token(guess) if self.rng.random() < 0.7 else self.rng.randrange(VOCABULARY))
-        self.upcoming[row, : drafts + 1], self.positions[row] = guess[len(context) :], position + 1
-        return drawn
-
-
-def expected_output(request):
-    tokens = list(request.prompt)
-    for _ in range(request.sampling.max_new_tokens):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.sampling.stop_token_ids:
-            break
-    return tokens[len(request.prompt) :]
+def audit(planner):
+    """Each page is held by exactly those that list it, and nobody has passed an older request."""
+    holders = collections.Counter(page for sequence in planner.running.values() for page in sequence.pages)
+    assert {page: count for page, count in enumerate(planner.pool.holders) if count} == holders
+    assert planner.pool.available == planner.pool.size - len(holders)
+    keys = [*planner.running, *planner.waiting]
+    assert keys == sorted(keys)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -106,6 +48,7 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
             assert event.flushed
             commands.put(None)
             return
+        audit(planner)
         for output in event.outputs:
             assert output.key not in finishes
             outputs[output.key] += output.tokens
@@ -132,24 +75,39 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
     assert sorted(planner.pool.allocate() for _ in range(planner.pool.available)) == list(range(1, pages + 1))
 
 
-def serve(planner, key, prompt):
-    """Returns how many of the prompt's tokens were cached."""
-    sequence = Sequence(Request(key, prompt, Sampling(1)))
-    planner.add(sequence)
-    planner.plan()
-    planner.finish(sequence)
-    return sequence.cached_tokens
+@pytest.mark.parametrize("speculating", [False, True])
+def test_under_sustained_pressure_the_oldest_advances_and_every_admission_pays(speculating):
+    """Each request needs half of the pool in the end, and eight would fit it at first."""
+    requests = [Request(key, [key % VOCABULARY] * (key + 1), Sampling(299 - key)) for key in range(12)]
+    pacer = Pacer(DRAFTS, 8, 0.05, 0.01, adaptive=False) if speculating else None
+    planner = Planner(pages=600 // PAGE, page_size=PAGE, max_requests=8, prefill_budget=512, pacer=pacer)
+    commands, outputs, finishes = queue.SimpleQueue(), collections.defaultdict(list), {}
+    stays, landed_while_waiting, idle_steps = collections.defaultdict(int), set(), []
 
+    def emit(event):
+        audit(planner)
+        oldest = min(set(range(len(requests))) - finishes.keys())
+        idle_steps.append(all(output.key != oldest for output in event.outputs))
+        for output in event.outputs:
+            outputs[output.key] += output.tokens
+            if output.key in planner.waiting:
+                landed_while_waiting.add(output.key)
+            if output.finish:
+                finishes[output.key] = output.finish
+            elif output.key in planner.running:
+                stays[output.key, planner.running[output.key].retractions] += 1
+        if len(finishes) == len(requests):
+            commands.put(None)
 
-def test_eviction_takes_the_ends_of_the_least_recently_used_prefixes():
-    planner = Planner(pages=8, page_size=PAGE, max_requests=1, prefill_budget=64)
-    first, second, third = ([token] * (3 * PAGE + 1) for token in (1, 2, 3))
-    cached = [serve(planner, key, prompt) for key, prompt in enumerate([first, second, first, third, first, second])]
-    assert cached == [0, 0, 3 * PAGE, 0, 3 * PAGE, PAGE]
+    commands.put(Submit(tuple(requests)))
+    StepLoop(planner, TrackingDevice(random.Random(0), 8, speculating), emit, True).run(commands, lambda _: None)
 
-
-def test_a_step_with_decodes_takes_fewer_prompt_tokens():
-    planner = Planner(pages=99, page_size=PAGE, max_requests=2, prefill_budget=64, mixed_tokens=16)
-    planner.add(Sequence(Request(0, [1] * 60, Sampling(9))))
-    planner.add(Sequence(Request(1, [2] * 60, Sampling(9))))
-    assert [planner.plan().counts for _ in range(2)] == [[60, 4], [1, 15]]
+    assert [outputs[request.key] for request in requests] == list(map(expected_output, requests))
+    assert landed_while_waiting  # So retractions caught steps in flight.
+    if speculating:  # A request sits out a step if the drafts in flight could finish it.
+        assert not any(map(all, itertools.pairwise(idle_steps)))
+    else:
+        assert not any(idle_steps)
+    assert finishes[0].retractions == 0
+    for key, finish in finishes.items():
+        assert all(stays[key, stay] >= 8 for stay in range(finish.retractions))  # Steps that gave it tokens.
