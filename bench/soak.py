@@ -11,50 +11,76 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import uvloop
 
-from bench.server import SMALL_MODEL, BenchError, Server, ask_gpu, connect, is_healthy, launch, parse_arguments
+from bench.server import SMALL_MODEL, BenchError, Server, ask_gpu, is_healthy, launch, parse_arguments
+from bench.soak_probes import Probes
+from bench.soak_slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
 from bench.soak_traffic import Traffic, check
 
-_PROBE_EVERY = 25
+_OVERFILLS = 10
 _MOST_FAILURES = 20
 _ALLOWED_GROWTH_MIB = 100
 
 
 class Soak:
-    def __init__(self, args: argparse.Namespace, server: Server, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, args: argparse.Namespace, server: Server, session: aiohttp.ClientSession, narrow: aiohttp.ClientSession
+    ) -> None:
         self.failures: list[str] = []
         self._args = args
         self._server = server
         self._session = session
-        self._traffic = Traffic(session, args.seed, args.pool // 4)
+        traffic = self._traffic = Traffic(session, args.seed, args.longest_prompt)
+        self._probes = Probes(traffic, args.pool)
+        self._slow = SlowClients(traffic, narrow)
+        self._percentages = {
+            traffic.whole: 20,
+            traffic.streamed: 25,
+            traffic.grammar: 12,
+            traffic.logprobs: 8,
+            traffic.several: 6.5,
+            traffic.bad: 10,
+            traffic.disconnect: 10,
+            traffic.abort: 3,
+            self._slow.slow_reader: 1.2,
+            self._slow.stalled_reader: 0.3,
+            self._probes.probe: 4,
+        }
         self._numbers = iter(range(args.requests))
         self._done: Counter[str] = Counter()
-        self._probes: list[tuple[list[int], list[Any]]] = []
-        self._largest_difference = 0.0
         self._memory: list[dict[str, int]] = []
         self._started = time.monotonic()
 
     async def run(self) -> None:
-        for prefix in self._traffic.prefixes:  # Probes share cached pages with the traffic.
-            prompt = [*prefix, 11, 12, 13]
-            self._probes.append((prompt, await self._answer(prompt)))
+        info = await self._get("/server_info")
+        await self._probes.calibrate(info["dtype"] == "float32", self._args.tolerance)
+        self._started, cpu_started = time.monotonic(), time.process_time()
         await asyncio.gather(*(self._client() for _ in range(self._args.concurrency)))
+        share = (time.process_time() - cpu_started) / (time.monotonic() - self._started)
         print(", ".join(f"{kind} {count}" for kind, count in self._done.most_common()))
-        print(f"Largest difference of a probe's logprob: {self._largest_difference:.2g}")
+        print(f"The client took {share:.0%} of a core. Stalled readers: {dict(self._slow.outcomes)}")
+        print(self._probes.summary())
         check(self._done.total() == self._args.requests, "stopped early, after", self._done.total())
         check(await is_healthy(self._session), "the server is unhealthy", self._server.process.poll())
+        if length := (await self._get("/server_info"))["internal_states"][0].get("avg_spec_accept_length"):
+            print(f"A step that verified drafts gave {length:.2f} tokens.")
         self._check_memory()
-        await asyncio.wait_for(self._check_pool(), self._args.timeout)
+        await asyncio.wait_for(self._check_pool(info["max_total_num_tokens"]), self._args.timeout)
+        check(self._slow.outcomes["cut"], "no stalled reader was cut", self._slow.outcomes)
+        check(self._probes.saw_retractions, "no request was retracted", "try a smaller --pool")
 
     async def _client(self) -> None:
-        args, weights = self._args, self._traffic.weights
+        args, kinds, percentages = self._args, list(self._percentages), list(self._percentages.values())
         for number in self._numbers:
             if len(self.failures) >= _MOST_FAILURES or time.monotonic() - self._started > 60 * args.minutes:
                 return
             rng = random.Random(f"{args.seed}/{number}")  # A request is the same whichever client sends it.
-            kind = rng.choices(list(weights), list(weights.values()))[0] if number % _PROBE_EVERY else self.probe
+            is_overfill = number % max(args.requests // _OVERFILLS, 1) == 0
+            kind = self._probes.overfill if is_overfill else rng.choices(kinds, percentages)[0]
             try:
-                await asyncio.wait_for(kind(rng), args.timeout)
+                async with asyncio.timeout(args.timeout):
+                    await kind(rng)
             except (BenchError, aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
                 self.failures.append(f"request {number}, {kind.__name__}: {error!r}")
                 print(self.failures[-1], flush=True)
@@ -63,40 +89,26 @@ class Soak:
                 self._memory.append(await asyncio.to_thread(self._memory_in_use))
                 print(f"{done:7} requests {time.monotonic() - self._started:6.0f} s  {self._memory[-1]}", flush=True)
 
-    async def probe(self, rng: random.Random) -> None:
-        """A fixed prompt gets the answer that it got from the idle server, up to the first near-tie."""
-        prompt, expected = rng.choice(self._probes)
-        answer = await self._answer(prompt)
-        for (logprob, token, _), (first_logprob, first_token, _) in zip(answer, expected, strict=True):
-            difference = abs(logprob - first_logprob)
-            self._largest_difference = max(self._largest_difference, difference)
-            check(difference <= self._args.tolerance, f"a logprob is off by {difference:.2g}", (answer, expected))
-            if token != first_token:
-                break
+    async def _get(self, route: str) -> Any:
+        async with self._session.get(route, raise_for_status=True) as reply:
+            return await reply.json()
 
-    async def _answer(self, prompt: list[int], count: int = 8) -> list[Any]:
-        sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
-        return (await self._traffic.post("/generate", body))["meta_info"]["output_token_logprobs"]
-
-    async def _check_pool(self) -> None:
+    async def _check_pool(self, pool: int) -> None:
         """Nothing is held when idle, and one request can still have the whole pool: a lost page would stop it."""
         for _ in range(50):  # Aborts take a few steps.
-            async with self._session.get("/v1/loads") as reply:
-                load = (await reply.json())["loads"][0]
-            if is_idle := not any(load[f"num_{key}"] for key in ("running_reqs", "waiting_reqs", "used_tokens")):
+            (load,) = (await self._get("/v1/loads"))["loads"]
+            if is_idle := not any(load.values()):
                 break
             await asyncio.sleep(0.1)
         check(is_idle, "the idle server still holds something", load)
-        async with self._session.get("/server_info") as reply:
-            pool = (await reply.json())["max_total_num_tokens"]
-        answer = await self._answer([9] * (pool - 8))
-        check(len(answer) == 8, "a request as large as the pool was cut short", answer)
+        body = {"input_ids": [9] * (pool - 8), "sampling_params": {"max_new_tokens": 8, "ignore_eos": True}}
+        reply = await self._traffic.post("/generate", body)
+        check(len(reply["output_ids"]) == 8, "a request as large as the pool was cut short", reply)
         print(f"The idle server holds nothing, and served a request of all {pool} tokens in its pool.")
 
     def _check_memory(self) -> None:
         """Caches and allocators fill in the first half, so only the second must be flat."""
-        middle, last = self._memory[len(self._memory) // 2], self._memory[-1]
+        middle, last = self._memory[(len(self._memory) - 1) // 2], self._memory[-1]
         for name, mib in last.items():
             if mib - middle[name] > _ALLOWED_GROWTH_MIB:
                 self.failures.append(f"{name} grew from {middle[name]} to {mib} in the second half")
@@ -112,9 +124,16 @@ class Soak:
 
 
 async def soak(args: argparse.Namespace) -> bool:
-    flags = ["--model", args.model, "--max-total-tokens", str(args.pool), *args.server_flags]
-    async with launch(flags, args.server_log) as server, connect(server.port) as session:
-        trial = Soak(args, server, session)
+    flags = ["--model", args.model, "--max-total-tokens", args.pool, "--slow-client-timeout", PATIENCE_SECONDS]
+    async with (
+        launch([*map(str, flags), *args.server_flags], args.server_log) as server,
+        # Connections are kept, as real clients keep them; a new one for each request could use up the ports.
+        aiohttp.ClientSession(
+            f"http://127.0.0.1:{server.port}", connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+        ) as session,
+        connect_narrowly(server.port) as narrow,
+    ):
+        trial = Soak(args, server, session, narrow)
         try:
             async with asyncio.timeout(60 * args.minutes + 2 * args.timeout):
                 await trial.run()
@@ -128,15 +147,16 @@ async def soak(args: argparse.Namespace) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--model", default=SMALL_MODEL, help="a folder or hub name")
+    add("--model", default=SMALL_MODEL, help="a folder or hub name; `python -m bench.soak_model` writes a random one")
     add("--requests", type=int, default=5000, help="how many to send")
     add("--concurrency", type=int, default=32, help="clients at once")
-    add("--pool", type=int, default=1024, help="tokens in the KV pool; at least 256, and at most the model's context")
-    add("--tolerance", type=float, default=0.001, help="for probes' logprobs in float32; bf16 needs about 0.3")
+    add("--pool", type=int, default=1024, help="tokens in the KV pool; at most the model's context")
+    add("--longest-prompt", type=int, default=256, help="at least 64, and 64 below the pool")
+    add("--tolerance", type=float, help="for probes; unset, 0.001 in float32 and otherwise half a wrong page's effect")
     add("--seed", type=int, default=0, help="picks the traffic")
     add("--timeout", type=float, default=120, help="seconds after which a request counts as hung")
     add("--minutes", type=float, default=60, help="stop and fail after this long")
-    return 0 if asyncio.run(soak(parse_arguments(parser))) else 1
+    return 0 if uvloop.run(soak(parse_arguments(parser))) else 1
 
 
 if __name__ == "__main__":

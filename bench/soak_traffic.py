@@ -5,11 +5,11 @@ import json
 import math
 import random
 import re
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import aiohttp
+import orjson
 
 from bench.server import BenchError
 
@@ -50,18 +50,7 @@ class Traffic:
         self._session = session
         self._longest_prompt = longest_prompt
         rng = random.Random(seed)
-        self.prefixes = [rng.choices(_TOKEN_IDS, k=rng.randint(1, longest_prompt // 2)) for _ in range(6)]
-        self.weights: dict[Callable[[random.Random], Awaitable[None]], int] = {
-            self.whole: 20,
-            self.streamed: 25,
-            self.grammar: 12,
-            self.logprobs: 10,
-            self.several: 7,
-            self.bad: 10,
-            self.disconnect: 10,
-            self.abort: 3,
-            self.slow_reader: 3,
-        }
+        self.prefixes = [rng.choices(_TOKEN_IDS, k=rng.randint(32, longest_prompt // 2)) for _ in range(6)]
 
     def prompt(self, rng: random.Random) -> list[int]:
         """Most are short, a few are long, and half begin like another."""
@@ -73,28 +62,22 @@ class Traffic:
         async with self._session.post(route, json=body) as reply:
             text = await reply.text()
         check(reply.status == 200, f"HTTP {reply.status}", text)
-        return json.loads(text)
+        return orjson.loads(text)
 
     async def whole(self, rng: random.Random) -> None:
         body = self._body(rng)
         _check_usage(body, await self.post("/v1/completions", body))
 
-    async def streamed(self, rng: random.Random, pause: float = 0) -> None:
+    async def streamed(self, rng: random.Random) -> None:
         body = self._body(rng, stream=True, stream_options={"include_usage": True})
-        received = b""
-        async with self._session.post("/v1/completions", json=body, read_bufsize=256 if pause else 2**16) as reply:
-            async for chunk in reply.content.iter_chunked(1024):
-                received += chunk
-                await asyncio.sleep(pause)
+        async with self._session.post("/v1/completions", json=body) as reply:
+            received = await reply.read()
         *events, done, _ = [event.removeprefix(b"data: ") for event in (b"\n\n\n\n" + received).split(b"\n\n")]
         check(reply.status == 200 and done == b"[DONE]", "the stream did not end properly", received)
-        *chunks, last = map(json.loads, filter(None, events))
+        *chunks, last = map(orjson.loads, filter(None, events))
         reasons = [choice["finish_reason"] for chunk in chunks for choice in chunk.get("choices", ())]
         check(list(filter(None, reasons)) == ["length"], "not exactly one finish", received)
         _check_usage(body, last)
-
-    async def slow_reader(self, rng: random.Random) -> None:
-        await self.streamed(rng, pause=rng.uniform(0.02, 0.2))
 
     async def grammar(self, rng: random.Random) -> None:
         body = self._body(rng, max_tokens=64, ignore_eos=False)
