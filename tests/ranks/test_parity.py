@@ -1,9 +1,12 @@
 """Several ranks give what one gives."""
 
+import time
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from aserve.engine.ranks.steps import StandIns
 from aserve.messages import Abort, Scoring
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
@@ -130,6 +133,25 @@ def test_sampling_grammars_retraction_prefixes_and_aborts(tmp_path, overlap):
     assert_same(replies, expected)
     assert any(reply.finish.retractions for reply in replies)
     assert replies[-1].prefill.cached_tokens
+
+
+def test_a_rank_that_lags_at_every_step_follows_the_first_ones_aborts_grammars_and_draws(tmp_path, monkeypatch):
+    def mixed(engine):
+        options = [{"temperature": 1.0}, {"grammar": OddTokens(), "temperature": 1.0}, {}]
+        requests = [engine.request(p, 12, **o) for p, o in zip(random_prompts(5, 9, 7), options, strict=True)]
+        engine.send_when(lambda step: step.outputs, Abort((requests[-1].key,)))
+        return engine.run(requests)
+
+    save_tiny_model(tmp_path)
+    with Harness(tmp_path, **CPU) as engine:
+        expected = mixed(engine)
+    decode = StandIns.decode
+    monkeypatch.setattr(StandIns, "decode", lambda *arguments: time.sleep(0.05) or decode(*arguments))
+    with Cluster(tmp_path, 2, **CPU) as cluster:
+        replies = mixed(cluster)
+    assert_same(replies, expected)
+    assert [reply.finish.reason for reply in replies] == ["length", "length", "abort"]
+    assert cluster.followers[0].cause is None
 
 
 def test_a_step_that_needs_two_broadcasts(tmp_path):

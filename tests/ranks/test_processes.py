@@ -86,6 +86,19 @@ async def test_a_killed_rank_ends_both_nodes(tiny):
     assert "Rank 1 (node 1) has died" in second.log.splitlines()[-1]
 
 
+async def test_a_frozen_rank_ends_both_nodes_although_it_is_the_only_one_of_its_own(tiny):
+    port = free_port()
+    lines = [[*node_words(tiny, port, node), "--watchdog-timeout", 5] for node in (0, 1)]
+    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
+        async with Client(await first.url()) as client:
+            await second.url()
+            stream = await client.open_stream(LONG, "/generate")
+            os.kill(*second.ranks(), signal.SIGSTOP)
+            assert "--watchdog-timeout" in (await stream.read()).decode()
+        assert (await first.status(), await second.status()) == (1, 1)
+    assert "Rank 1 (node 1) is frozen" in second.log
+
+
 async def test_an_embedded_engine_with_a_delayed_and_then_a_frozen_rank(tiny):
     settings = {"device": "cpu", "skip_tokenizer_init": True, "max_total_tokens": 4096, "watchdog_timeout": 5}
     options = {"max_tokens": 20, "temperature": 0.8, "seed": 1, "ignore_eos": True}
@@ -117,11 +130,15 @@ async def test_a_rank_that_dies_while_idle(tiny):
             await asyncio.wait_for(engine.wait_closed(), 30)
 
 
-async def test_no_rank_outlives_a_parent_that_is_killed_while_starting(tiny):
-    async with launched(*node_words(tiny, free_port(), 1)) as node:
+@pytest.mark.parametrize("parent", ["rank 0", "another node"])
+async def test_no_rank_outlives_a_parent_that_is_killed_while_starting(tiny, parent):
+    """The rank is stopped first, so it cannot notice by itself, as in a long read or a hung driver."""
+    alone = [tiny, "--skip-tokenizer-init", "--port", 0, "--tp", 2]
+    async with launched(*(alone if parent == "rank 0" else node_words(tiny, free_port(), 1))) as node:
         await node.until(node.ranks)
         (rank,) = node.ranks()
         await node.until(lambda: cpu_seconds(rank) > 0.5)
+        os.kill(rank, signal.SIGSTOP)
         node.process.kill()
         assert await node.status() == -signal.SIGKILL
 

@@ -10,6 +10,7 @@ import socket
 import sys
 
 from aserve.engine.ranks.peers import Spoke
+from aserve.engine.ranks.pulse import Pulse
 from aserve.engine.ranks.wire import Wire
 from aserve.settings.engine import EngineSettings
 
@@ -25,7 +26,9 @@ def main(rank: int) -> None:
         sys.exit(1)
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Rank {rank}: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("aserve").setLevel(orders["log_level"])
+    settings = EngineSettings(**orders["settings"])
     parent = Wire(socket.socket(fileno=sys.stdin.fileno()))
+    pulse = Pulse(socket.socket(fileno=orders["pulse"]), settings)
 
     def leave(cause: str | None) -> None:
         parent.send(end=cause)
@@ -33,9 +36,10 @@ def main(rank: int) -> None:
 
     def ready() -> None:
         gc.freeze()
+        pulse.report_warm()
         parent.send(ready=True)
 
-    peers = Spoke(EngineSettings(**orders["settings"]), rank, leave)
+    peers = Spoke(settings, rank, leave)
     peers.open(tuple(orders["address"]))
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # transformers would import it for nothing.
     from aserve.engine.ranks.follower import follow

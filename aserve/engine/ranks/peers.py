@@ -22,7 +22,7 @@ from aserve.settings.values import flag
 
 LOOPBACK = "127.0.0.1"
 _OWN_SETTINGS = {"model", "speculative_draft_model_path", "device", "node_rank", "dist_init_addr", "dist_timeout"}
-_VERDICT_SECONDS = 3.0
+VERDICT_SECONDS = 3.0
 
 
 class Ended(BaseException):
@@ -83,7 +83,7 @@ class Peers(ABC):
 
     def explains(self, error: Exception) -> bool:
         """Whether the error only follows from the cluster's end, which a collective may notice first."""
-        return self.ended.wait(0 if isinstance(error, StartError) else _VERDICT_SECONDS)
+        return self.ended.wait(0 if isinstance(error, StartError) else VERDICT_SECONDS)
 
     def blame(self, rank: int, deed: str) -> None:
         self.end(f"{rank_name(self.settings, rank).capitalize()} {deed}")
@@ -183,7 +183,7 @@ class Hub(Peers):
     def wait_closed(self) -> None:
         """After `end`: frees the port."""
         if self._thread.is_alive():
-            self._thread.join(_VERDICT_SECONDS)
+            self._thread.join(VERDICT_SECONDS)
 
     def _missing(self) -> list[int]:
         return [rank for rank in range(1, self.settings.tp_size) if rank not in self._wires]
@@ -243,7 +243,7 @@ class Spoke(Peers):
     def wait_connected(self) -> None:
         """Briefly, so that rank 0 hears of an early failure if it is there."""
         with self._changed:
-            self._changed.wait_for(lambda: self.ended.is_set() or self._wires, _VERDICT_SECONDS)
+            self._changed.wait_for(lambda: self.ended.is_set() or self._wires, VERDICT_SECONDS)
 
     def _tick(self) -> None:
         if self._wires:
