@@ -8,8 +8,6 @@ import copy
 import functools
 import gc
 import logging
-import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,10 +22,10 @@ from torch import Tensor
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._inductor.utils import clear_caches
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from aserve.attention.base import Attend, Batch
+from aserve.engine.compile_caches import empty_inductor_cache
 from aserve.errors import StartError
 from aserve.models.decoder import Decoder, Layer
 
@@ -138,7 +136,7 @@ def _compile_despite_the_cache(block: Layer, hidden: Tensor, batch: Batch) -> An
         logger.debug("Compiling failed.", exc_info=True)
         first_cause = _first_line(error)
     try:
-        with _empty_cache():
+        with empty_inductor_cache():
             graph = _compile(block, hidden, batch)
     except Exception as error:
         raise StartError(f"torch.compile failed ({_first_line(error)}); drop --enable-torch-compile.") from error
@@ -155,19 +153,6 @@ def _compile(block: Layer, hidden: Tensor, batch: Batch) -> Any:
 def _inductor(graph: Any, inputs: list[Tensor]) -> Any:
     graph._backend_id = None  # It is random, and newer releases put it into the key of the cache on disk.
     return BundledAOTAutogradSerializableCallable(compile_fx(graph, inputs, config_patches=dict(_OPTIONS)))
-
-
-@contextmanager
-def _empty_cache() -> Iterator[None]:
-    usual = cache_dir()
-    with tempfile.TemporaryDirectory(prefix="aserve-inductor-") as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # Inductor has no other way to be told.
-        clear_caches()
-        try:
-            yield
-        finally:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = usual
-            clear_caches()
 
 
 @functools.cache

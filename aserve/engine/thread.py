@@ -3,14 +3,14 @@
 import logging
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 import torch
 
+from aserve.engine.device import on_device
 from aserve.engine.loop import StepLoop
 from aserve.engine.plan import Plan, resolve_plan
 from aserve.engine.ranks.agreement import alone
@@ -124,23 +124,3 @@ class EngineThread:
             raise _Closed
         if self._leader:
             self._leader.peers.check()
-
-
-@contextmanager
-def on_device(device: torch.device) -> Iterator[None]:
-    """On a GPU all work goes to one stream of the engine's own, and its memory goes back to the driver afterwards."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Both of these hold for this thread only.
-        torch.cuda.set_stream(torch.cuda.Stream(device))
-    try:
-        yield
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # They would keep the model alive.
-        raise
-    finally:
-        if device.type == "cuda":
-            try:
-                torch.cuda.current_stream().synchronize()
-                torch.cuda.empty_cache()
-            except RuntimeError as error:  # After a fault on the device, every call fails.
-                logger.warning("The GPU's memory could not be released: %s", error)

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import shutil
+import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -24,6 +25,8 @@ from aserve.models.checkpoint import open_checkpoint
 from aserve.models.loader import load_model
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, assert_matches_oracle, random_prompts
+from tests.ranks.cluster import ROOT, Cluster
+from tests.speculation.pairs import assert_same
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
 
 # Windowed and full layers, or dense and routed ones.
@@ -174,6 +177,58 @@ def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, mo
     assert start(damaged, 512) == 0
     if DEVICE == "cpu":  # Inductor replaces its other files by itself, but not its libraries.
         assert f"delete {damaged}" in caplog.text
+
+
+def test_relaunches_on_one_cache_meet_no_stale_graph(tmp_path):
+    """Each launch differs from the first in one thing that a graph depends on, or that it could have depended on."""
+    model = save_tiny_model(tmp_path, num_hidden_layers=1)
+    drafting = {"speculative_algorithm": "NGRAM", "disable_speculative_backoff": True}
+    options = {"device": "cpu", "enable_torch_compile": True, "torch_compile_max_bs": 2, **drafting}
+    for launch in (
+        Harness(tmp_path, speculative_num_steps=1, **options),
+        Harness(tmp_path, speculative_num_steps=4, **options),
+        Cluster(tmp_path, 2, speculative_num_steps=1, **options),
+    ):
+        with launch as engine:
+            for reply in engine.generate(random_prompts(5, 9)):
+                assert_matches_oracle(model, reply)
+    with Harness(tmp_path, speculative_num_steps=1, dtype="bfloat16", **options) as engine:
+        assert_matches_oracle(model, *engine.generate(random_prompts(5)), tolerance=0.05)
+
+
+def test_simultaneous_launches_share_an_empty_cache(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, num_hidden_layers=1)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    script = """
+import sys, torch._inductor.compile_fx, transformers
+from tests.harness import Harness, assert_matches_oracle
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(flush=True)
+sys.stdin.read()
+with Harness(sys.argv[1], device="cpu", enable_torch_compile=True) as engine:
+    assert_matches_oracle(model, *engine.generate([[5, 6, 7]]))
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    launches = [subprocess.Popen([sys.executable, "-c", script, tmp_path], cwd=ROOT, **pipes) for _ in range(2)]
+    for launch in launches:  # Both have their imports behind them before either starts.
+        launch.stdout.readline()
+    for launch in launches:
+        launch.stdin.close()
+    for launch in launches:
+        with launch:
+            log = launch.stderr.read().decode()
+        assert launch.returncode == 0, log
+        assert "damaged" not in log
+
+
+def test_an_8_bit_cache_compiled_equals_eager(tmp_path, compiled_sizes):
+    save_tiny_model(tmp_path, num_hidden_layers=1)
+    replies = []
+    for compiled in (False, True):
+        with Harness(tmp_path, kv_cache_dtype="fp8_e4m3", enable_torch_compile=compiled) as engine:
+            replies.append(engine.generate(random_prompts(5, 9)))
+    assert compiled_sizes
+    assert_same(*replies)
 
 
 def test_the_cpu_needs_a_compiler(tmp_path, monkeypatch):
