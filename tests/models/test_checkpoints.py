@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import json
+import re
 import shutil
 
 import pytest
@@ -14,7 +15,7 @@ from aserve.models.checkpoint import open_checkpoint
 from aserve.models.families import find_family
 from aserve.models.loader import load_model
 from tests.models.checks import assert_serves, edit_config
-from tests.tiny import longrope, save_tiny_model
+from tests.tiny import FAMILIES, longrope, save_tiny_model
 
 SAFE, BIN = "model.safetensors", "pytorch_model.bin"
 NORM = "model.norm.weight"
@@ -151,6 +152,16 @@ def test_a_tied_model_saved_without_its_head(tmp_path):
     assert_serves(tmp_path, model)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_missing_tensor_is_named(tmp_path, family):
+    save_tiny_model(tmp_path, family)
+    tensors = take_tensors(tmp_path)
+    for name in tensors:
+        if not re.search(r"layers\.0\.|experts\.(?!1\.)\d", name):  # One layer and one expert stand for the rest.
+            put_tensors(tmp_path, {key: tensor for key, tensor in tensors.items() if key != name})
+            assert_refused(tmp_path, f"lacks the tensor {name}")
+
+
 def test_an_untied_model_saved_without_its_head(tmp_path, model):
     model.model.save_pretrained(tmp_path)
     assert_refused(tmp_path, "lacks the tensor lm_head.weight")
@@ -186,6 +197,18 @@ def test_rope_spellings(tmp_path, spelling):
     model = save_tiny_model(tmp_path, "qwen3", rope_parameters={"rope_type": "yarn", "rope_theta": 500.0, **YARN})
     edit_config(tmp_path, remove=["rope_parameters", "dtype", "layer_types"], **spelling)
     assert_serves(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_default_overrides_a_stored_theta(tmp_path, family):
+    for spelling in (
+        {"rope_theta": 123.0},
+        {"rope_theta": 123.0, "rope_scaling": None},
+        {"rope_theta": 123.0, "rope_parameters": {"rope_type": "default"}},
+        {"rope_parameters": {"rope_theta": 123.0}, "rope_scaling": {"type": "default"}},
+    ):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **spelling}))
+        assert open_checkpoint(str(tmp_path)).config.rope_parameters["rope_theta"] == 123.0
 
 
 FACTORS = {name: longrope(pairs=12)[name] for name in ("long_factor", "short_factor")}

@@ -77,6 +77,37 @@ def test_longrope_uses_one_set_of_factors_and_says_so_once(tmp_path, caplog, con
     assert caplog.text.count("LongRoPE") == caplog.text.count(f"its {kind} factors") == 1
 
 
+def test_longrope_keeps_its_factors_across_the_original_limit_in_one_batch_and_one_prefix(tmp_path):
+    model = save_tiny_model(tmp_path, "phi3")  # Its original limit is 32.
+    edit_config(tmp_path, rope_parameters={**model.config.rope_parameters, "short_factor": [7.0] * 12})
+    (prompt,) = random_prompts(60)
+    with Harness(tmp_path) as engine:
+        replies = engine.generate([prompt[:18], prompt[:28], prompt], 8)  # Short, crossing, and long.
+        replies += engine.generate([prompt[:20]], 8)
+    assert [reply.prefill.cached_tokens for reply in replies] == [0, 16, 16, 16]
+    for reply in replies:
+        assert_matches_oracle(model, reply)
+
+
+@pytest.mark.parametrize("way", ["prefill", "chunks", "cache hits", "decode", "verification"])
+def test_lengths_at_the_edges_of_a_window(tmp_path, way):
+    model, lengths = save_tiny_model(tmp_path, "mistral"), (23, 24, 25, 72)  # The window is 24.
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tmp_path)}
+    settings = {"chunks": {"chunked_prefill_size": 7}, "verification": {**draft, "disable_speculative_backoff": True}}
+    prompts = random_prompts(*lengths)
+    with Harness(tmp_path, page_size=1 if way == "cache hits" else 16, **settings.get(way, {})) as engine:
+        if way in ("decode", "verification"):
+            replies = engine.generate(random_prompts(20, 21), 55)
+        else:
+            replies = engine.generate(prompts, 1, scoring=Scoring(prompt_start=0))
+        if way == "cache hits":
+            replies = engine.generate(prompts, 1)
+            assert [reply.prefill.cached_tokens + 1 for reply in replies] == list(lengths)
+    for reply in replies:
+        assert_matches_oracle(model, reply)
+        assert (reply.steps < len(reply.tokens) / 3) == (way == "verification")
+
+
 @pytest.fixture
 def expanded(monkeypatch):
     """Records, for each expanded step, how many decodes it held and where its chunks started."""

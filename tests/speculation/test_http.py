@@ -81,3 +81,11 @@ async def test_grammars_that_forbid_drafts_or_end_among_them(generate):
     assert least["meta_info"]["completion_tokens"] == 10
     assert any(reply["meta_info"]["spec_accept_rate"] for reply in matches)
     assert matches[-1]["meta_info"]["spec_accept_rate"] < 1
+
+
+async def test_prompt_plus_budget_may_equal_the_context_and_not_exceed_it(urls):
+    async with Client(urls[1]) as client:
+        for budget in (11, 12):
+            reply = await client.complete(prompt=[5] * 500, max_tokens=budget, ignore_eos=True)
+            assert reply["usage"]["total_tokens"] == 500 + budget
+        assert "512 tokens" in await client.refusal("/v1/completions", {"prompt": [5] * 500, "max_tokens": 13})
