@@ -1,4 +1,11 @@
-"""Soak a server that has a small KV pool in mixed traffic, and check for crashes, hangs, leaks and wrong answers."""
+"""Soak a server that has a small KV pool in mixed traffic, and check for crashes, hangs, leaks and wrong answers.
+
+    python -m bench.soak --model $(python -m bench.soak_model tiny)
+    python -m bench.soak --model $(python -m bench.soak_model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
+
+For speculation, add `-- --speculative-algorithm NGRAM --disable-speculative-backoff --max-running-requests 64`.
+Dummy weights are refused, because they give every prompt the same logprobs.
+"""
 
 import argparse
 import asyncio
@@ -145,7 +152,8 @@ async def soak(args: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    summary = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--model", default=SMALL_MODEL, help="a folder or hub name; `python -m bench.soak_model` writes a random one")
     add("--requests", type=int, default=5000, help="how many to send")
