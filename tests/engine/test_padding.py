@@ -6,7 +6,9 @@ import torch
 from aserve.engine import startup
 from tests.harness import Harness, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, save_wide_model
+from tests.models.shapes import TRUE_SHAPES
 from tests.speculation.pairs import assert_same
+from tests.tiny import save_tiny_model
 
 PADDING = 0  # The token that padding rows hold.
 
@@ -32,24 +34,43 @@ def traffic(engine, with_nan_in=()):
     return engine.run([engine.request(prompt, 2 + index) for index, prompt in enumerate(prompts)])
 
 
+def check_nan_changes_nothing(engine, model):
+    """The batch shrinks from seven to one. No request outgrows its prompt's pages, so no slot is used twice."""
+    caches, clean = [cache.storage for cache in model.caches], traffic(engine)
+    assert {reply.finish.reason for reply in clean} == {"length"}
+
+    assert_same(traffic(engine, with_nan_in=caches), clean, tolerance=1e-5)
+    for cache in caches:
+        written = cache.float().isfinite().any(4).any(2).any(1)  # By page and slot.
+        assert written[1:].sum() == sum(len(reply.request.prompt) + len(reply.tokens) - 1 for reply in clean)
+
+    assert_same(traffic(engine, with_nan_in=[*caches, model.vocabulary.table[PADDING]]), clean, tolerance=1e-5)
+
+
+def never_draw_padding(model, folder):
+    model.lm_head.weight.data[PADDING] = 0
+    model.save_pretrained(folder)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "layout"), [("llama", "channel int8"), ("llama", "channel fp8"), ("deepseek_v3", "block fp8")]
 )
-def test_nan_in_padding_and_free_slots_changes_nothing(tmp_path, loaded, family, layout, device):
-    """The batch shrinks from seven to one. No request outgrows its prompt's pages, so no slot is used twice."""
-    original = save_wide_model(tmp_path, family)
-    original.lm_head.weight.data[PADDING] = 0  # So that it is never drawn.
-    original.save_pretrained(tmp_path)
+def test_nan_beside_8_bit_products(tmp_path, loaded, family, layout, device):
+    never_draw_padding(save_wide_model(tmp_path, family), tmp_path)
     quantize_checkpoint(tmp_path, LAYOUTS[layout])
     with Harness(tmp_path, device=device, chunked_prefill_size=50) as engine:
         assert all(engine.info.plan[f"{kind}_graph_size"] for kind in ("decode", "prefill")) == (device == "cuda")
-        caches, clean = [cache.storage for cache in loaded[0].caches], traffic(engine)
-        assert {reply.finish.reason for reply in clean} == {"length"}
+        check_nan_changes_nothing(engine, *loaded)
 
-        assert_same(traffic(engine, with_nan_in=caches), clean, tolerance=1e-5)
-        for cache in caches:
-            written = cache.float().isfinite().any(4).any(2).any(1)  # By page and slot.
-            assert written[1:].sum() == sum(len(reply.request.prompt) + len(reply.tokens) - 1 for reply in clean)
 
-        assert_same(traffic(engine, with_nan_in=[*caches, loaded[0].vocabulary.table[PADDING]]), clean, tolerance=1e-5)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "dense"), [("llama", {}), ("deepseek_v2", {"first_k_dense_replace": 2})])
+def test_nan_beside_flashinfer(tmp_path, loaded, monkeypatch, family, dense):
+    """A request whose logits overflowed leaves NaN in the pages that it frees."""
+    monkeypatch.setattr("aserve.attention.choice.missing_tool", lambda: "its library is not built yet")
+    never_draw_padding(save_tiny_model(tmp_path, family, **TRUE_SHAPES[family], **dense), tmp_path)
+    with Harness(tmp_path, dtype="bfloat16", attention_backend="flashinfer", chunked_prefill_size=50) as engine:
+        if fallback := engine.info.plan["attention"][0]["fallback"]:
+            pytest.skip(fallback)
+        check_nan_changes_nothing(engine, *loaded)
