@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from aserve.errors import StartError
-from aserve.models.checkpoint import Checkpoint, find_folder, read_json
+from aserve.models.checkpoint import Checkpoint, find_folder, read_json, unreadable
 
 Readers = dict[str, Callable[[str], Tensor]]
 """For each tensor's name, a function that takes the name and returns the tensor."""
@@ -39,7 +39,7 @@ def list_tensors(checkpoint: Checkpoint) -> list[str]:
             whole, index = checkpoint.folder / name, checkpoint.folder / f"{name}.index.json"
             if index.exists() and not whole.exists():
                 return list(_read_index(index))
-            if paths := [whole] if whole.exists() else sorted(checkpoint.folder.glob(name.replace(".", "-*-of-*."))):
+            if paths := [whole] if whole.exists() else _unlisted_shards(checkpoint, name):
                 return [tensor for path in paths for tensor in _open(path, stack)]
     return []
 
@@ -60,7 +60,7 @@ def _find_weights(checkpoint: Checkpoint, load_format: str) -> tuple[list[Path],
         if (checkpoint.folder / name).exists() or not index_path.exists():
             if (whole := fetch([name]))[0].exists():
                 return whole, {}
-            if shards := sorted(checkpoint.folder.glob(name.replace(".", "-*-of-*."))):
+            if shards := _unlisted_shards(checkpoint, name):
                 return shards, {}
             continue
         index = _read_index(index_path)
@@ -73,6 +73,10 @@ def _find_weights(checkpoint: Checkpoint, load_format: str) -> tuple[list[Path],
         problem = problem or f"lacks {missing[0]}, which {index_path.name} lists"
     problem = problem or f"holds no weights in {' or '.join(wanted)}, whole or in shards"
     raise StartError(f"{checkpoint.name} {problem}.")
+
+
+def _unlisted_shards(checkpoint: Checkpoint, name: str) -> list[Path]:
+    return sorted(checkpoint.folder.glob(name.replace(".", "-*-of-*.")))
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -99,6 +103,8 @@ def _open(path: Path, stack: ExitStack) -> Readers:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except StartError:
         raise
+    except (PermissionError, FileNotFoundError) as error:
+        raise unreadable(path, error) from error
     except pickle.UnpicklingError as error:
         raise StartError(f"{path} holds more than tensors, and aserve runs no pickled code.") from error
     except Exception as error:  # Damaged files fail in many ways.

@@ -1,8 +1,10 @@
 """Checkpoints as people save them give the same model, and broken ones are refused by name."""
 
 import argparse
+import errno
 import fnmatch
 import json
+import os
 import re
 import shutil
 
@@ -292,3 +294,34 @@ def test_damaged_files(tmp_path, model, name):
 def test_a_bin_with_more_than_tensors(tmp_path, model, extra, pattern):
     put_tensors(tmp_path, {**take_tensors(tmp_path), "state": extra}, BIN)
     assert_refused(tmp_path, pattern)
+
+
+def test_ends_of_sequence_as_json_tools_write_them(tmp_path, model):
+    path = tmp_path / "generation_config.json"
+    for stored, ends in [(7.0, {2, 7}), ([7.0, None, 8], {2, 7, 8}), (None, {2}), ([-1, 512], {2})]:
+        path.write_text(json.dumps({"eos_token_id": stored}))
+        assert open_checkpoint(str(tmp_path)).eos_token_ids == ends
+    for stored in ("7", [2, "</s>"], [[7]], 7.5, True):
+        path.write_text(json.dumps({"eos_token_id": stored}))
+        assert_refused(tmp_path, "generation_config.json has eos_token_id .* whole number")
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_a_snapshot_without_the_files_that_it_links_to(tmp_path, model, name):
+    (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to("blobs/0a1b")
+    assert_refused(tmp_path, f"/{name} is a link to blobs/0a1b, which is missing")
+
+
+@pytest.mark.parametrize("inside", ["", "model"])
+def test_a_folder_that_the_user_may_not_enter(tmp_path, monkeypatch, inside):
+    """The refusal is staged, since root may enter anything."""
+    stat = os.stat
+
+    def guarded_stat(path, **options):
+        if str(path).startswith(f"{tmp_path}/"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", guarded_stat)
+    assert_refused(tmp_path / inside, f"cannot be read: Permission denied to the user {os.geteuid()}")
