@@ -73,7 +73,7 @@ class Decoder:
     @property
     def specs(self) -> list[AttentionSpec]:
         """In the order of their groups. A draft's layers are among them, since it is built in the same scope."""
-        return list(dict.fromkeys(cache.spec for cache in self.caches))
+        return list({cache.group: cache.spec for cache in self.caches}.values())
 
     def __call__(self, batch: Batch) -> Tensor:
         """The residual stream after the last block, [tokens, hidden]."""

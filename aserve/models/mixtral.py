@@ -17,9 +17,8 @@ def mixtral(scope: Scope, config: Any) -> Decoder:
 
     def block(scope: Scope, index: int) -> Block:
         attention = Attention(scope / "self_attn", config, angles, window=config.sliding_window)
-        name = (
-            "mlp" if scope.has("mlp.gate.weight") else "block_sparse_moe"
-        )  # As transformers saves it, or as published.
+        # As transformers saves it, or as published.
+        name = "mlp" if scope.has("mlp.gate.weight") else "block_sparse_moe"
         experts = MixtureOfExperts(scope / name, *shape, config.hidden_act, routing, names=("w1", "w3", "w2"))
         return Block(scope, config, attention, experts)
 

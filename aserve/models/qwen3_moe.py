@@ -20,12 +20,9 @@ def qwen3_moe(scope: Scope, config: Any) -> Decoder:
     def block(scope: Scope, index: int) -> Block:
         attention = Attention(scope / "self_attn", config, angles, **options)
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-            return Block(
-                scope, config, attention, GatedMLP(scope / "mlp", hidden, config.intermediate_size, activation)
-            )
-        width, count = config.moe_intermediate_size, config.num_experts
-        return Block(
-            scope, config, attention, MixtureOfExperts(scope / "mlp", hidden, width, count, activation, routing)
-        )
+            mlp = GatedMLP(scope / "mlp", hidden, config.intermediate_size, activation)
+            return Block(scope, config, attention, mlp)
+        shape = (hidden, config.moe_intermediate_size, config.num_experts)
+        return Block(scope, config, attention, MixtureOfExperts(scope / "mlp", *shape, activation, routing))
 
     return Decoder(scope, config, block)

@@ -37,9 +37,8 @@ class RandomWeights:
     def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
         if self._generator is None:
             return
-        if (
-            name.endswith("bias") or out.dtype == torch.int64
-        ):  # A router's would outweigh such small scores and send all tokens the same way.
+        # A router's bias would outweigh such small scores and send all tokens the same way.
+        if name.endswith("bias") or out.dtype == torch.int64:
             out.zero_()
         else:
             out.uniform_(-1e-3, 1e-3, generator=self._generator)

@@ -9,12 +9,6 @@ from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.tiny import FAMILIES, save_tiny_model
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    return folder, save_tiny_model(folder)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_across_window_edges_chunk_edges_and_prefix_hits(tmp_path, family):
     model = save_tiny_model(tmp_path, family)

@@ -11,12 +11,6 @@ from tests.tiny import oracle_logprobs, save_tiny_model
 
 
 @pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    return folder, save_tiny_model(folder)
-
-
-@pytest.fixture(scope="module")
 def engine(llama):
     with Harness(llama[0], max_total_tokens=320, chunked_prefill_size=32) as engine:
         yield engine
