@@ -13,6 +13,13 @@ from aserve.scheduling.pacing import Pacer
 from aserve.scheduling.planner import Planner
 from tests.scheduling.device import DRAFTS, PAGE, STOP, VOCABULARY, TrackingDevice, expected_output
 
+CHUNKINGS = [
+    {"prefill_budget": 5},
+    {"prefill_budget": 64},
+    {"prefill_budget": 64, "mixed_tokens": 8},
+    {"prefill_budget": 20 * PAGE, "split_prompts": False},
+]
+
 
 def audit(planner):
     """Each page is held by exactly those that list it, and nobody has passed an older request."""
@@ -23,14 +30,15 @@ def audit(planner):
     assert keys == sorted(keys)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
     monkeypatch.setattr("aserve.scheduling.sharing._MIN_SHARED_TOKENS", PAGE)
     monkeypatch.setattr("aserve.scheduling.planner._HEADROOM_TOKENS", 2 * PAGE)
     rng, speculating, overlap = random.Random(seed), seed % 2, seed % 3 > 0
     pages, rows = rng.choice([20, 40]), rng.choice([3, 8])
     pacer = Pacer(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1) if speculating else None
-    planner = Planner(pages=pages, page_size=PAGE, max_requests=rows, prefill_budget=rng.choice([5, 64]), pacer=pacer)
+    chunking = rng.choice(CHUNKINGS)
+    planner = Planner(pages=pages, page_size=PAGE, max_requests=rows, pacer=pacer, reuse_prefixes=seed != 7, **chunking)
     commands, requests, outputs, finishes, aborted = queue.SimpleQueue(), {}, {}, {}, set()
     texts = [[rng.randrange(VOCABULARY) for _ in range(30)] for _ in range(3)]
 
