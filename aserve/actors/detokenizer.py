@@ -104,9 +104,7 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             return
         if finish and finish.reason == "error":
             raise EngineError(finish.message)
-        delta = generation.pending.get(lane.sample.index)
-        if delta is None:
-            delta = generation.pending[lane.sample.index] = Delta(lane.sample, [], [], [])
+        delta = generation.pending.get(lane.sample.index) or generation.open_delta(lane.sample)
 
         matched: int | str | None = None
         hidden = None

@@ -17,6 +17,7 @@ class Generation:
         self.arrived = arrived
         self.unfinished = len(samples)
         self.pending: dict[int, Delta] = {}
+        self._spare: dict[int, Delta] = {}
         self.ready = False
         # May take output in place of the waiting reader, and says whether it did. The end always goes to the reader.
         self.shortcut: Callable[[], bool] | None = None
@@ -28,6 +29,19 @@ class Generation:
     @property
     def exhausted(self) -> bool:
         return not (self.unfinished or self.pending or self._error)
+
+    def open_delta(self, sample: Sample) -> Delta:
+        spare = self._spare.pop(sample.index, None)
+        delta = self.pending[sample.index] = spare or Delta(sample, [], [], [])
+        return delta
+
+    def recycle(self, deltas: list[Delta]) -> None:
+        """With thousands of streams, new deltas would outlive the young collections and set off full ones."""
+        for delta in deltas:
+            delta.tokens.clear()
+            delta.pieces.clear()
+            delta.scores.clear()
+            self._spare[delta.sample.index] = delta
 
     async def take(self) -> list[Delta]:
         """Wait for output. An error is raised once all the output before it has been taken."""

@@ -95,6 +95,7 @@ class Call:
     interval: int | None = None  # Tokens in an event, if the client chose.
 
     def events(self, delta: Delta) -> bytes:
+        """The delta may be emptied and used again afterwards, so nothing may keep it."""
         raise NotImplementedError
 
     def last_events(self) -> bytes:

@@ -32,7 +32,8 @@ class OpenAICall(Call):
         self.envelope = {"id": self.rid, "object": self.chunk_object, "created": int(time.time()), "model": model}
         self.chunk_start = b'data: %b,"choices":[' % orjson.dumps(self.envelope)[:-1]
         self.is_bare = not (self._running_usage or self.with_token_ids)  # Most chunks then hold only text.
-        self._latest: dict[int, Delta] = {}
+        self._counted: dict[int, int] = {}  # Each sample's tokens in the usage so far.
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         """A choice of the whole reply."""
@@ -57,7 +58,7 @@ class OpenAICall(Call):
     def common_fields(self, delta: Delta) -> dict[str, Any]:
         """The fields that choices have on both routes. This also counts the delta towards the usage."""
         sample, ending = delta.sample, delta.ending
-        self._latest[sample.index] = delta
+        self._count(delta)
         fields: dict[str, Any] = {
             "index": sample.index,
             "logprobs": None,
@@ -70,16 +71,21 @@ class OpenAICall(Call):
                 fields["prompt_token_ids"] = sample.prompt
         return fields
 
+    def _count(self, delta: Delta) -> None:
+        sample = delta.sample
+        if sample.index not in self._counted and sample.leads_its_prompt:
+            self._prompt_tokens += len(sample.prompt)
+            self._cached_tokens += sample.prefill.cached_tokens
+        self._completion_tokens += delta.total - self._counted.get(sample.index, 0)
+        self._counted[sample.index] = delta.total
+
     def _usage(self) -> dict[str, Any]:
-        firsts = [delta.sample for delta in self._latest.values() if delta.sample.leads_its_prompt]
-        prompt = sum(len(sample.prompt) for sample in firsts)
-        completion = sum(delta.total for delta in self._latest.values())
-        reasoning = self.reasoning_tokens()
+        prompt, completion, reasoning = self._prompt_tokens, self._completion_tokens, self.reasoning_tokens()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "reasoning_tokens": reasoning,
-            "prompt_tokens_details": {"cached_tokens": sum(sample.prefill.cached_tokens for sample in firsts)},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
