@@ -1,37 +1,36 @@
-"""The frontend: routes, bodies, errors and event streams. Each connection's handler reads its own mailbox."""
+"""The frontend: the routes and their handlers. Each connection's handler reads its own mailbox."""
 
-import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
-import orjson
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from aserve.actors.access import allow_origins, check_key
+from aserve.actors.body import read_body
 from aserve.actors.connections import ConnectionWatch
 from aserve.actors.page import Page
+from aserve.actors.replies import error_response, json_for_unknown_routes, json_response
 from aserve.actors.service import Service
 from aserve.actors.stream import send_events
 from aserve.api import info
 from aserve.api.anthropic import Messages, count_tokens
 from aserve.api.chat import ChatCompletions
 from aserve.api.completions import Completions
-from aserve.api.errors import NotFound, TooLarge, WrongMethod, anthropic_error_body, error_body, status_of
+from aserve.api.errors import WrongMethod
 from aserve.api.fields import Fields, invalid, parse_body
-from aserve.api.job import DONE, Call
+from aserve.api.job import Call
 from aserve.api.native import Generate
 from aserve.api.served import Served
 from aserve.api.tokens import detokenize, tokenize
-from aserve.errors import AserveError, EngineError, RequestError
+from aserve.errors import RequestError
 
-logger = logging.getLogger(__name__)
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Dialect = Callable[[Fields, Served], Call]
 
 _INLINE_BYTES = 2**16  # A larger body is checked in another thread.
+_SMALL_REPLY_BYTES = 2**14  # Any socket takes this much at once.
 _CLIENT_LEFT = 499
 
 
@@ -69,7 +68,7 @@ class Frontend:
         for path in ("/", ""):  # The latter is a mount prefix without its slash.
             app.router.add_route("*", path, page)
         allow_origins(app, self._settings)
-        app.middlewares.append(_json_for_unknown_routes)
+        app.middlewares.append(json_for_unknown_routes)
         return app
 
     def _guarded(self, methods: list[str], handler: Handler, key: str | None) -> Handler:
@@ -81,11 +80,14 @@ class Frontend:
                 if request.method not in methods:
                     raise WrongMethod(f"This route takes {' or '.join(methods)}, not {request.method}.")
                 self._service.check_started()
-                return await handler(request)
+                response = await handler(request)
             except ConnectionError:
                 return web.Response(status=_CLIENT_LEFT)
             except Exception as error:
-                return _error_response(request, error)
+                return error_response(request, error)
+            if (response.content_length or 0) > _SMALL_REPLY_BYTES and request.transport:
+                self._connections.watch_until_sent(request.transport)
+            return response
 
         return handle
 
@@ -97,55 +99,36 @@ class Frontend:
         async with service.generate(call.jobs, interval, arrived) as generation:
             with self._connections.watching(request.transport, generation):
                 if call.stream:
-                    return await send_events(
-                        request, call, generation, service.workers, partial(_error_events, request)
-                    )
+                    return await send_events(request, call, generation, service.workers)
                 deltas = await generation.whole()
-        return _json(await service.workers.word(call.whole, deltas))
+        return json_response(await service.workers.word(call.whole, deltas))
 
     async def _read_call(self, dialect: Dialect, request: web.Request) -> Call:
-        body, service = await self._read(request), self._service
+        body, service = await read_body(request, self._settings.max_body_size), self._service
         if len(body) > _INLINE_BYTES or dialect in (ChatCompletions, Messages):  # These render a template.
             return await service.workers.text(lambda: dialect(parse_body(body), service.served))
         return dialect(parse_body(body), service.served)
 
-    async def _read(self, request: web.Request) -> bytes:
-        """The body, under our limit rather than the host application's."""
-        limit = self._settings.max_body_size
-        if request.content.at_eof():  # It is empty, or a host's middleware has read it.
-            chunks = [await request.read()]
-            size = len(chunks[0])
-        else:
-            chunks, size = [], 0
-            try:
-                while max(size, request.content_length or 0) <= limit and (chunk := await request.content.readany()):
-                    chunks.append(chunk)
-                    size += len(chunk)
-            except web.RequestPayloadError as error:
-                raise RequestError(f"The body cannot be read: {' '.join(str(error).split())}") from None
-        if max(size, request.content_length or 0) > limit:
-            raise TooLarge(f"The body is larger than {limit} bytes (--max-body-size).")
-        return b"".join(chunks)
-
     async def _compute(self, answer: Callable[[Fields, Served], object], request: web.Request) -> web.Response:
-        body, service = await self._read(request), self._service
-        return _json(await service.workers.text(lambda: answer(parse_body(body), service.served)))
+        body, service = await read_body(request, self._settings.max_body_size), self._service
+        run = service.workers.bulk if len(body) > _INLINE_BYTES else service.workers.text
+        return json_response(await run(lambda: answer(parse_body(body), service.served)))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         return await self._compute(partial(tokenize, self._service.info), request)
 
     async def _models(self, request: web.Request) -> web.Response:
-        return _json(info.models(self._service.served, self._service.info, request.match_info.get("name")))
+        return json_response(info.models(self._service.served, self._service.info, request.match_info.get("name")))
 
     async def _model_info(self, request: web.Request) -> web.Response:
-        return _json(info.model_info(self._service.served))
+        return json_response(info.model_info(self._service.served))
 
     async def _server_info(self, request: web.Request) -> web.Response:
         service = self._service
-        return _json(info.server_info(service.served, service.info, service.metrics, service.is_serving))
+        return json_response(info.server_info(service.served, service.info, service.metrics, service.is_serving))
 
     async def _loads(self, request: web.Request) -> web.Response:
-        return _json(info.loads(self._service.metrics))
+        return json_response(info.loads(self._service.metrics))
 
     async def _metrics(self, request: web.Request) -> web.Response:
         content_type = "text/plain; version=0.0.4; charset=utf-8"
@@ -168,43 +151,9 @@ class Frontend:
         return web.Response(status=400, text="The cache was not flushed, because requests are running.\n")
 
     async def _abort(self, request: web.Request) -> web.Response:
-        body = parse_body(await self._read(request))
+        body = parse_body(await read_body(request, self._settings.max_body_size))
         rid, everything = body.string("rid"), body.flag("abort_all")
         if not (rid or everything):
             raise RequestError("The request needs a rid, or abort_all.")
         self._service.abort("" if everything else rid)
         return web.Response()
-
-
-@web.middleware
-async def _json_for_unknown_routes(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.match_info.http_exception:
-        return _error_response(request, NotFound(f"There is no route {request.path!r}."))
-    return await handler(request)
-
-
-def _json(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")
-
-
-def _speaks_anthropic(request: web.Request) -> bool:
-    return "/v1/messages" in request.path
-
-
-def _for_client(error: Exception) -> Exception:
-    if isinstance(error, AserveError):
-        return error
-    logger.error("A request failed.", exc_info=error)
-    return EngineError(f"The request failed inside the server with {type(error).__name__}; the log has the details.")
-
-
-def _error_response(request: web.Request, error: Exception) -> web.Response:
-    error = _for_client(error)
-    return _json(anthropic_error_body(error) if _speaks_anthropic(request) else error_body(error), status_of(error))
-
-
-def _error_events(request: web.Request, error: Exception) -> bytes:
-    error = _for_client(error)
-    if _speaks_anthropic(request):
-        return b"event: error\ndata: %b\n\n" % orjson.dumps(anthropic_error_body(error))
-    return b"data: %b\n\n%b" % (orjson.dumps({"error": error_body(error)["error"]}), DONE)

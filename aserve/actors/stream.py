@@ -1,25 +1,19 @@
 """Sends a generation's output as server-sent events."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 
 from aiohttp import HttpVersion11, web
 
 from aserve.actors.generation import Generation
+from aserve.actors.replies import error_events
 from aserve.api.job import Call, Delta
 from aserve.api.workers import Workers
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-async def send_events(
-    request: web.Request,
-    call: Call,
-    generation: Generation,
-    workers: Workers,
-    error_events: Callable[[Exception], bytes],
-) -> web.StreamResponse:
+async def send_events(request: web.Request, call: Call, generation: Generation, workers: Workers) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
     if request.version < HttpVersion11:  # Without chunks, only closing the connection marks the end.
         response.force_close()
@@ -36,7 +30,7 @@ async def send_events(
             except ConnectionError:
                 raise
             except Exception as error:
-                events = error_events(error)
+                events = error_events(request, error)
                 break
             if events:
                 await response.write(events)
@@ -59,8 +53,10 @@ def _write_directly(transport: asyncio.Transport, call: Call, generation: Genera
     if transport.is_closing() or transport.get_write_buffer_size():
         return False
     try:
-        if events := _events(call, generation.take_now()):
+        deltas = generation.take_now()
+        if events := _events(call, deltas):
             transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+        generation.recycle(deltas)
     except Exception as error:
         generation.fail(error)
     return True

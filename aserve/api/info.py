@@ -49,8 +49,7 @@ def server_info(served: Served, engine: EngineInfo, metrics: Metrics, is_serving
     if served.settings.speculative_algorithm:
         state["avg_spec_accept_length"] = metrics.acceptance.length
     return {
-        "tp_size": 1,  # Routers read these two.
-        "dp_size": 1,
+        "dp_size": 1,  # Routers read it.
         **settings,
         **{name: value for name, value in engine.plan.items() if name in settings},
         **model_info(served),

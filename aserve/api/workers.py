@@ -10,26 +10,32 @@ from aserve.api.job import Delta
 T = TypeVar("T")
 
 _THREADS = 4
+_BULK_THREADS = 2
 _INLINE_ENTRIES = 2**12
 
 
 class Workers:
     def __init__(self) -> None:
-        # Two pools, so that slow grammars never hold up plain prompts.
+        # Separate pools, so that slow grammars and huge texts never hold up plain prompts.
         self._text_pool = ThreadPoolExecutor(_THREADS, "aserve-text")
         self._grammar_pool = ThreadPoolExecutor(_THREADS, "aserve-grammar")
+        self._bulk_pool = ThreadPoolExecutor(_BULK_THREADS, "aserve-bulk")
         self._is_closed = False
 
     def close(self) -> None:
         self._is_closed = True
-        self._text_pool.shutdown(wait=False)
-        self._grammar_pool.shutdown(wait=False)
+        for pool in (self._text_pool, self._grammar_pool, self._bulk_pool):
+            pool.shutdown(wait=False)
 
     async def text(self, work: Callable[[], T]) -> T:
         return await self._run(self._text_pool, work)
 
     async def grammar(self, work: Callable[[], T]) -> T:
         return await self._run(self._grammar_pool, work)
+
+    async def bulk(self, work: Callable[[], T]) -> T:
+        """For a text that is tokenized whole, however long: that can take many seconds, and gigabytes."""
+        return await self._run(self._bulk_pool, work)
 
     async def word(self, wording: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
         """Word some output: right here, unless it holds thousands of tokens or logprobs."""
