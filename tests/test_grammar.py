@@ -9,6 +9,7 @@ from aserve.errors import EngineError, RequestError
 from tests.parsers.vocabulary import Vocabulary
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
+LONG_EBNF = {"type": "grammar", "grammar": 'root ::= "a" #' + "-" * 40_000}
 
 
 def schema(value):
@@ -142,6 +143,8 @@ def test_a_forbidden_token_fails_that_position_alone(vocabulary):
         (GrammarSpec("regex", "(?=a)"), "look-around"),
         (GrammarSpec("regex", "a" * (MAX_GRAMMAR_CHARACTERS + 1)), "limit"),
         (GrammarSpec("ebnf", "root ::= absent"), "absent"),
+        (GrammarSpec("ebnf", LONG_EBNF["grammar"] * 2), "limit"),
+        (structural(format={"type": "or", "elements": [LONG_EBNF] * 2}), "limit"),
         (GrammarSpec("lark", 'start: start "a"'), "no text can satisfy"),
         (GrammarSpec("choice", "[]"), "at least one string"),
         (GrammarSpec("choice", "[1]"), "at least one string"),

@@ -5,10 +5,11 @@ from typing import Any
 
 import orjson
 
+from aserve.api.constraints import read_schema
 from aserve.api.conversation import MAX_TOOLS, part_text, read_text, thinking_switches, tools_of
 from aserve.api.fields import Fields
 from aserve.api.job import Call, Conversation, Delta
-from aserve.api.options import UNSUPPORTED, read_options, read_rid, read_schema
+from aserve.api.options import UNSUPPORTED, read_options, read_rid
 from aserve.api.parsers import ToolUse
 from aserve.api.served import Served
 from aserve.api.turn import Span, Turn
