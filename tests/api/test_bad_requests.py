@@ -10,11 +10,17 @@ from tests.api.serving import ENDLESS, serving
 from tests.tiny import save_tiny_model
 
 USER = [{"role": "user", "content": "Hi"}]
+BAD_IDS = (None, -1, 1.5, True, "a", VOCAB_SIZE, 2**40, 10**30)
 
 
 def with_call(arguments):
     call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
     return [*USER, {"role": "assistant", "content": None, "tool_calls": [call]}]
+
+
+def either_key(level):
+    """Each level multiplies the work of compiling by four."""
+    return {"anyOf": [{"type": "object", "properties": {f"{level}{key}": {"type": "integer"}}} for key in "abcd"]}
 
 
 BAD_COMPLETIONS = [
@@ -24,8 +30,8 @@ BAD_COMPLETIONS = [
     ({"prompt": [[5], []]}, "empty"),
     ({"prompt": 7}, "prompt must be"),
     ({"prompt": ["a", 7]}, "prompt must be"),
-    *[({"prompt": [5, bad]}, "token id in prompt") for bad in (None, -1, 1.5, True, "a", VOCAB_SIZE, 2**40, 10**30)],
-    *[({"stop_token_ids": [bad]}, "stop_token_ids") for bad in (None, -1, 1.5, VOCAB_SIZE)],
+    *[({"prompt": [5, bad]}, "token id in prompt") for bad in BAD_IDS],
+    *[({"stop_token_ids": [bad]}, "stop_token_ids") for bad in BAD_IDS],
     *[({"logit_bias": {bad: 1}}, "logit_bias") for bad in ("-1", "1.5", "a", str(VOCAB_SIZE), "9" * 5000)],
     ({"logit_bias": {"5": 1e39}}, "logit_bias.5"),
     ({"logit_bias": [1]}, "logit_bias"),
@@ -51,6 +57,7 @@ BAD_COMPLETIONS = [
     ({"stop_regex": "(a{9999}){9999}"}, "repeat counts"),
     ({"stop_regex": "(?x)a{9 999 999}"}, "verbose"),
     ({"regex": "("}, "grammar"),
+    ({"json_schema": {"allOf": [either_key(level) for level in range(12)]}}, "too large"),
     ({"json_schema": "{"}, "grammar"),
     ({"json_schema": {"type": "nothing"}}, "grammar"),
     ({"regex": "a", "guided_choice": ["a"]}, "regex and guided_choice"),
@@ -71,7 +78,8 @@ BAD_GENERATES = [
     ({"text": ["a", "b"], "sampling_params": [{"n": 2}, {}]}, "same for every prompt"),
     ({"text": ["a", "b"], "rid": ["x", "x"]}, "already in use"),
     ({"return_logprob": True, "logprob_start_len": 99}, "logprob_start_len"),
-    ({"return_logprob": True, "token_ids_logprob": [VOCAB_SIZE]}, "token_ids_logprob"),
+    *[({"text": None, "input_ids": [5, bad]}, "token id in input_ids") for bad in BAD_IDS],
+    *[({"return_logprob": True, "token_ids_logprob": [bad]}, "token_ids_logprob") for bad in BAD_IDS],
     ({"image_data": "cat.png"}, "image_data"),
     ({"return_hidden_states": True}, "return_hidden_states"),
 ]

@@ -183,10 +183,18 @@ async def test_the_command_takes_more_connections_than_the_shell_allows_files(sc
         assert {reply["choices"][0]["text"] for reply in await asyncio.wait_for(streams, 60)} == {STORY}
 
 
-async def test_the_command_exits_non_zero_when_the_engine_freezes(scripted_folder):
-    async with command_after(hanging("loop.StepLoop._collect"), scripted_folder, "--watchdog-timeout", 0.2) as child:
+@pytest.mark.parametrize(
+    ("fault", "flags", "cause"),
+    [
+        (hanging("loop.StepLoop._collect"), ["--watchdog-timeout", 0.2], "frozen"),
+        ("import aserve.engine.loop as loop; loop.StepLoop._collect = lambda *arguments: 1 / 0", [], "by zero"),
+    ],
+    ids=["frozen", "dead"],
+)
+async def test_the_command_exits_non_zero_when_the_engine_fails(scripted_folder, fault, flags, cause):
+    async with command_after(fault, scripted_folder, *flags) as child:
         async with Client(await address_of(child)) as client:
-            assert "frozen" in await client.refusal("/generate", {"text": "Hi"}, status=503)
+            assert cause in await client.refusal("/generate", {"text": "Hi"}, status=503)
         assert await child.wait() == 1
 
 

@@ -1,47 +1,22 @@
-"""Disconnects, aborts, overload, supervision and embedding, all under aiohttp's default runner settings."""
+"""Health, supervision and embedding, under aiohttp's default runner settings."""
 
 import asyncio
 import gc
 import logging
 import signal
-import socket
 import sys
 import threading
-from urllib.parse import urlsplit
+import time
 
-import orjson
 import pytest
 from aiohttp import ClientSession, HttpVersion10, HttpVersion11, web
 
 import aserve
-from aserve.api.grammar import GrammarCompiler
 from aserve.api.tokenizer import Tokenizer
 from aserve.engine.runner import Runner
+from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER
 from tests.api.serving import ENDLESS, Client, eventually, hosting, parse_events, serving, small
-
-ABORTED = "sglang:num_aborted_requests_total"
-
-
-class Gate:
-    """Makes the calls of a method wait, on whichever thread they run, until it is opened."""
-
-    def __init__(self, monkeypatch, owner, name):
-        self._reached, self._opened = threading.Event(), threading.Event()
-        method = getattr(owner, name)
-
-        def wait(*arguments):
-            self._reached.set()
-            self._opened.wait(120)
-            return method(*arguments)
-
-        monkeypatch.setattr(owner, name, wait)
-
-    async def reached(self):
-        assert await asyncio.to_thread(self._reached.wait, 60)
-
-    def open(self):
-        self._opened.set()
 
 
 def own_threads():
@@ -55,27 +30,7 @@ async def until_ended(threads):
     await eventually(have_ended)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_client_that_leaves_ends_all_its_samples(scripted, stream):
-    before = (await scripted.metrics())[ABORTED]
-    request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "n": 3, "stream": stream}))
-    await scripted.until_load(3)
-    request.cancel()
-    await scripted.until_load(0)
-    assert (await scripted.metrics())[ABORTED] == before + 3
-
-
-async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeypatch):
-    gate = Gate(monkeypatch, GrammarCompiler, "compile")
-    request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "regex": "a{50000}"}))
-    await gate.reached()
-    request.cancel()
-    assert await scripted.text(prompt="<story>") == (STORY, "stop")
-    gate.open()
-    assert await scripted.status("/flush_cache?timeout=30") == 200
-
-
-async def test_health_and_other_requests_go_on_while_a_long_prompt_is_tokenized(scripted, monkeypatch):
+async def test_health_and_streams_go_on_while_a_long_prompt_is_tokenized(scripted, monkeypatch):
     gate = Gate(monkeypatch, Tokenizer, "encode")
     request = asyncio.create_task(scripted.complete(prompt="a" * 1000 + "<story>"))
     await gate.reached()
@@ -85,57 +40,27 @@ async def test_health_and_other_requests_go_on_while_a_long_prompt_is_tokenized(
     assert (await request)["choices"][0]["text"] == STORY
 
 
-async def test_abort_request_returns_the_partial_output(scripted):
-    parameters = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 0}
-    body = {"text": "<story>", "sampling_params": parameters, "rid": "job-1"}
-    victim = asyncio.create_task(scripted.json("/generate", body))
-    bystander = await scripted.open_stream()
-    await scripted.until_load(2)
-    assert await scripted.send("/abort_request", {"rid": "unknown"}) == (200, "")
-    assert await scripted.send("/abort_request", {"rid": "job"}) == (200, "")
-    reply = await victim
-    assert reply["meta_info"]["finish_reason"]["type"] == "abort"
-    assert STORY.startswith(reply["text"])
-    await scripted.until_load(1)
-    assert "rid" in await scripted.refusal("/abort_request", {"rid": ""})
-    await scripted.send("/abort_request", {"abort_all": True})
-    assert parse_events(await bystander.text())[-1]["choices"][0]["finish_reason"] == "abort"
+async def test_chats_go_on_while_many_huge_texts_are_tokenized_whole(scripted, monkeypatch):
+    gate = Gate(monkeypatch, Tokenizer, "encode", when=lambda tokenizer, text, *rest: len(text) > 1000)
+    counts = asyncio.gather(*(scripted.json("/tokenize", {"prompt": "a" * 70_000}) for _ in range(8)))
+    await gate.reached()
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"cue": "story"}, "top_k": 1}
+    for _ in range(3):  # By the last, all the texts have arrived.
+        reply = await asyncio.wait_for(scripted.json("/v1/chat/completions", chat), 60)
+        assert reply["choices"][0]["message"]["content"] == STORY
+    gate.open()
+    assert [reply["count"] for reply in await counts] == [70_001] * 8
 
 
-async def test_aborts_that_race_with_completion_and_reuse_the_rid(scripted):
-    for _ in range(20):
-        body = {"text": "<other>", "rid": "again"}
-        reply, _ = await asyncio.gather(scripted.json("/generate", body), scripted.send("/abort_request", body))
-        assert "Bye".startswith(reply["text"])
-    assert (await scripted.json("/generate", body))["text"] == "Bye"
-
-
-async def test_a_full_queue_is_healthy_and_a_client_may_leave_it(scripted_folder):
-    async with serving(scripted_folder, max_running_requests=1, max_queued_requests=1) as client:
-        running = await client.open_stream()
-        queued = asyncio.create_task(client.send("/v1/completions", {**ENDLESS, "stream": True}))
-        await client.until_load(1, waiting=1)
-        assert "queue is full" in await client.refusal("/v1/completions", {**ENDLESS, "stream": True}, status=503)
-        assert await client.status("/health") == 200
-        queued.cancel()
-        await client.until_load(1)
-        running.close()
-        await client.until_load(0)
-        assert await client.text(prompt="<story>") == (STORY, "stop")
-
-
-async def test_a_client_that_stops_reading_is_cut_and_harms_nobody(scripted_folder):
-    body = orjson.dumps({**ENDLESS, "max_tokens": 7000, "stream": True, "n": 8, "logprobs": 200})
-    async with serving(scripted_folder, slow_client_timeout=0.2) as client:
-        with socket.socket() as stalled:
-            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            stalled.connect(("127.0.0.1", urlsplit(client.url).port))
-            stalled.sendall(b"POST /llm/v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body))
-            stalled.sendall(body)
-            await client.until_load(8)
-            assert await client.text(prompt="<story>") == (STORY, "stop")
-            await client.until_load(0)
-        assert (await client.metrics())[ABORTED] == 8
+async def test_a_prefill_of_many_steps_stays_healthy_without_a_token(tiny, monkeypatch):
+    launch = Runner.launch
+    monkeypatch.setattr(Runner, "launch", lambda *arguments: time.sleep(0.2) or launch(*arguments))
+    monkeypatch.setattr("aserve.actors.service._CPU_STALL_SECONDS", 2.5)  # Less than the 16 chunks take together.
+    request = asyncio.create_task(tiny.complete(prompt=[77] * 511, max_tokens=1))
+    while not request.done():
+        assert await tiny.status("/health") == 200
+        await asyncio.wait([request], timeout=0.05)
+    assert (await request)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 async def test_streams_that_the_host_compresses_or_cannot_chunk(scripted_folder):

@@ -6,7 +6,9 @@ import json
 import pytest
 from pytest import approx
 
-from tests.api.models import EOS, OTHER_EOS, TOKENIZER, script_ids
+from aserve.engine.scoring import SLICE_ROWS, Scores
+from tests.api.models import EOS, OTHER_EOS, STORY, TOKENIZER, script_ids
+from tests.api.serving import serving
 from tests.tiny import oracle_logprobs
 
 PROMPT = TOKENIZER.encode("A prompt that is long enough to span several chunks and several pages of the cache.").ids
@@ -28,6 +30,14 @@ async def test_greedy_in_every_spelling_is_transformers_greedy(tiny, oracle):
     assert ids == oracle_logprobs(oracle, PROMPT + ids)[len(PROMPT) - 1 : -1].argmax(-1).tolist()
     for parameters in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}, *({"temperature": t} for t in (1e-40, 1e-6, 1e-4))):
         assert await output_ids(tiny, **{"temperature": 1, **parameters}) == ids
+
+
+async def test_tiny_temperatures_keep_logprobs_finite(scripted):
+    for temperature in (1e-40, 1e-7, 1e-6, 1e-5, 1e-3):
+        (choice,) = (await scripted.complete(prompt="<story>", temperature=temperature, logprobs=3))["choices"]
+        assert choice["text"] == STORY
+        assert choice["logprobs"]["token_logprobs"] == close([0] * 8)
+        assert all(-9999 <= logprob <= 0 for top in choice["logprobs"]["top_logprobs"] for logprob in top.values())
 
 
 async def test_requests_with_different_settings_equal_their_solo_runs(tiny):
@@ -114,6 +124,17 @@ async def test_echo_scores_the_prompt_alike_cold_and_cached(tiny, oracle, budget
         best = [max(top.values()) for top in columns["top_logprobs"][1:]]
         assert best == close(expected.max(-1).values.tolist()[: len(best)])
         assert not budget or best[-1] == columns["token_logprobs"][-1]
+
+
+async def test_a_prompt_that_fills_context_and_pool_is_scored_in_slices(random_folder, oracle, monkeypatch):
+    rows, start = [], Scores.__init__
+    prompt = (PROMPT * 7)[:512]
+    async with serving(random_folder, max_total_tokens=512, chunked_prefill_size=-1) as client:
+        monkeypatch.setattr(Scores, "__init__", lambda *given: rows.append(len(given[1])) or start(*given))
+        (choice,) = (await client.complete(prompt=prompt, echo=True, logprobs=1, max_tokens=0))["choices"]
+    expected = oracle_logprobs(oracle, prompt)[range(511), prompt[1:]]
+    assert choice["logprobs"]["token_logprobs"][1:] == close(expected.tolist())
+    assert max(rows) <= SLICE_ROWS < sum(rows)
 
 
 async def test_native_logprobs(tiny, oracle):

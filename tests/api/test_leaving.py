@@ -1,0 +1,161 @@
+"""Clients that leave, abort or stop reading, under aiohttp's default runner settings."""
+
+import asyncio
+import contextlib
+import socket
+from urllib.parse import urlsplit
+
+import orjson
+import pytest
+
+from aserve.api.grammar import GrammarCompiler
+from aserve.engine.runner import Runner
+from tests.api.gate import Gate
+from tests.api.models import STORY
+from tests.api.serving import ENDLESS, Client, eventually, parse_events, serving, serving_in_thread
+
+ABORTED = "sglang:num_aborted_requests_total"
+POOL = 8192
+
+
+@pytest.fixture(scope="module")
+def strict_url(scripted_folder):
+    with serving_in_thread(scripted_folder, max_total_tokens=POOL, slow_client_timeout=0.2) as url:
+        yield url
+
+
+@pytest.fixture
+async def strict(strict_url):
+    """A client of a server with a small pool and little patience."""
+    async with Client(strict_url) as client:
+        yield client
+        await client.until_load(0)
+
+
+@contextlib.asynccontextmanager
+async def aborting(client, count):
+    """Exactly so many samples are aborted within the block, or soon after it."""
+    expected = (await client.metrics())[ABORTED] + count
+    yield
+
+    async def are_aborted():
+        return (await client.metrics())[ABORTED] >= expected
+
+    await eventually(are_aborted)
+    await client.until_load(0)
+    assert (await client.metrics())[ABORTED] == expected
+
+
+@contextlib.contextmanager
+def never_reading(client, path, body):
+    """A socket that has sent a request, and whose buffers are too small for the reply."""
+    address, data = urlsplit(client.url), orjson.dumps(body)
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stalled.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)  # The sender's buffer goes by this.
+        stalled.connect((address.hostname, address.port))
+        head = f"POST {address.path}{path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+        stalled.sendall(head.encode() + data)
+        yield stalled
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_ends_all_its_samples(scripted, stream):
+    async with aborting(scripted, 3):
+        request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "n": 3, "stream": stream}))
+        await scripted.until_load(3)
+        request.cancel()
+
+
+async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeypatch):
+    gate = Gate(monkeypatch, GrammarCompiler, "compile")
+    async with aborting(scripted, 1):
+        request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "regex": "a{50000}"}))
+        await gate.reached()
+        request.cancel()
+        assert await scripted.text(prompt="<story>") == (STORY, "stop")
+        gate.open()
+
+
+async def test_a_client_that_leaves_between_the_chunks_of_its_prompt(scripted):
+    served = (await scripted.metrics())["sglang:prompt_tokens_total"]
+    async with aborting(scripted, 1):
+        request = asyncio.create_task(scripted.complete(prompt=[78] * 60_000))
+        await scripted.until_load(1)
+        request.cancel()
+    assert (await scripted.metrics())["sglang:prompt_tokens_total"] == served
+
+
+async def test_a_client_that_leaves_while_it_is_retracted(strict, monkeypatch):
+    gate = Gate(monkeypatch, Runner, "launch")  # So that the older one has not grown when the younger arrives.
+    async with aborting(strict, 2):
+        older = asyncio.create_task(strict.open_stream({**ENDLESS, "max_tokens": POOL - 8}))
+        await gate.reached()
+        younger = asyncio.create_task(strict.open_stream({**ENDLESS, "prompt": [79] * (POOL - 192), "max_tokens": 192}))
+        await strict.until_load(0, waiting=2)
+        gate.open()
+        decoding = await younger
+        await strict.until_load(1, waiting=1)
+        decoding.close()
+        await strict.until_load(1)
+        (await older).close()
+
+
+async def test_abort_request_returns_the_partial_output(scripted):
+    parameters = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 0}
+    body = {"text": "<story>", "sampling_params": parameters, "rid": "job-1"}
+    victim = asyncio.create_task(scripted.json("/generate", body))
+    bystander = await scripted.open_stream()
+    await scripted.until_load(2)
+    assert await scripted.send("/abort_request", {"rid": "unknown"}) == (200, "")
+    assert await scripted.send("/abort_request", {"rid": "job"}) == (200, "")
+    reply = await victim
+    assert reply["meta_info"]["finish_reason"]["type"] == "abort"
+    assert STORY.startswith(reply["text"])
+    await scripted.until_load(1)
+    assert "rid" in await scripted.refusal("/abort_request", {"rid": ""})
+    await scripted.send("/abort_request", {"abort_all": True})
+    assert parse_events(await bystander.text())[-1]["choices"][0]["finish_reason"] == "abort"
+
+
+async def test_aborts_that_race_with_completion_and_reuse_the_rid(scripted):
+    for _ in range(20):
+        body = {"text": "<other>", "rid": "again"}
+        reply, _ = await asyncio.gather(scripted.json("/generate", body), scripted.send("/abort_request", body))
+        assert "Bye".startswith(reply["text"])
+    assert (await scripted.json("/generate", body))["text"] == "Bye"
+
+
+async def test_a_full_queue_is_healthy_and_a_client_may_leave_it(scripted_folder):
+    async with serving(scripted_folder, max_running_requests=1, max_queued_requests=1) as client:
+        running = await client.open_stream()
+        queued = asyncio.create_task(client.send("/v1/completions", {**ENDLESS, "stream": True}))
+        await client.until_load(1, waiting=1)
+        assert "queue is full" in await client.refusal("/v1/completions", {**ENDLESS, "stream": True}, status=503)
+        assert await client.status("/health") == 200
+        queued.cancel()
+        await client.until_load(1)
+        running.close()
+        await client.until_load(0)
+        assert await client.text(prompt="<story>") == (STORY, "stop")
+
+
+async def test_a_client_that_stops_reading_a_stream_is_cut_and_harms_nobody(strict):
+    body = {**ENDLESS, "max_tokens": 900, "stream": True, "n": 8, "logprobs": 200}
+    async with aborting(strict, 8):
+        with never_reading(strict, "/v1/completions", body):
+            await strict.until_load(8)
+            assert await strict.text(prompt="<story>") == (STORY, "stop")
+            await strict.until_load(0)
+
+
+async def test_a_client_that_does_not_read_a_whole_reply_is_cut(strict):
+    async def is_cut():
+        try:
+            stalled.send(b"\r\n")  # Only an answer to this gets past the full buffers.
+        except ConnectionError:
+            return True
+
+    with never_reading(strict, "/tokenize", {"prompt": "a" * 500_000}) as stalled:
+        await eventually(is_cut)
+    assert (await strict.json("/tokenize", {"prompt": "a" * 500_000}))["count"] == 500_001
