@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from aserve.errors import AserveError, EngineError, RequestError, StartError
 
 if TYPE_CHECKING:
-    from aserve.api.python import Completion, Logprob, ToolCall
+    from aserve.api.dialects.python import Completion, Logprob, ToolCall
     from aserve.app import ENGINE_KEY, create_app
     from aserve.client import Engine
     from aserve.process import tune_process
@@ -28,9 +28,9 @@ __all__ = [
 
 # Imported on first use, so that `aserve --help` answers at once.
 _MODULES = {
-    "Completion": "aserve.api.python",
-    "Logprob": "aserve.api.python",
-    "ToolCall": "aserve.api.python",
+    "Completion": "aserve.api.dialects.python",
+    "Logprob": "aserve.api.dialects.python",
+    "ToolCall": "aserve.api.dialects.python",
     "ENGINE_KEY": "aserve.app",
     "create_app": "aserve.app",
     "Engine": "aserve.client",

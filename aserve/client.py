@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from aserve.actors.service import Service
-from aserve.api.python import ChatCall, Completion, PromptCall
+from aserve.api.dialects.python import ChatCall, Completion, PromptCall
 from aserve.settings import make_settings
 
 

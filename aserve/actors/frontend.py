@@ -16,13 +16,13 @@ from aserve.actors.replies import error_response, json_for_unknown_routes, json_
 from aserve.actors.service import Service
 from aserve.actors.stream import send_events
 from aserve.api import info
-from aserve.api.anthropic import Messages, count_tokens
-from aserve.api.chat import ChatCompletions
-from aserve.api.completions import Completions
+from aserve.api.dialects.anthropic import Messages, count_tokens
+from aserve.api.dialects.chat import ChatCompletions
+from aserve.api.dialects.completions import Completions
+from aserve.api.dialects.native import Generate
 from aserve.api.errors import WrongMethod
 from aserve.api.fields import Fields, invalid, parse_body
 from aserve.api.job import Call
-from aserve.api.native import Generate
 from aserve.api.served import Served
 from aserve.api.tokens import detokenize, tokenize
 from aserve.errors import RequestError

@@ -6,9 +6,9 @@ from typing import Any
 from orjson import dumps
 
 from aserve.api.conversation import read_conversation, read_tool_use
+from aserve.api.dialects.openai import OpenAICall
 from aserve.api.fields import Fields
 from aserve.api.job import Delta
-from aserve.api.openai import OpenAICall
 from aserve.api.options import read_options, read_top_logprobs
 from aserve.api.served import Served
 from aserve.api.turn import Span, Turn, joined

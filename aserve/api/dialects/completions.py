@@ -5,9 +5,9 @@ from typing import Any
 
 from orjson import dumps
 
+from aserve.api.dialects.openai import OpenAICall
 from aserve.api.fields import Fields
 from aserve.api.job import Delta, Job, Sample
-from aserve.api.openai import OpenAICall
 from aserve.api.options import read_options, read_prompts, read_top_logprobs
 from aserve.api.served import Served
 from aserve.api.text import TextDecoder
