@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from aserve.kernels import experts, latent
-from aserve.kernels.linear import Tiling
 from aserve.kernels.routing import Routing, reference_route, route
+from aserve.kernels.tiling import Tiling
 
 HIDDEN, WIDTH, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
 HEADS, PLAIN, ROTARY, RANK = 16, 128, 64, 512

@@ -23,11 +23,12 @@ from torch import Tensor
 
 from aserve.kernels import scaled_experts, scaled_linear
 from aserve.kernels.experts import mix_experts
-from aserve.kernels.launch import ceil_div, chip
-from aserve.kernels.linear import Tiling, project
+from aserve.kernels.launch import chip
+from aserve.kernels.linear import project
 from aserve.kernels.quantize import LARGEST_CODE, triton_quantize
 from aserve.kernels.routing import reference_route
 from aserve.kernels.scaled_products import Operand
+from aserve.kernels.tiling import Tiling
 from aserve.layers.formats import BLOCK_FP8, FP8, INT8, WeightFormat
 from bench.tune_moe import EXPERTS, HIDDEN, ROUTING, WIDTH, attempt, error, microseconds, normal
 
@@ -129,7 +130,7 @@ def tiled(job: Job) -> Iterator[str]:
         tiling = scaled_linear.choose_tiling(inputs(job.name, job.rows)[0], matrix(job.format, 0, width, depth))
     elif job.candidate:
         tiling = Tiling(*job.candidate)
-        programs = ceil_div(job.rows, tiling.rows) * ceil_div(width, tiling.outputs)
+        programs = tiling.programs(job.rows, width)
         tiling = tiling._replace(splits=max(tiling.splits * chip(torch.device("cuda", 0)).processors // programs, 1))
     with mock.patch.object(scaled_linear, "choose_tiling", lambda *_: tiling):
         yield ",".join(map(str, tiling)) if tiling else "torch"

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from aserve.kernels.activation import activate, reference_gate
 from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, opaque, power_of_two, release_next
-from aserve.kernels.linear import Tiling, store_result, weight_rows
+from aserve.kernels.linear import store_result, weight_rows
 from aserve.kernels.routing import NO_EXPERT
+from aserve.kernels.tiling import Tiling
 
 _SCAN_BLOCK = 2048
 _SUM_BLOCK = 1024

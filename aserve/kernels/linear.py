@@ -3,8 +3,6 @@
 Few rows are bound by reading the weights and by launch gaps, so they take one fused kernel. Many rows go to cuBLAS.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 import triton
@@ -24,21 +22,11 @@ from aserve.kernels.launch import (
     release_next,
 )
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
+from aserve.kernels.tiling import Tiling, one_wave
 
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _SUM_BLOCK = 512
 _PREFETCHED = tl.constexpr(512)  # Columns that are sent for while the kernel before still runs.
-
-
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    depth: int
-    warps: int
-    stages: int = (
-        1  # Tiles of weights in flight. For one row: those loaded while the kernel before still runs.
-    )
-    splits: int = 1  # Programs that share each output's sum, so that narrow matrices still fill the chip.
 
 
 def project(
@@ -140,12 +128,17 @@ def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> T
         if depth >= 4096:
             return Tiling(1, outputs, 2048, warps=8, stages=1)
         return Tiling(1, outputs, min(max(power_of_two(depth), 8), 1024), warps=4, stages=1 if gated else 2)
-    if rows > 64 or weight.element_size() > 2:
+    if rows > (128 if device.capability == 90 else 64) or weight.element_size() > 2:
         return None
-    outputs = 32 if gated else 64
-    splits = 1 if gated else max(min(device.processors // ceil_div(width, outputs), depth // 256), 1)
-    stages = 6 if device.shared_bytes >= 200 << 10 else 3
-    return Tiling(32 if rows <= 32 else 64, outputs, 128, warps=4, stages=stages, splits=splits)
+    if rows <= 64:
+        tile = Tiling(32 if rows <= 32 else 64, 64, 128, warps=4, stages=6 if device.shared_bytes >= 200 << 10 else 3)
+        tiling: Tiling | None = tile.filling(rows, width, 2 * depth, device)
+    else:
+        tiling = one_wave(128, len(weight), depth, 2, device)
+    if not gated:
+        return tiling
+    tiling = tiling or Tiling(128, 128, 64, warps=8, stages=6)  # As fast as cuBLAS, and it spares the gate's kernel.
+    return tiling._replace(outputs=tiling.outputs // 2, splits=1)
 
 
 def _library_project(
@@ -275,13 +268,14 @@ def _project_rows(
     # The weights are the left operand, whose tile may be tall; the few rows fit the narrow right one.
     column = tl.arange(0, BLOCK)
     weights = starts[:, None] + column[None, :]
-    values = x + tl.minimum(row, rows - 1)[None, :] * x_stride + column[:, None]
+    values = x + row[None, :] * x_stride + column[:, None]
+    real = (row < rows)[None, :]  # Repeating the last row instead would have all programs queue for its lines in L2.
     y = tl.zeros((source.shape[0], ROWS), tl.float32)
     for block in range(first, last):
         start = block * BLOCK
         inside = (column < DEPTH - start) | (DEPTH % BLOCK == 0)
         tile = tl.load(weights + start, inside[None, :], 0.0, eviction_policy="evict_first")
-        y = tl.dot(tile, tl.load(values + start, inside[:, None], 0.0), y)
+        y = tl.dot(tile, tl.load(values + start, inside[:, None] & real, 0.0), y)
     y = tl.trans(y)
     places = row[:, None] * WIDTH + output[None, :]
     wanted = (row < rows)[:, None] & (output < WIDTH)[None, :]

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from aserve.kernels.experts import list_members, sum_slots
 from aserve.kernels.launch import Chip, chip, opaque, power_of_two
-from aserve.kernels.linear import Tiling
 from aserve.kernels.quantize import reference_quantize, triton_quantize
 from aserve.kernels.routing import NO_EXPERT
 from aserve.kernels.scaled_linear import reference_multiply, row_tiling
 from aserve.kernels.scaled_products import Operand, multiply_groups, multiply_row
+from aserve.kernels.tiling import Tiling
 
 
 def mix_scaled_experts(

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.kernels.activation import reference_gate, triton_gate
-from aserve.kernels.launch import Chip, ceil_div, chip, opaque, power_of_two
-from aserve.kernels.linear import Tiling
-from aserve.kernels.quantize import GROUP, as_float, dequantize, reference_quantize, triton_quantize
+from aserve.kernels.launch import chip, opaque, power_of_two
+from aserve.kernels.quantize import as_float, dequantize, reference_quantize, triton_quantize
 from aserve.kernels.scaled_products import Operand, multiply_row, multiply_rows
+from aserve.kernels.tiling import Tiling, one_wave
 
-LIBRARY_ROWS = 128  # Beyond this, FP8 with one scale for each row goes to torch.
+_FEW_ROWS = 256  # Up to here a product is bound by reading the weights.
 
 
 def project_scaled(
@@ -93,7 +93,7 @@ def multiply(
         (multiply_row if tiling.rows == 1 else multiply_rows)(out, x, weight, bias, accumulate, scale, tiling)
         return
     y = torch.empty_like(out) if accumulate else out
-    torch._scaled_mm(x[0], weight[0].T, x[1], weight[1].view(1, -1), bias, out_dtype=out.dtype, out=y)
+    torch._scaled_mm(x[0], weight[0].T, x[1], weight[1].view(1, -1), bias, None, out.dtype, use_fast_accum=True, out=y)
     if accumulate:
         out.add_(y, alpha=scale)
     elif scale != 1.0:
@@ -102,36 +102,32 @@ def multiply(
 
 def row_tiling(depth: int) -> Tiling:
     """Each thread loads 16 bytes from each of four rows."""
+    if depth > 8192:
+        return Tiling(1, 4, 2048, warps=4, stages=2)
     block = min(power_of_two(depth), 4096)
-    return Tiling(1, max(4, 2048 // block), block, warps=max(block // 512, 1), stages=1)
+    return Tiling(1, max(4, 2048 // block), block, warps=max(block // 512, 1))
 
 
 def choose_tiling(out: Tensor, weight: Operand) -> Tiling | None:
     """None where torch is faster."""
-    rows, (width, depth), device = len(out), weight[0].shape, chip(out.device)
-    if rows == 1 and depth % 16 == 0:
+    (width, depth), device = weight[0].shape, chip(out.device)
+    if len(out) == 1 and depth % 16 == 0:
         return row_tiling(depth)
-    integer, grouped = weight[0].dtype == torch.int8, weight[1].shape != (width, 1)
-    in_library = device.capability == 90 and out.dtype == torch.bfloat16 and width % 16 == depth % 16 == 0
-    if rows > LIBRARY_ROWS and in_library and not integer and not grouped:
-        return None
+    rows = max(power_of_two(len(out)), 32)  # Few sizes, so that warming up meets every variant.
+    if device.capability != 90:
+        stages = 3 if device.shared_bytes >= 160 << 10 else 2
+        tiling = Tiling(rows, 64, 128, warps=4, stages=4) if rows <= 64 else Tiling(128, 128, 128, 8, stages)
+        return tiling.filling(rows, width, depth, device) if rows <= _FEW_ROWS else tiling
     if rows <= 64:
-        tiling = Tiling(32 if rows <= 32 else 64, 64, 128, warps=4, stages=4)
-    elif rows > 512 and integer and device.capability == 90:
-        tiling = Tiling(128, 256, 128, warps=8, stages=4)
-    else:
-        tiling = Tiling(128, 128, 128, warps=8, stages=3 if device.shared_bytes >= 160 << 10 else 2)
-    return tiling if rows > 256 else _fill_chip(tiling, ceil_div(rows, tiling.rows), width, depth, grouped, device)
-
-
-def _fill_chip(tiling: Tiling, row_tiles: int, width: int, depth: int, grouped: bool, device: Chip) -> Tiling:
-    """A narrow matrix gets one program on each multiprocessor, which must then keep more loads in flight."""
-    programs = row_tiles * ceil_div(width, tiling.outputs)
-    if programs > device.processors:
-        return tiling
-    tiling = tiling._replace(splits=max(min(device.processors // programs, depth // 512), 1))
-    if device.shared_bytes < 200 << 10:
-        return tiling
-    if tiling.rows > 64:
-        return tiling._replace(stages=5)
-    return tiling._replace(depth=GROUP, stages=8) if grouped else tiling._replace(depth=256, stages=6)
+        alone = Tiling(rows, 64, 256, warps=4, stages=6)
+        if alone.programs(rows, width) <= device.processors:
+            return alone.filling(rows, width, depth, device)
+        return Tiling(32, 64, 128, warps=4, stages=4) if rows == 32 else alone._replace(stages=3)
+    if rows <= _FEW_ROWS and (fitting := one_wave(rows, width, depth, 1, device)):
+        return fitting
+    grouped, aligned = weight[1].shape != (width, 1), width % 16 == depth % 16 == 0
+    if weight[0].dtype != torch.int8 and not grouped and aligned and out.dtype == torch.bfloat16:
+        return None
+    large = Tiling(256, 128, 128, warps=8, stages=4)  # It leaves no registers for a second set of sums, for groups.
+    is_worthwhile = rows >= large.rows and 2 * large.programs(rows, width) > device.processors
+    return large if is_worthwhile and not grouped else Tiling(128, 128, 128, warps=8, stages=3)

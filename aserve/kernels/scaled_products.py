@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.launch import await_inputs, ceil_div, chained, interpreting, power_of_two, prefetch, release_next
-from aserve.kernels.linear import Tiling, add_splits, store_result
+from aserve.kernels.linear import add_splits, store_result
 from aserve.kernels.quantize import GROUP, for_kernel, has_fp8, widen
+from aserve.kernels.tiling import Tiling
 
 Operand = tuple[Tensor, Tensor]
 
@@ -190,6 +191,7 @@ def _multiply_tile(
     x: tl.tuple,
     weight: tl.tuple,
     row: tl.tensor,
+    real: tl.tensor,
     source: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
@@ -197,15 +199,15 @@ def _multiply_tile(
     RUN: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    FEW_ROWS: tl.constexpr,
 ) -> tl.tensor:
     """[rows, outputs], over the blocks from `first` to `last`."""
     run = source // RUN
     if tl.constexpr(RUN) % source.shape[0] == 0:  # One scale serves the whole tile.
         run = tl.min(run, 0, keep_dims=True)
-    values = (x[0] + row.to(tl.int64) * DEPTH, x[1] + row * GROUPS)
-    weights = (weight[0] + source.to(tl.int64) * DEPTH, weight[1] + run * GROUPS)
-    if FEW_ROWS:  # The tensor cores need a tall left operand, and take a narrow right one.
+    values = (x[0] + row.to(tl.int64) * DEPTH, x[1] + tl.where(real, row, 0) * GROUPS, real)
+    weights = (weight[0] + source.to(tl.int64) * DEPTH, weight[1] + run * GROUPS, tl.full(source.shape, True, tl.int1))
+    # The tensor cores take 64 rows of the left operand at a time, and 8 to 256 of the right one.
+    if row.shape[0] < 64 or row.shape[0] >= source.shape[0]:
         return tl.trans(_dot(weights, values, first, last, DEPTH, GROUPS, BLOCK))
     else:
         return _dot(values, weights, first, last, DEPTH, GROUPS, BLOCK)
@@ -221,25 +223,21 @@ def _dot(
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Each side points to the starts of its rows of codes, and of its rows of scales."""
+    """Each side points to the starts of its rows of codes and of its rows of scales, and says which rows exist."""
     CODE: tl.constexpr = left[0].dtype.element_ty
     column = tl.arange(0, BLOCK)
     lefts, rights = left[0][:, None] + column[None, :], right[0][None, :] + column[:, None]
     y = tl.zeros((lefts.shape[0], rights.shape[1]), tl.int32 if tl.int8 == CODE else tl.float32)
     for block in range(first, last):
         start = block * BLOCK
-        if DEPTH % BLOCK == 0:
-            a, b = tl.load(lefts + start), tl.load(rights + start)
-        else:
-            a = tl.load(lefts + start, column[None, :] < DEPTH - start, 0.0)
-            b = tl.load(rights + start, column[:, None] < DEPTH - start, 0.0)
+        inside = (column < DEPTH - start) | (DEPTH % BLOCK == 0)
+        a = tl.load(lefts + start, left[2][:, None] & inside[None, :], 0.0)
+        b = tl.load(rights + start, right[2][None, :] & inside[:, None], 0.0)
         if tl.uint8 == CODE:
             a, b = widen(a), widen(b)
         if GROUPS > 1:
             y += tl.dot(a, b) * (tl.load(left[1] + block)[:, None] * tl.load(right[1] + block)[None, :])
-        elif tl.float8e4nv == CODE:  # Hopper keeps only some 14 bits of an FP8 sum, so each block's moves to float32.
-            y = tl.dot(a, b, y, max_num_imprecise_acc=BLOCK)
-        else:
+        else:  # Hopper keeps some 14 bits of an FP8 sum, which costs a tenth of what the codes' rounding does.
             y = tl.dot(a, b, y, out_dtype=y.dtype)
     result = y.to(tl.float32) * (_UNWIDEN if tl.uint8 == CODE else 1.0)
     if GROUPS == 1:
@@ -280,10 +278,7 @@ def _multiply_rows(
         prefetch(weight + source.to(tl.int64)[:, None] * DEPTH + line[None, :])
     await_inputs(CHAINED)
 
-    read = tl.minimum(row, rows - 1)
-    y = _multiply_tile(
-        (x, x_scales), (weight, scales), read, source, first, last, DEPTH, RUN, GROUPS, BLOCK, ROWS <= 64
-    )
+    y = _multiply_tile((x, x_scales), (weight, scales), row, row < rows, source, first, last, DEPTH, RUN, GROUPS, BLOCK)
     places = row.to(tl.int64)[:, None] * WIDTH + output[None, :]
     wanted = (row < rows)[:, None] & (output < WIDTH)[None, :]
     if SPLITS > 1:
@@ -328,10 +323,10 @@ def _multiply_groups(
     if expert >= EXPERTS:
         return
     member = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    count = tl.load(counts + expert)
-    pair = tl.load(members + expert * tokens + tl.minimum(member, count - 1))
+    real = member < tl.load(counts + expert)
+    pair = tl.load(members + expert * tokens + member, real, 0)
     source = expert * WIDTH + tl.minimum(output, WIDTH - 1)
     row, last = pair // PAIRS_PER_ROW, (DEPTH + BLOCK - 1) // BLOCK
-    y = _multiply_tile((x, x_scales), (weight, scales), row, source, 0, last, DEPTH, RUN, GROUPS, BLOCK, ROWS < 64)
-    wanted = (member < count)[:, None] & (output < WIDTH)[None, :]
+    y = _multiply_tile((x, x_scales), (weight, scales), row, real, source, 0, last, DEPTH, RUN, GROUPS, BLOCK)
+    wanted = real[:, None] & (output < WIDTH)[None, :]
     tl.store(out + pair.to(tl.int64)[:, None] * WIDTH + output[None, :], y, wanted)

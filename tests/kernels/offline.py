@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 CHIPS = {80: (108, 166912), 86: (84, 101376), 90: (132, 232448)}  # Multiprocessors, shared bytes.
-STEPS = [(1, 0), (32, 0), (300, 3000)]  # Decodes, prompt tokens.
+STEPS = [(1, 0), (32, 0), (100, 0), (300, 3000)]  # Decodes, prompt tokens.
 
 
 def compile_instead_of_launching(capability):

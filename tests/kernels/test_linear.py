@@ -28,14 +28,15 @@ def check(dtype, rows, width, depth, norm=False, bias=False, activation=None, ac
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("dtype", "rows"), [(torch.float32, 1), (torch.float32, 5), (torch.float16, 1), (torch.float16, 19)]
+    ("dtype", "rows"),
+    [(torch.float32, 1), (torch.float32, 5), (torch.float16, 1), (torch.float16, 19)],
 )
 def test_ragged_shapes(form, dtype, rows):
     check(dtype, rows, 37, 1096, **FORMS[form])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 3, 32, 64, 300])
+@pytest.mark.parametrize("rows", [1, 3, 4, 24, 64, 100, 300])
 @pytest.mark.parametrize(
     ("width", "depth", "form"),
     [

@@ -118,7 +118,7 @@ def test_nan_padding_changes_no_other_row(format):
 
 @pytest.mark.gpu
 @formats
-@pytest.mark.parametrize("rows", [1, 4, 64, 100, 601])
+@pytest.mark.parametrize("rows", [1, 4, 64, 100, 200, 601])
 @pytest.mark.parametrize(
     ("width", "depth", "form"),
     [(28672, 4096, {"norm": True}), (4096, 14336, {"gate": "silu", "accumulate": True}), (2112, 7168, {"bias": True})],
