@@ -253,8 +253,9 @@ def _device(name: str, offset: int) -> torch.device:
 def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool) -> torch.dtype:
     if settings.dtype != "auto":
         return _DTYPES[settings.dtype]
-    stored = str(checkpoint.config.dtype).removeprefix("torch.")
-    return _DTYPES.get(stored, torch.float32) if on_gpu else torch.float32  # Most CPUs only emulate 16-bit products.
+    if not on_gpu:
+        return torch.float32  # Most CPUs only emulate 16-bit products.
+    return torch.float16 if str(checkpoint.config.dtype).removeprefix("torch.") == "float16" else torch.bfloat16
 
 
 def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:

@@ -91,13 +91,13 @@ def test_build_kernels_without_a_gpu_says_what_it_has(hopper, monkeypatch, tmp_p
     monkeypatch.setenv("FLASHINFER_CUDA_ARCH_LIST", "9.0a")
     save_tiny_model(tmp_path / "model", head_dim=128)
     command = ["build-kernels", "--model", str(tmp_path / "model")]
-    assert main(command) == 0
+    assert main([*command, "--dtype=float32"]) == 0
     assert "no float32 kernels" in capsys.readouterr().out
-    assert main([*command, "--dtype=bfloat16"]) == 1
+    assert main(command) == 1  # A float32 checkpoint runs in bfloat16 on a GPU.
     assert "not installed" in capsys.readouterr().err
     for generation in ("fa2", "fa3"):
         pretend_built(PAGED, generation)
-    assert main([*command, "--dtype=bfloat16"]) == 0
+    assert main(command) == 0
     assert "built fa2-bfloat16-128" in capsys.readouterr().out
 
 

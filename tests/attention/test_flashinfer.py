@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.builds import Library, build_libraries, device_capability
@@ -127,3 +128,12 @@ def test_the_engine_is_as_exact_as_with_the_torch_back_end(models, family, setti
     assert bool(plan["decode_graph_size"]) != ("disable_cuda_graph" in settings)
     assert errors.mean() <= 1.5 * usual.mean()
     assert errors.max() <= 3 * usual.max()
+
+
+def test_nothing_compiles_when_decodes_meet_expanded_latent_prompts(models, monkeypatch):
+    settings, compiled = {"enable_flashinfer_mla": True, "disable_prefill_cuda_graph": True}, []
+    with Harness(models["deepseek_v2"][0], dtype="bfloat16", chunked_prefill_size=96, **settings) as engine:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
+        replies = engine.generate(random_prompts(*[96] * 6), 12)
+    assert {reply.finish.reason for reply in replies} == {"length"}
+    assert not compiled
