@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from aserve.engine.latency import _Stopwatch
+from aserve.engine.latency import Stopwatch
 from aserve.models.checkpoint import open_checkpoint
 from aserve.settings.engine import EngineSettings
 
@@ -84,7 +84,7 @@ def main() -> None:
             disable_radix_cache=True,
             disable_prefill_cuda_graph=True,  # They take long to capture, and only decodes are timed.
         )
-        watch = _Stopwatch(settings, checkpoint)
+        watch = Stopwatch(settings, checkpoint)
         watch.thread.start()
         try:
             info: Any = watch.next_event()[1]

@@ -23,7 +23,7 @@ class Latency(NamedTuple):
     total_seconds: float
 
 
-class _Stopwatch:
+class Stopwatch:
     def __init__(self, settings: EngineSettings, checkpoint: Checkpoint) -> None:
         self._events: SimpleQueue[tuple[float, Event]] = SimpleQueue()
         self._keys = itertools.count()
@@ -60,7 +60,7 @@ def measure_latency(
 ) -> Latency:
     draw = random.Random(0)
     prompts = [draw.choices(range(checkpoint.vocab_size), k=input_len) for _ in range(batch)]
-    watch = _Stopwatch(replace(settings, disable_radix_cache=True), checkpoint)
+    watch = Stopwatch(replace(settings, disable_radix_cache=True), checkpoint)
     watch.thread.start()
     try:
         _, info = watch.next_event()

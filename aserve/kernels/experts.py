@@ -272,6 +272,17 @@ def _list_members(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def find_members(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A tile's expert, which is EXPERTS or more for a spare tile, and its places in that expert's list."""
+    everyone = tl.arange(0, EXPERT_BLOCK)
+    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), ROWS)
+    earlier = tl.cumsum(tiles) <= tile
+    return tl.sum(earlier.to(tl.int32)), (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _project_groups(
     out: tl.tensor,
@@ -296,13 +307,9 @@ def _project_groups(
     blocks = (WIDTH + RESULTS - 1) // RESULTS
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks  # Neighbours share an expert, and so L2.
     await_inputs(CHAINED)
-    everyone = tl.arange(0, EXPERT_BLOCK)
-    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), ROWS)
-    earlier = tl.cumsum(tiles) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, member = find_members(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
     if expert >= EXPERTS:
         return
-    member = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
     wanted = member < tl.load(counts + expert)
     pair = tl.load(members + expert * tokens + member, wanted, 0)
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.experts import find_members
 from aserve.kernels.launch import await_inputs, ceil_div, chained, interpreting, power_of_two, prefetch, release_next
 from aserve.kernels.linear import add_splits, store_result
 from aserve.kernels.quantize import GROUP, for_kernel, has_fp8, widen
@@ -316,13 +317,9 @@ def _multiply_groups(
     tile = tl.program_id(0) // blocks  # Neighbours share an expert, and so L2.
     output = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS)
     await_inputs(CHAINED)
-    everyone = tl.arange(0, EXPERT_BLOCK)
-    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), ROWS)
-    earlier = tl.cumsum(tiles) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, member = find_members(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
     if expert >= EXPERTS:
         return
-    member = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
     real = member < tl.load(counts + expert)
     pair = tl.load(members + expert * tokens + member, real, 0)
     source = expert * WIDTH + tl.minimum(output, WIDTH - 1)
