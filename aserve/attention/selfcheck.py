@@ -73,7 +73,7 @@ class SelfCheck:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
         decodes, counts, pages = self._decodes, self._counts[:requests], self._pages.tolist()
-        tokens, rows = sum(counts), list(range(1, requests + 1))
+        tokens, rows = sum(counts), [1, 1, *range(3, requests + 1)]  # The second decode stands for a draft.
         padding = [0] * max(_PADDED_DECODES - tokens, 0)
         bounds = list(accumulate(counts))[decodes - 1 :]
         shared = max(_SHARED_TOKENS, self.limits.page_size)

@@ -126,10 +126,10 @@ def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], 
         for size in prefill_sizes(min(plan.prefill_budget, 2048)):
             check_cancelled()
             runner.rehearse(0, size)
-    # Beside expanded latent prompts, decodes take our own kernels even where FlashInfer has the others.
-    if any(spec.latent and choice.decodes for spec, choice in plan.attention.items()):
+    if latent := [choice for spec, choice in plan.attention.items() if spec.latent]:
+        # Such prompts are expanded, and decodes beside them take our own kernels even where FlashInfer has the others.
         beyond_graphs = min(plan.prefill_graph_size + 64, plan.prefill_budget)
-        for size in {min(4**power, plan.max_samples) for power in range(8)}:
+        for size in {min(4**power, plan.max_samples) for power in range(8)} if latent[0].decodes else {1}:
             check_cancelled()
             runner.rehearse(size, beyond_graphs)
 

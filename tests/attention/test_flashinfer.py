@@ -1,4 +1,4 @@
-"""FlashInfer against the torch back end. Two libraries are built on first use; fa3 runs only if it is built already."""
+"""FlashInfer against the torch back end. Libraries are built on first use, except the slow paged fa3."""
 
 import itertools
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 import triton
 
 from aserve.attention.base import AttentionSpec, Limits
-from aserve.attention.builds import Library, build_libraries, device_capability
+from aserve.attention.builds import Library, build_libraries, device_capability, runs_on
 from aserve.attention.choice import choose_backend
 from aserve.attention.flashinfer import FlashInferBackend
 from aserve.attention.reference import TorchBackend
@@ -61,8 +61,12 @@ def test_kernels_match_the_reference(spec, page_size):
 
 @pytest.mark.parametrize("heads", [8, 128])
 @pytest.mark.parametrize("captured", [False, True])
-def test_latent_decodes_whose_lengths_the_host_only_bounds(heads, captured):
+@pytest.mark.parametrize("generation", ["fa2", "fa3"])
+def test_latent_decodes_whose_lengths_the_host_only_bounds(heads, captured, generation):
     """Three requests verify drafts, after a step of which they accepted all, some and none."""
+    if not runs_on(generation, device_capability(GPU)):
+        pytest.skip(f"{generation} does not run on this GPU")
+    build_libraries([Library.of(LATENT, generation)], [device_capability(GPU)])
     spec, firsts, counts = replace(LATENT, heads=heads), [1500, 17, 2], [4, 2, 3]
     positions = [first + draft for first, count in zip(firsts, counts, strict=True) for draft in range(count)]
     batch, queries, cache, limits = make_step(spec, decodes=positions, padding=3 * captured)
@@ -74,8 +78,7 @@ def test_latent_decodes_whose_lengths_the_host_only_bounds(heads, captured):
     layout.starts = [position + extra for position, extra in zip(positions, rejected, strict=True)]
     batch.captured = captured
     expected = TorchBackend(replace(spec, dtype=torch.float32), limits).bind(batch)(queries.float(), cache.float())
-    limits = replace(limits, drafts=3)
-    backend = choose_backend(ASKED, spec, limits).create(spec, limits)
+    backend = FlashInferBackend(spec, replace(limits, drafts=3), generation, None)
     backend.plan(batch)
     assert batch.memo[backend]
     assert_close(backend.bind(batch)(queries, cache)[:9], expected[:9], spec.dtype)

@@ -8,6 +8,7 @@ The engine's own runner makes the launches, on tensors without memory. Each kern
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -15,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 CHIPS = {80: (108, 166912), 86: (84, 101376), 90: (132, 232448)}  # Multiprocessors, shared bytes.
-STEPS = [(1, 0), (32, 0), (100, 0), (300, 3000)]  # Decodes, prompt tokens.
+STEPS = [(1, 0), (32, 0), (50, 0), (100, 0), (200, 0), (300, 3000)]  # Decodes, prompt tokens.
 
 
 def compile_instead_of_launching(capability):
@@ -62,9 +63,34 @@ def launch_steps(folder):
         runner.rehearse(*step)
 
 
+def launch_the_rest(capability):
+    """What plain steps lack: the kernels for drafts, and an 8-bit cache."""
+    from aserve.attention.base import AttentionSpec, Batch, Limits
+    from aserve.attention.triton import TritonBackend
+    from aserve.kernels import lookup, recent_attention, rope, verify
+
+    def empty(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    row, table, real = empty(4), empty(4, 4), partial(empty, dtype=torch.bfloat16)
+    verify.triton_place_drafts(row, row, row, table, row)
+    verify.triton_accept(table, (table, table, row), (table, row, row, table, table))
+    lookup.look_up(empty(4, 3), empty(4, 16), table, row, row)
+    latents, floats = real(4, 1, 16, 576), empty(4, 128, dtype=torch.float32)
+    step = (table, row, row)
+    recent_attention.attend_recent(real(4, 8, 512), floats, row, real(4, 8, 576), (latents,) * 2, step, 0.1)
+    if capability >= 89:
+        spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, narrow_cache=True)
+        cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_dtype)
+        queries = rope.rotate_and_store(real(4, 12 * 128), cache, *step, floats, None, 0.0)
+        batch = Batch(row, row, row, table, empty(65), table, 2, 1, True, None)
+        TritonBackend(spec, Limits(row.device, 16, 4, 64)).bind(batch)(queries, cache)
+
+
 if __name__ == "__main__":
     compiled = compile_instead_of_launching(int(sys.argv[1]))
     for path in sys.argv[2:]:
         launch_steps(path)
+    launch_the_rest(int(sys.argv[1]))
     for kernel in compiled.values():
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}))

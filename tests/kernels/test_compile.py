@@ -19,6 +19,9 @@ EXPECTED = {
     "_store_latents",
     "_project_groups",
     "_choose",
+    "_accept",
+    "_look_up",
+    "_attend_recent",
 }
 
 

@@ -13,7 +13,9 @@ from tests.models.quantized import LAYOUTS
 from tests.tiny import save_tiny_model
 
 
-@pytest.mark.parametrize(("capability", "layout"), [(86, "block fp8"), (90, "compressed int8")])
+@pytest.mark.parametrize(
+    ("capability", "layout"), [(80, "compressed int8"), (86, "block fp8"), (90, "block fp8"), (90, "compressed int8")]
+)
 def test_kernels_compile(tmp_path, capability, layout):
     widths = dict.fromkeys(("hidden_size", "moe_intermediate_size"), 640)
     save_tiny_model(tmp_path, "qwen3_moe", num_hidden_layers=1, head_dim=128, **widths)
