@@ -19,19 +19,26 @@ RUN pip install --no-cache-dir --no-deps --force-reinstall /tmp/source && rm -rf
 
 # The server writes only under /cache and /tmp. Mount models read-only under /models.
 RUN useradd --uid 10001 --no-create-home --home-dir /cache aserve \
-    && install -d -o aserve -g aserve /cache /cache/huggingface /cache/triton /cache/flashinfer \
+    && install -d -o aserve -g aserve /cache \
     && install -d -m 555 /models
-ENV HF_HOME=/cache/huggingface \
+ENV HOME=/cache \
+    HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
     FLASHINFER_WORKSPACE_BASE=/cache/flashinfer \
     PYTHONUNBUFFERED=1
 USER 10001
 WORKDIR /cache
 
-# Name a model on the hub to build its kernels into the image. That needs no GPU.
+# FlashInfer's kernels depend on a model's heads alone, and building them needs no GPU. They are built for the most
+# common heads, unless MODEL names a model on the hub.
 ARG MODEL=""
 ARG FLASHINFER_CUDA_ARCH_LIST="9.0a"
-RUN if [ -n "$MODEL" ]; then aserve build-kernels --model "$MODEL"; fi
+ARG MAX_JOBS=4
+RUN mkdir /tmp/common \
+    && echo '{"model_type": "llama", "head_dim": 128, "dtype": "bfloat16"}' > /tmp/common/config.json \
+    && aserve build-kernels --model "${MODEL:-/tmp/common}" \
+    && rm -r /tmp/common
 
 EXPOSE 30000
 HEALTHCHECK --interval=15s --timeout=5s --start-period=10m \

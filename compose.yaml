@@ -1,5 +1,5 @@
 # MODEL_DIR=/path/to/checkpoint docker compose up
-# Set KERNELS_FOR to that model's name on the hub to build its kernels into the image.
+# Set KERNELS_FOR to that model's name on the hub if its heads are not 128 wide in bfloat16; see docs/deployment.md.
 services:
   aserve:
     build:
