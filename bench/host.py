@@ -38,6 +38,7 @@ class StandIn:
         self._staging = Staging(plan)
         self._host = torch.zeros(self._staging.size, dtype=torch.int32)
         self._tokens = np.random.default_rng(0).integers(1000, 30000, 1 << 16)
+        self.step_seconds = 0.0  # Also while the streams arrive, so that none ends before the last has begun.
         self.marks = []  # For each step: the thread's CPU time so far, and the requests that sample.
 
     def launch(self, step):
@@ -45,10 +46,12 @@ class StandIn:
         self._staging.send(step, Shape(len(step.tokens), step.decodes, 0, False), count, self._host)
         self.marks.append((time.thread_time(), count))
         tokens = self._tokens[len(self.marks) % 4096 :]
-        lane = SimpleNamespace(
-            tokens=tokens, logprobs=np.zeros(count), wait=lambda: time.sleep(count * SECONDS_PER_TOKEN) or 0.0
-        )
+        lane = SimpleNamespace(tokens=tokens, logprobs=np.zeros(count), wait=self._wait)
         return Flight(step, lane, None)
+
+    def _wait(self):
+        time.sleep(self.step_seconds)
+        return self.step_seconds
 
 
 def drive(port, streams):
@@ -78,6 +81,7 @@ async def main():
         for streams, shown in [(256, False), (256, True), (2560, True)]:
             marks, began = devices[0].marks, time.thread_time()
             marks.clear()
+            devices[0].step_seconds = streams * SECONDS_PER_TOKEN
             await asyncio.wrap_future(client.submit(drive, runner.addresses[0][1], streams))
             frontend = (time.thread_time() - began) / (streams * OUTPUT_TOKENS)
             step = np.median(

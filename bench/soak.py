@@ -4,7 +4,8 @@
     python -m bench.soak --model $(python -m bench.soak_model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
 
 For speculation, add `-- --speculative-algorithm NGRAM --disable-speculative-backoff --max-running-requests 64`.
-Dummy weights are refused, because they give every prompt the same logprobs.
+Dummy weights are refused, because they give every prompt the same logprobs. Soak trained weights in float32: in
+bfloat16, rounding can move SmolLM2's logprobs half as far as a wrong page does.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from bench.server import SMALL_MODEL, BenchError, Server, ask_gpu, is_healthy, launch, parse_arguments
+from bench.server import BenchError, Server, ask_gpu, is_healthy, launch, parse_arguments
 from bench.soak_probes import Probes
 from bench.soak_slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
 from bench.soak_traffic import Traffic, check
@@ -155,7 +156,7 @@ def main() -> int:
     summary = __doc__.splitlines()[0]
     parser = argparse.ArgumentParser(description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--model", default=SMALL_MODEL, help="a folder or hub name; `python -m bench.soak_model` writes a random one")
+    add("--model", required=True, help="a folder or hub name; `python -m bench.soak_model` writes a random one")
     add("--requests", type=int, default=5000, help="how many to send")
     add("--concurrency", type=int, default=32, help="clients at once")
     add("--pool", type=int, default=1024, help="tokens in the KV pool; at most the model's context")
