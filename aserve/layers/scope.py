@@ -41,10 +41,6 @@ class Scope:
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    @property
-    def specs(self) -> list[AttentionSpec]:
-        return list(dict.fromkeys(cache.spec for cache in self.caches))
-
     def has(self, name: str) -> bool:
         return self.weights.has(self.prefix + name)
 
@@ -60,6 +56,6 @@ class Scope:
         return out
 
     def cache(self, spec: AttentionSpec) -> LayerCache:
-        specs = self.specs
-        self.caches.append(LayerCache(spec, specs.index(spec) if spec in specs else len(specs), self.empty(0)))
+        groups = {cache.spec: cache.group for cache in self.caches}
+        self.caches.append(LayerCache(spec, groups.get(spec, len(groups)), self.empty(0)))
         return self.caches[-1]

@@ -90,7 +90,10 @@ class StoredWeights(ExitStack):
 
 def _check_convertible(name: str, stored: Tensor, out: Tensor) -> None:
     if out.element_size() == 1:
-        raise StartError(f"The tensor {name} is {stored.dtype}, but the checkpoint's quantization needs {out.dtype}.")
+        raise StartError(
+            f"The tensor {name} is {stored.dtype}, but its quantization needs {out.dtype}; drop --quantization if it "
+            "is given, or correct the config."
+        )
     if stored.element_size() == 1 and stored.dim() > 1:
         raise StartError(
             f"The tensor {name} is quantized ({stored.dtype}), but the checkpoint lacks {name}_scale or "

@@ -24,7 +24,9 @@ from aserve.errors import StartError
 from aserve.models.checkpoint import open_checkpoint
 from aserve.models.loader import load_model
 from aserve.settings.engine import EngineSettings
+from tests.api.serving import serving
 from tests.harness import Harness, assert_matches_oracle, random_prompts
+from tests.models.checks import HTTP_SETTINGS, assert_serves_over_http
 from tests.ranks.cluster import ROOT, Cluster
 from tests.speculation.pairs import assert_same
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
@@ -51,17 +53,15 @@ def compiled_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_compiles_once_for_each_kind_of_block_and_never_under_load(tmp_path, family, compiled_sizes):
+async def test_family_compiles_once_for_each_kind_of_block_and_never_under_load(tmp_path, family, compiled_sizes):
     model = save_tiny_model(tmp_path, family, num_hidden_layers=4)
     before, breaks = graphs_so_far(), counters["graph_break"].total()
-    with Harness(tmp_path, enable_torch_compile=True, torch_compile_max_bs=4) as engine:
+    async with serving(tmp_path, enable_torch_compile=True, torch_compile_max_bs=4, **HTTP_SETTINGS) as client:
         assert graphs_so_far() - before == KINDS.get(family, 1)
-        replies = shrinking_batch(engine)
+        await assert_serves_over_http(client, model)
     assert graphs_so_far() - before == KINDS.get(family, 1)
     assert counters["graph_break"].total() == breaks
     assert compiled_sizes == ({1, 2, 3, 4} if DEVICE == "cpu" else {1, 2, 4})  # A GPU pads to its graphs' sizes.
-    for reply in replies:
-        assert_matches_oracle(model, reply)
 
 
 @pytest.fixture

@@ -5,20 +5,17 @@ import itertools
 import pytest
 
 from aserve.messages import Scoring
+from tests.api.serving import serving
 from tests.harness import Harness, assert_matches_oracle, random_prompts
+from tests.models.checks import HTTP_SETTINGS, assert_serves_over_http
 from tests.tiny import FAMILIES, save_tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_across_window_edges_chunk_edges_and_prefix_hits(tmp_path, family):
+async def test_family_across_window_edges_chunk_edges_and_prefix_hits(tmp_path, family):
     model = save_tiny_model(tmp_path, family)
-    prompts = random_prompts(1, 23, 24, 25, 41, 72, 150)
-    with Harness(tmp_path, chunked_prefill_size=40) as engine:
-        cold = engine.generate(prompts, 10, scoring=Scoring(prompt_start=0))
-        warm = engine.generate([prompts[-1], prompts[-1][:140] + prompts[1], prompts[-2] + cold[-2].tokens], 10)
-    assert [reply.prefill.cached_tokens for reply in warm] == [144, 128, 80]
-    for reply in cold + warm:
-        assert_matches_oracle(model, reply)
+    async with serving(tmp_path, **HTTP_SETTINGS) as client:
+        await assert_serves_over_http(client, model)
 
 
 @pytest.mark.parametrize(

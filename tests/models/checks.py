@@ -1,7 +1,18 @@
 import json
 
+import pytest
+
 from aserve.messages import Scoring
 from tests.harness import Harness, assert_matches_oracle, random_prompts
+from tests.tiny import DEVICE, oracle_logprobs
+
+HTTP_SETTINGS = {
+    "device": DEVICE,
+    "skip_tokenizer_init": True,
+    "chunked_prefill_size": 40,
+    "max_running_requests": 8,
+    "max_total_tokens": 4096,
+}
 
 
 def assert_serves(folder, model, lengths=(45, 7), **settings):
@@ -9,6 +20,30 @@ def assert_serves(folder, model, lengths=(45, 7), **settings):
         replies = engine.generate(random_prompts(*lengths), 3, scoring=Scoring(prompt_start=0))
     for reply in replies:
         assert_matches_oracle(model, reply)
+
+
+async def assert_serves_over_http(client, model):
+    """For a server with HTTP_SETTINGS. Prompts lie on both sides of the window's edge at 24, and of a chunk's."""
+
+    async def generate(prompts, first_scored):
+        budgets = [4 + 3 * index for index in range(len(prompts))]  # So that the batch shrinks one by one.
+        options = [{"temperature": 0, "ignore_eos": True, "max_new_tokens": budget} for budget in budgets]
+        body = {"input_ids": prompts, "sampling_params": options, "return_logprob": True}
+        replies = await client.json("/generate", {**body, "logprob_start_len": first_scored})
+        for prompt, budget, reply in zip(prompts, budgets, replies, strict=True):
+            tokens, meta = prompt + reply["output_ids"], reply["meta_info"]
+            scores = [entry[0] for entry in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"]]
+            assert len(scores) == (budget if first_scored else len(prompt) + budget - 1)
+            table = oracle_logprobs(model, tokens)[:-1]
+            expected = table[range(len(table)), tokens[1:]]
+            assert scores == pytest.approx(expected[-len(scores) :].tolist(), abs=1e-3)
+            assert (expected >= table.amax(1) - 1e-3)[-budget:].all()
+        return replies
+
+    prompts = random_prompts(1, 23, 24, 25, 41, 72, 150)
+    cold = await generate(prompts, 0)
+    warm = await generate([prompts[-1], prompts[-1][:140] + prompts[1], prompts[-2] + cold[-2]["output_ids"]], -1)
+    assert [reply["meta_info"]["cached_tokens"] for reply in warm] == [144, 128, 80]
 
 
 def edit_config(folder, remove=(), **changes):

@@ -63,6 +63,8 @@ def test_the_end_of_the_context_and_of_the_pool(pairs, name):
         ("STANDALONE", "gemma2"),
         ("STANDALONE", "deepseek_v2"),
         ("NGRAM", "minicpm3"),
+        ("EAGLE", "deepseek_v2"),
+        ("EAGLE3", "deepseek_v2"),
     ],
 )
 def test_windows_and_latent_attention(tmp_path, algorithm, family):
@@ -163,12 +165,13 @@ def test_triton_back_end(tmp_path):
         check_against_oracle(pair, engine.generate(random_prompts(3, 40), 7), 4)
 
 
-def test_torch_compile_keeps_the_layers_that_a_head_reads(pairs):
-    with pairs("EAGLE3").drafting(**ON_CPU) as engine:
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_torch_compile_keeps_the_output_and_the_drafts(pairs, name):
+    with pairs(name).drafting(**ON_CPU) as engine:
         eager = engine.generate(random_prompts(9), 30)
-    with pairs("EAGLE3").drafting(enable_torch_compile=True, **ON_CPU) as engine:
+    with pairs(name).drafting(enable_torch_compile=True, **ON_CPU) as engine:
         compiled = engine.generate(random_prompts(9), 30)
-    check_against_oracle(pairs("EAGLE3"), compiled, 5)
+    check_against_oracle(pairs(name), compiled, 5)
     assert compiled[0].steps == eager[0].steps
 
 
