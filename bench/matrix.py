@@ -24,7 +24,7 @@ import torch
 import transformers
 
 from aserve.attention.builds import Library, build_libraries, device_capability
-from aserve.engine.plan import resolve_plan
+from aserve.engine.resolve import resolve_plan
 from aserve.messages import Scoring
 from aserve.models.checkpoint import open_checkpoint
 from tests.harness import Harness, Reply, random_prompts

@@ -97,11 +97,22 @@ async def is_healthy(session: aiohttp.ClientSession) -> bool:
 
 def ask_gpu(field: str) -> str | None:
     """One of nvidia-smi's fields for the first GPU, if there is one."""
+    return next(iter(_nvidia_smi(f"--query-gpu={field}")), None)
+
+
+def gpu_mebibytes(pid: int) -> int | None:
+    """What a process holds. In a container that hides process ids, what the whole GPU does."""
+    by_process = dict(line.split(", ") for line in _nvidia_smi("--query-compute-apps=pid,used_memory"))
+    used = by_process.get(str(pid)) or ask_gpu("memory.used") or ""
+    return int(used) if used.isdigit() else None
+
+
+def _nvidia_smi(query: str) -> list[str]:
     if not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=False)
-    return answer.stdout.partition("\n")[0].strip() if answer.returncode == 0 else None
+        return []
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    return answer.stdout.splitlines() if answer.returncode == 0 else []
 
 
 def describe_cpu() -> str:

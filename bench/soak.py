@@ -21,7 +21,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from bench.server import BenchError, Server, ask_gpu, is_healthy, launch, parse_arguments
+from bench.server import BenchError, Server, gpu_mebibytes, is_healthy, launch, parse_arguments
 from bench.soak_probes import Probes
 from bench.soak_slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
 from bench.soak_traffic import Traffic, check
@@ -123,12 +123,11 @@ class Soak:
                 print(self.failures[-1])
 
     def _memory_in_use(self) -> dict[str, int]:
-        status = Path(f"/proc/{self._server.process.pid}/status")
+        pid = self._server.process.pid
+        status = Path(f"/proc/{pid}/status")
         resident = re.search(r"VmRSS:\s*(\d+)", status.read_text() if status.exists() else "")
-        gpu = ask_gpu("memory.used") or ""
-        return {"host MiB": int(resident[1]) // 1024 if resident else 0} | (
-            {"GPU MiB": int(gpu)} if gpu.isdigit() else {}
-        )
+        gpu = gpu_mebibytes(pid)
+        return {"host MiB": int(resident[1]) // 1024 if resident else 0} | ({"GPU MiB": gpu} if gpu else {})
 
 
 async def soak(args: argparse.Namespace) -> bool:

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoTokenizer
 
 from aserve.engine.loop import StepLoop
-from aserve.engine.plan import resolve_plan
+from aserve.engine.resolve import resolve_plan
 from aserve.engine.startup import make_pacer, start_runner
 from aserve.messages import Request, Sampling, Submit
 from aserve.models.checkpoint import open_checkpoint

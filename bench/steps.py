@@ -13,7 +13,7 @@ import time
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from aserve.engine.plan import resolve_plan
+from aserve.engine.resolve import resolve_plan
 from aserve.engine.startup import start_runner
 from aserve.messages import Request, Sampling
 from aserve.models.checkpoint import open_checkpoint

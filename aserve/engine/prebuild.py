@@ -3,7 +3,8 @@
 from aserve.attention.builds import build_libraries, target_capabilities
 from aserve.attention.choice import possible_libraries
 from aserve.attention.flashinfer import unsupported
-from aserve.engine.plan import describe_layers, resolve_context_length, resolve_dtype
+from aserve.engine.plan import describe_layers
+from aserve.engine.resolve import resolve_context_length, resolve_dtype
 from aserve.errors import StartError
 from aserve.models.checkpoint import Checkpoint
 from aserve.models.loader import outline_model

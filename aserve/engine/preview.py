@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from aserve.engine.memory import GIB, check_weights_fit, divide_memory, free_bytes
-from aserve.engine.plan import Plan, resolve_plan
+from aserve.engine.plan import Plan
+from aserve.engine.resolve import resolve_plan
 from aserve.models.checkpoint import Checkpoint
 from aserve.settings.engine import EngineSettings
 

@@ -12,8 +12,9 @@ import torch
 
 from aserve.engine.device import on_device
 from aserve.engine.loop import StepLoop
-from aserve.engine.plan import Plan, resolve_plan
+from aserve.engine.plan import Plan
 from aserve.engine.ranks.agreement import alone
+from aserve.engine.resolve import resolve_plan
 from aserve.engine.startup import make_pacer, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event

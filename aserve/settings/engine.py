@@ -14,7 +14,7 @@ class EngineSettings:
         "Weight files to read; dummy draws random weights.", "auto", choices=["auto", "safetensors", "pt", "dummy"]
     )
     dtype: str = option(
-        "Type of weights and activations; auto is the checkpoint's on a GPU, and float32 on the CPU.",
+        "Type of weights and activations; auto is 16 bits on a GPU, and float32 on the CPU.",
         "auto",
         choices=["auto", "bfloat16", "float16", "half", "float32", "float"],
     )

@@ -18,7 +18,7 @@ from torch._inductor.utils import clear_caches
 
 from aserve.engine import startup
 from aserve.engine.compile import CompiledDecoder
-from aserve.engine.plan import resolve_plan
+from aserve.engine.resolve import resolve_plan
 from aserve.engine.runner import Runner
 from aserve.errors import StartError
 from aserve.models.checkpoint import open_checkpoint

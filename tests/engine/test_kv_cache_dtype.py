@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
 from aserve.engine.memory import GIB, divide_memory
-from aserve.engine.plan import resolve_plan
+from aserve.engine.resolve import resolve_plan
 from aserve.kernels.latent import reference_store_latents, triton_store_latents
 from aserve.kernels.rope import reference_rotate_and_store, triton_rotate_and_store
 from aserve.messages import Scoring

@@ -45,7 +45,7 @@ def compile_instead_of_launching(capability):
 def launch_steps(folder):
     from aserve.attention.choice import Choice
     from aserve.attention.triton import TritonBackend
-    from aserve.engine.plan import resolve_plan
+    from aserve.engine.resolve import resolve_plan
     from aserve.engine.runner import Runner
     from aserve.models.checkpoint import open_checkpoint
     from aserve.models.loader import outline_model

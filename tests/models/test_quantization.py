@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aserve.engine.plan import resolve_plan
+from aserve.engine.resolve import resolve_plan
 from aserve.errors import StartError
 from aserve.messages import Scoring
 from aserve.models.checkpoint import open_checkpoint

@@ -8,10 +8,11 @@ import torch
 
 from aserve.engine.device import on_device
 from aserve.engine.flight import Flight
-from aserve.engine.plan import Plan, resolve_plan
+from aserve.engine.plan import Plan
 from aserve.engine.ranks.member import Member, describe_failure, share_cores
 from aserve.engine.ranks.peers import Ended, Spoke
 from aserve.engine.ranks.steps import StandIns, receive
+from aserve.engine.resolve import resolve_plan
 from aserve.engine.startup import start_runner
 from aserve.errors import StartError
 from aserve.models.checkpoint import Checkpoint, open_checkpoint
