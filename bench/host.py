@@ -28,7 +28,7 @@ from bench.shapes import model_folder
 from bench.workloads import Workload
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 16, 128
-SECONDS_PER_TOKEN = 60e-6  # Slow enough that the frontend keeps up, and so sends an event for every token.
+SECONDS_PER_TOKEN = 80e-6  # Slow enough that the frontend keeps up, and so sends an event for every token.
 
 
 class StandIn:

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import fcntl
+import sys
+import termios
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,9 +16,9 @@ _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so th
 
 @dataclass(slots=True)
 class _Connection:
-    generation: Generation | None  # None once only the reply is left to send.
-    unsent: int = 0
-    unsent_since: float = 0.0
+    work: Generation | asyncio.Task[object]  # Once only the reply is left, the task that will write it.
+    backlog: int = 0
+    backlog_since: float = 0.0
 
 
 class ConnectionWatch:
@@ -38,10 +41,11 @@ class ConnectionWatch:
 
     def watch_until_sent(self, transport: asyncio.Transport) -> None:
         """For a reply that aiohttp is about to write, and would hold for as long as its client does not read."""
-        self._add(transport, None)
+        if task := asyncio.current_task():
+            self._add(transport, task)
 
-    def _add(self, transport: asyncio.Transport, generation: Generation | None) -> None:
-        self._connections[transport] = _Connection(generation)
+    def _add(self, transport: asyncio.Transport, work: Generation | asyncio.Task[object]) -> None:
+        self._connections[transport] = _Connection(work)
         self._timer = self._timer or asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
     def _sweep(self) -> None:
@@ -50,15 +54,27 @@ class ConnectionWatch:
         self._timer = loop.call_later(pause, self._sweep) if self._connections else None
         sent = []
         for transport, connection in self._connections.items():
-            unsent = transport.get_write_buffer_size()
-            if unsent != connection.unsent:
-                connection.unsent, connection.unsent_since = unsent, loop.time()
-            elif unsent and loop.time() - connection.unsent_since > self._patience:
+            backlog = _backlog(transport)
+            if backlog != connection.backlog:
+                connection.backlog, connection.backlog_since = backlog, loop.time()
+            elif backlog and loop.time() - connection.backlog_since > self._patience:
                 transport.abort()
-            if connection.generation is None:
-                if not unsent:
-                    sent.append(transport)
-            elif transport.is_closing():
-                connection.generation.fail(ConnectionResetError("The client has left."))
+            if isinstance(connection.work, Generation):
+                if transport.is_closing():
+                    connection.work.fail(ConnectionResetError("The client has left."))
+            elif not backlog and (connection.work.done() or transport.is_closing()):
+                sent.append(transport)
         for transport in sent:
             del self._connections[transport]
+
+
+def _backlog(transport: asyncio.Transport) -> int:
+    """Bytes that wait for the client. The kernel's queue shows a slow reader's progress long before ours does."""
+    try:
+        buffered = transport.get_write_buffer_size()
+        if not (buffered or transport.get_extra_info("sslcontext")):  # TLS hides the buffer beneath it.
+            return 0
+        queued = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+    except (AttributeError, OSError, ValueError):  # Each kind of transport fails in its own way once it is closed.
+        return 0
+    return buffered + int.from_bytes(queued, sys.byteorder)

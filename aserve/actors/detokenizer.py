@@ -20,6 +20,8 @@ from aserve.messages import Abort, Finish, Output, Prefill, StepResult
 logger = logging.getLogger(__name__)
 
 _WAKES_PER_TURN = 64  # The loop holds the GIL while it flushes one turn's socket writes.
+# Between such turns. More than some 20,000 events a second would starve the engine's thread, so tokens merge instead.
+_PAUSE_SECONDS = 0.003
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +141,7 @@ class Detokenizer(Actor[Open | Close | StepResult]):
         is_due = len(delta.tokens) >= generation.interval or not generation.unfinished
         if (is_due or ((is_first or finish) and generation.interval < math.inf)) and not generation.ready:
             generation.ready = True
-            self._to_wake.append(generation)
+            (self._to_wake.appendleft if is_first or finish else self._to_wake.append)(generation)
 
     def _end(self, lane: _Lane, delta: Delta, finish: Finish, matched: int | str | None, key: int) -> None:
         """Release the text that was held back, unless it completes a stop."""
@@ -179,4 +181,4 @@ class Detokenizer(Actor[Open | Close | StepResult]):
         for _ in range(min(len(self._to_wake), _WAKES_PER_TURN)):
             self._to_wake.popleft().wake()
         if self._to_wake:
-            self._loop.call_soon(self._wake_some)
+            self._loop.call_later(_PAUSE_SECONDS, self._wake_some)

@@ -159,9 +159,11 @@ class Fields:
         self._read.update(features)
         for name in features.keys() & self.values.keys():
             value = self.values[name]
-            if any(value) if isinstance(value, list) else value:
+            is_number = type(value) is int  # As a count of alternatives, even 0 asks for something.
+            if any(value) if isinstance(value, list) else value or is_number:
                 raise RequestError(f"{self.path(name)} is refused, because aserve does not support {features[name]}.")
 
     def refuse_unread(self) -> None:
         for name in self.values.keys() - self._read:
-            raise RequestError(f"{self.path(reprlib.repr(name)[1:-1])} is not a known parameter.")
+            if self.values[name] is not None:
+                raise RequestError(f"{self.path(reprlib.repr(name)[1:-1])} is not a known parameter.")

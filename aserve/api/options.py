@@ -44,6 +44,7 @@ UNSUPPORTED = {
     "allowed_token_ids": "lists of allowed tokens (use logit_bias or a grammar)",
     "truncate_prompt_tokens": "truncating on request (see --allow-auto-truncate)",
     "prompt_logprobs": "this spelling of prompt logprobs (use echo with logprobs)",
+    "guided_whitespace_pattern": "choosing a grammar's white space",
     "functions": "the older form of tools",
     "web_search_options": "web search",
     "mcp_servers": "tools that run on the server",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 # These tune another server's speed or switch on what is always on here, so they are accepted with a notice.
 IGNORED_SWITCHES = frozenset(
     """
+    collect_tokens_histogram disable_fast_image_processor enable_request_time_stats_logging
     disable_cuda_graph_padding disable_custom_all_reduce disable_chunked_prefix_cache disable_log_requests
     disable_log_stats disable_outlines_disk_cache disable_piecewise_cuda_graph disable_shared_experts_fusion
     enable_auto_tool_choice enable_cache_report enable_chunked_prefill enable_dp_attention enable_dp_lm_head
@@ -15,7 +16,7 @@ IGNORED_SWITCHES = frozenset(
 )
 IGNORED_VALUES = frozenset(
     """
-    block_size cuda_graph_bs decode_attention_backend decode_log_interval
+    block_size cuda_graph_bs decode_attention_backend decode_log_interval nccl_port speculative_attention_mode
     gpu_memory_utilization grammar_backend hicache_ratio hicache_size log_level_http max_num_batched_tokens
     max_prefill_tokens model_loader_extra_config moe_runner_backend num_continuous_decode_steps
     prefill_attention_backend radix_eviction_policy sampling_backend schedule_conservativeness schedule_policy

@@ -1,10 +1,12 @@
 """Checks values by the rules of their fields, whether they come as Python objects or as a command line's text."""
 
 import difflib
+import json
 import logging
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from numbers import Real
 from types import NoneType, UnionType
@@ -38,8 +40,8 @@ class Setting:
         if not self.many:
             return self._check_one(value)
         items = value if isinstance(value, list | tuple) else [value]
-        parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
-        return tuple(self._check_one(part.strip() if isinstance(part, str) else part) for part in parts)
+        parts = [part for item in items for part in (_split_list(item) if isinstance(item, str) else [item])]
+        return tuple(map(self._check_one, parts))
 
     def _check_one(self, given: object) -> Any:
         value, rules = _convert(given, self.kind), self.option
@@ -58,6 +60,14 @@ class Setting:
 
     def _refusal(self, expected: str, given: object) -> StartError:
         return StartError(f"{flag(self.name)} must be {expected}{'' if self.name in SECRETS else f', not {given!r}'}.")
+
+
+def _split_list(text: str) -> list[str]:
+    """Separated by commas, or written as a JSON list."""
+    with suppress(ValueError):
+        if isinstance(items := json.loads(text), list):
+            return items
+    return [part.strip() for part in text.split(",")]
 
 
 def flag(name: str) -> str:

@@ -16,13 +16,13 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 60_000, "ignore_eos": True, "temperatur
 
 
 @contextlib.asynccontextmanager
-async def hosting(host):
+async def hosting(host, tls=None):
     """Serve an application with aiohttp's default runner settings, and give its address."""
     runner = web.AppRunner(host)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
 
@@ -78,9 +78,9 @@ async def eventually(condition):
 
 
 class Client:
-    def __init__(self, url):
+    def __init__(self, url, tls=True):
         self.url = url
-        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=tls))
 
     async def __aenter__(self):
         return self

@@ -37,6 +37,8 @@ BAD_COMPLETIONS = [
     ({"logit_bias": [1]}, "logit_bias"),
     *[({"temperature": bad}, "temperature") for bad in (-1, 1e39, "hot", True)],
     *[({"top_p": bad}, "top_p") for bad in (0, 1.1)],
+    ({"prompt_logprobs": 0}, "prompt_logprobs is refused"),
+    ({"guided_whitespace_pattern": " "}, "guided_whitespace_pattern is refused"),
     ({"top_k": -2}, "top_k"),
     ({"min_p": 2}, "min_p"),
     ({"frequency_penalty": 3}, "frequency_penalty"),

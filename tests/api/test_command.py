@@ -39,6 +39,11 @@ def test_spellings_agree(line):
     assert settings_of(line) == Settings(model="m", context_length=99, disable_cuda_graph=True)
 
 
+@pytest.mark.parametrize("origins", ["https://a.test,*", "https://a.test *", '["https://a.test","*"]'])
+def test_spellings_of_a_list(origins):
+    assert settings_of(f"m --allowed-origins {origins}").allowed_origins == ("https://a.test", "*")
+
+
 def test_flags_that_only_tune_speed_get_one_notice(caplog):
     assert settings_of("--enable-metrics m --schedule-policy lpm --attention-backend fa3") == Settings(model="m")
     (notice,) = caplog.messages

@@ -2,20 +2,26 @@
 
 import asyncio
 import contextlib
+import shutil
 import socket
+import ssl
+import subprocess
 from urllib.parse import urlsplit
 
 import orjson
 import pytest
+from aiohttp import web
 
+import aserve
 from aserve.api.grammar import GrammarCompiler
 from aserve.engine.runner import Runner
 from tests.api.gate import Gate
 from tests.api.models import STORY
-from tests.api.serving import ENDLESS, Client, eventually, parse_events, serving, serving_in_thread
+from tests.api.serving import ENDLESS, Client, eventually, hosting, parse_events, serving, serving_in_thread, small
 
 ABORTED = "sglang:num_aborted_requests_total"
 POOL = 8192
+LONG_TEXT = {"prompt": "a" * 500_000}
 
 
 @pytest.fixture(scope="module")
@@ -149,13 +155,47 @@ async def test_a_client_that_stops_reading_a_stream_is_cut_and_harms_nobody(stri
             await strict.until_load(0)
 
 
-async def test_a_client_that_does_not_read_a_whole_reply_is_cut(strict):
+async def until_cut(stalled):
     async def is_cut():
         try:
             stalled.send(b"\r\n")  # Only an answer to this gets past the full buffers.
         except ConnectionError:
             return True
 
-    with never_reading(strict, "/tokenize", {"prompt": "a" * 500_000}) as stalled:
-        await eventually(is_cut)
-    assert (await strict.json("/tokenize", {"prompt": "a" * 500_000}))["count"] == 500_001
+    await eventually(is_cut)
+
+
+async def test_a_client_that_does_not_read_a_whole_reply_is_cut(strict):
+    with never_reading(strict, "/tokenize", LONG_TEXT) as stalled:
+        await until_cut(stalled)
+    assert (await strict.json("/tokenize", LONG_TEXT))["count"] == 500_001
+
+
+async def test_it_is_cut_even_if_the_host_delays_the_reply(scripted_folder):
+    @web.middleware
+    async def dawdle(request, handler):
+        response = await handler(request)
+        await asyncio.sleep(0.3)
+        return response
+
+    host = web.Application(middlewares=[dawdle])
+    host.add_subapp("/llm", aserve.create_app(scripted_folder, **small({"slow_client_timeout": 0.2})))
+    async with hosting(host) as address, Client(f"{address}/llm") as client:
+        with never_reading(client, "/tokenize", LONG_TEXT) as stalled:
+            await until_cut(stalled)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+async def test_leaving_is_noticed_in_a_host_that_serves_tls(scripted_folder, tmp_path):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", "key", "-out", "cert"], cwd=tmp_path, check=True, capture_output=True)
+    serving_tls, calling_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    serving_tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    calling_tls.load_verify_locations(tmp_path / "cert")
+    async with hosting(aserve.create_app(scripted_folder, **small({})), serving_tls) as address:
+        async with Client(address, calling_tls) as earlier:  # Its connection is closed while it is still watched.
+            await earlier.json("/tokenize", {"prompt": "a" * 10_000})
+        async with Client(address, calling_tls) as client, aborting(client, 1):
+            request = asyncio.create_task(client.send("/v1/completions", ENDLESS))
+            await client.until_load(1)
+            request.cancel()
