@@ -80,6 +80,8 @@ def read_matrix(scope: Scope, name: str, out: Matrix, cut: Cut) -> None:
         _read_scales(scope, scale_name, out.values.shape[-2], out.scales, cut)
     else:
         _convert(scope.read(name, *out.values.shape, cut=cut), out.values, out.scales)
+        if out.values.is_cuda and out.values.numel() >= _CONVERTED_AT_ONCE:
+            torch.cuda.empty_cache()  # Later weights would settle in the float copy's memory, and waste the rest of it.
 
 
 def _scale_name(scope: Scope, name: str) -> str | None:
