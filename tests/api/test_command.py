@@ -5,9 +5,7 @@ import contextlib
 import re
 import signal
 import socket
-import sys
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
@@ -17,8 +15,7 @@ from aserve.cli.flags import make_parser, parse
 from aserve.settings import Settings
 from tests.api.models import STORY
 from tests.api.serving import ENDLESS, Client, eventually, parse_events
-
-ROOT = Path(__file__).parents[2]
+from tests.command import ROOT, address_of, process
 
 
 def settings_of(line):
@@ -117,23 +114,6 @@ def test_wrong_config_files(tmp_path, text, cause):
 def test_every_flag_is_documented():
     documented = set(re.findall(r"`--([a-z0-9-]+)", (ROOT / "docs/flags.md").read_text()))
     assert {field.name.replace("_", "-") for field in fields(Settings)} <= documented
-
-
-@contextlib.asynccontextmanager
-async def process(*arguments):
-    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
-    child = await asyncio.create_subprocess_exec(sys.executable, *map(str, arguments), cwd=ROOT, **pipes)
-    try:
-        yield child
-    finally:
-        if child.returncode is None:
-            child.kill()
-            await child.wait()
-
-
-async def address_of(child):
-    log = (await child.stdout.readuntil(b"The server is fired up and ready to roll!")).decode()
-    return re.search(r"http://[\d.:]+", log)[0]
 
 
 async def test_the_command_is_unready_then_serves_then_drains(scripted_folder):

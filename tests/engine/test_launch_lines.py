@@ -4,7 +4,7 @@ import pytest
 
 from tests.api.models import VOCAB_SIZE, save_tokenizer
 from tests.api.serving import Client
-from tests.api.test_command import address_of, process
+from tests.command import address_of, process
 from tests.tiny import save_tiny_model
 
 FINE_TUNED_GEMMA = (

@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import socket
-import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,10 @@ import pytest
 
 from aserve.engine.ranks.follower import follow
 from aserve.engine.ranks.peers import Spoke
+from tests.command import process
 from tests.harness import Harness
 from tests.models import quantized
 
-ROOT = Path(__file__).parents[2]
 _USUAL_ENVIRONMENT = dict(os.environ)
 # torch's flight recorder registers each group without a lock, which can crash a process that holds several ranks.
 os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
@@ -128,17 +127,11 @@ def cpu_seconds(pid):
 
 @contextlib.asynccontextmanager
 async def launched(*words):
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "aserve", *map(str, words)),
-        cwd=ROOT,
-        env={**_USUAL_ENVIRONMENT, "CUDA_VISIBLE_DEVICES": ""},
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
-    node = Node(process)
-    try:
-        yield node
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await node.status()
+    async with process("-m", "aserve", *words, env={**_USUAL_ENVIRONMENT, "CUDA_VISIBLE_DEVICES": ""}) as child:
+        node = Node(child)
+        try:
+            yield node
+        finally:
+            if child.returncode is None:
+                child.kill()
+            await node.status()

@@ -74,29 +74,30 @@ async def test_the_r1_launch_line_on_two_nodes(tmp_path):
     assert torch.cat(errors).max() < 0.1  # A value between two codes may round either way.
 
 
-async def test_a_killed_rank_ends_both_nodes(tiny):
+async def signal_rank_1(tiny, number, *flags):
+    """While a request streams. Returns the rest of the stream and that node's log, once both nodes have failed."""
     port = free_port()
-    async with launched(*node_words(tiny, port, 0)) as first, launched(*node_words(tiny, port, 1)) as second:
-        async with Client(await first.url()) as client:
-            await second.url()
-            stream = await client.open_stream(LONG, "/generate")
-            os.kill(*second.ranks(), signal.SIGKILL)
-            assert "Rank 1 (node 1) has died" in (await stream.read()).decode()
-        assert (await first.status(), await second.status()) == (1, 1)
-    assert "Rank 1 (node 1) has died" in second.log.splitlines()[-1]
-
-
-async def test_a_frozen_rank_ends_both_nodes_although_it_is_the_only_one_of_its_own(tiny):
-    port = free_port()
-    lines = [[*node_words(tiny, port, node), "--watchdog-timeout", 5] for node in (0, 1)]
+    lines = [[*node_words(tiny, port, node), *flags] for node in (0, 1)]
     async with launched(*lines[0]) as first, launched(*lines[1]) as second:
         async with Client(await first.url()) as client:
             await second.url()
             stream = await client.open_stream(LONG, "/generate")
-            os.kill(*second.ranks(), signal.SIGSTOP)
-            assert "--watchdog-timeout" in (await stream.read()).decode()
+            os.kill(*second.ranks(), number)
+            rest = (await stream.read()).decode()
         assert (await first.status(), await second.status()) == (1, 1)
-    assert "Rank 1 (node 1) is frozen" in second.log
+    return rest, second.log
+
+
+async def test_a_killed_rank_ends_both_nodes(tiny):
+    rest, log = await signal_rank_1(tiny, signal.SIGKILL)
+    assert "Rank 1 (node 1) has died" in rest
+    assert "Rank 1 (node 1) has died" in log.splitlines()[-1]
+
+
+async def test_a_frozen_rank_ends_both_nodes_although_it_is_the_only_one_of_its_own(tiny):
+    rest, log = await signal_rank_1(tiny, signal.SIGSTOP, "--watchdog-timeout", 5)
+    assert "--watchdog-timeout" in rest
+    assert "Rank 1 (node 1) is frozen" in log
 
 
 async def test_an_embedded_engine_with_a_delayed_and_then_a_frozen_rank(tiny):

@@ -39,6 +39,11 @@ def rank_name(settings: EngineSettings, rank: int) -> str:
     return f"rank {rank}" + (f" (node {rank // settings.ranks_per_node})" if settings.nnodes > 1 else "")
 
 
+def beat_seconds(settings: EngineSettings) -> float:
+    """Between signs of life, so that several fall within the watchdog's limit."""
+    return min(1.0, settings.watchdog_timeout / 4)
+
+
 def _common_settings(settings: EngineSettings) -> dict[str, Any]:
     names = (field.name for field in fields(EngineSettings) if field.name not in _OWN_SETTINGS)
     return {"aserve's version": __version__} | {flag(name): getattr(settings, name) for name in names}
@@ -123,7 +128,7 @@ class Peers(ABC):
                 self._changed.notify_all()
 
     def _watch(self) -> None:
-        interval, beaten = min(1.0, self.settings.watchdog_timeout / 4), 0.0
+        interval, beaten = beat_seconds(self.settings), 0.0
         try:
             while not self.ended.is_set():
                 self._tick()

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from aserve.engine.ranks.peers import VERDICT_SECONDS
+from aserve.engine.ranks.peers import VERDICT_SECONDS, beat_seconds
 from aserve.settings.engine import EngineSettings
 
 _ALIVE, _WARM = b".", b"!"
@@ -20,7 +20,7 @@ class Pulse:
 
     def __init__(self, connection: socket.socket, settings: EngineSettings) -> None:
         self._connection = connection
-        self._interval = min(1.0, settings.watchdog_timeout / 4)
+        self._interval = beat_seconds(settings)
         threading.Thread(target=self._beat, name="aserve-pulse", daemon=True).start()
 
     def report_warm(self) -> None:
