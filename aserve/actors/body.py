@@ -1,21 +1,32 @@
-"""Reads a request's body under our limit, not the host application's."""
+"""Reads a request's body under our limits, not the host application's."""
+
+import asyncio
 
 from aiohttp import web
 
-from aserve.api.errors import TooLarge
+from aserve.api.errors import TooLarge, TooSlow
 from aserve.errors import RequestError
+from aserve.settings.server import Settings
+
+_LEAST_PATIENCE = 1.0  # Seconds. Even a fast client's body comes in pieces.
 
 
-async def read_body(request: web.Request, limit: int) -> bytes:
+async def read_body(request: web.Request, settings: Settings) -> bytes:
+    limit, patience = settings.max_body_size, max(settings.slow_client_timeout, _LEAST_PATIENCE)
     if request.content.at_eof():  # It is empty, or a host's middleware has read it.
         chunks = [await request.read()]
         size = len(chunks[0])
     else:
         chunks, size = [], 0
         try:
-            while max(size, request.content_length or 0) <= limit and (chunk := await request.content.readany()):
+            while max(size, request.content_length or 0) <= limit:
+                async with asyncio.timeout(patience):
+                    if not (chunk := await request.content.readany()):
+                        break
                 chunks.append(chunk)
                 size += len(chunk)
+        except TimeoutError:
+            raise TooSlow(f"The body stopped coming for {patience:g} s (--slow-client-timeout).") from None
         except web.RequestPayloadError as error:
             raise RequestError(f"The body cannot be read: {' '.join(str(error).split())}") from None
     if max(size, request.content_length or 0) > limit:

@@ -104,13 +104,13 @@ class Frontend:
         return json_response(await service.workers.word(call.whole, deltas))
 
     async def _read_call(self, dialect: Dialect, request: web.Request) -> Call:
-        body, service = await read_body(request, self._settings.max_body_size), self._service
+        body, service = await read_body(request, self._settings), self._service
         if len(body) > _INLINE_BYTES or dialect in (ChatCompletions, Messages):  # These render a template.
             return await service.workers.text(lambda: dialect(parse_body(body), service.served))
         return dialect(parse_body(body), service.served)
 
     async def _compute(self, answer: Callable[[Fields, Served], object], request: web.Request) -> web.Response:
-        body, service = await read_body(request, self._settings.max_body_size), self._service
+        body, service = await read_body(request, self._settings), self._service
         run = service.workers.bulk if len(body) > _INLINE_BYTES else service.workers.text
         return json_response(await run(lambda: answer(parse_body(body), service.served)))
 
@@ -151,7 +151,7 @@ class Frontend:
         return web.Response(status=400, text="The cache was not flushed, because requests are running.\n")
 
     async def _abort(self, request: web.Request) -> web.Response:
-        body = parse_body(await read_body(request, self._settings.max_body_size))
+        body = parse_body(await read_body(request, self._settings))
         rid, everything = body.string("rid"), body.flag("abort_all")
         if not (rid or everything):
             raise RequestError("The request needs a rid, or abort_all.")

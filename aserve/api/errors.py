@@ -17,6 +17,10 @@ class WrongMethod(RequestError):
     pass
 
 
+class TooSlow(RequestError):
+    pass
+
+
 class TooLarge(RequestError):
     pass
 
@@ -30,6 +34,7 @@ _KINDS: dict[type[Exception], tuple[int, str, str]] = {
     Unauthorized: (401, "AuthenticationError", "authentication_error"),
     NotFound: (404, "NotFoundError", "not_found_error"),
     WrongMethod: (405, "MethodNotAllowedError", "invalid_request_error"),
+    TooSlow: (408, "RequestTimeoutError", "timeout_error"),
     TooLarge: (413, "RequestTooLargeError", "request_too_large"),
     RequestError: (400, "BadRequestError", "invalid_request_error"),
     Unavailable: (503, "ServiceUnavailableError", "overloaded_error"),

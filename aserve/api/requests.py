@@ -31,9 +31,7 @@ class RequestMaker:
             raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
         chars = sum(len(job.prompt) for job in jobs if isinstance(job.prompt, str))
         fitted = await self._workers.text(lambda: self._fit_all(jobs)) if chars > _INLINE_CHARS else self._fit_all(jobs)
-        grammars: Sequence[Grammar | None] = [None] * count
-        if any(job.options.grammar for job in jobs):
-            grammars = await self._workers.grammar(lambda: self._start_grammars(jobs))
+        grammars = [grammar for job in jobs for grammar in await self._start_grammars(job)]
 
         samples: list[Sample] = []
         requests = []
@@ -47,13 +45,22 @@ class RequestMaker:
                 samples.append(Sample(len(samples), f"{job.rid}_{turn}" if job.options.n > 1 else job.rid, job, prompt))
         return samples, requests
 
-    def _start_grammars(self, jobs: Sequence[Job]) -> list[Grammar | None]:
-        grammars: list[Grammar | None] = []
-        for job in jobs:
-            spec, compiler = job.options.grammar, self._served.grammars
-            compiled = compiler.compile(spec) if spec and compiler else None
-            grammars += [compiled.start() if compiled else None for _ in range(job.options.n)]
-        return grammars
+    async def _start_grammars(self, job: Job) -> Sequence[Grammar | None]:
+        """One for each of the job's samples."""
+        spec, compiler, seconds = job.options.grammar, self._served.grammars, self._served.settings.grammar_timeout
+        if not (spec and compiler):
+            return [None] * job.options.n
+
+        def start() -> list[Grammar]:
+            compiled = compiler.compile(spec)
+            return [compiled.start() for _ in range(job.options.n)]
+
+        try:
+            return await self._workers.grammar(start, seconds)
+        except TimeoutError:
+            raise RequestError(
+                f"The {spec.kind} grammar took over {seconds:g} s to compile (--grammar-timeout)."
+            ) from None
 
     def _fit_all(self, jobs: Sequence[Job]) -> list[tuple[list[int], int, Scoring | None]]:
         fitted, logprobs, output_logprobs = [], 0, 0

@@ -30,8 +30,20 @@ class Workers:
     async def text(self, work: Callable[[], T]) -> T:
         return await self._run(self._text_pool, work)
 
-    async def grammar(self, work: Callable[[], T]) -> T:
-        return await self._run(self._grammar_pool, work)
+    async def grammar(self, work: Callable[[], T], seconds: float) -> T:
+        """Raises TimeoutError once `work` has run for `seconds`. Waiting for a thread does not count."""
+        loop, began = asyncio.get_running_loop(), asyncio.Event()
+
+        def announced() -> T:
+            loop.call_soon_threadsafe(began.set)
+            return work()
+
+        task = asyncio.create_task(self._run(self._grammar_pool, announced))
+        try:
+            await began.wait()
+            return await asyncio.wait_for(task, seconds)
+        finally:
+            task.cancel()
 
     async def bulk(self, work: Callable[[], T]) -> T:
         """For a text that is tokenized whole, however long: that can take many seconds, and gigabytes."""

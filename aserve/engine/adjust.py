@@ -12,12 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aserve.engine.scoring import SLICE_ROWS
+from aserve.engine.scoring import SLICE_ROWS, wants_alternatives
 from aserve.engine.staging import upload
 from aserve.messages import Request
 from aserve.scheduling.sequence import Sequence
 
 _LARGEST_LOGIT = 1e30  # Still finite when divided by the lowest temperature.
+
+
+def samples_late(request: Request) -> bool:
+    """Whether it needs more than the captured sampler does."""
+    return needs_adjustment(request) or wants_alternatives(request.scoring)
 
 
 def needs_adjustment(request: Request) -> bool:

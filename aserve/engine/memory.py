@@ -30,15 +30,16 @@ class Budget:
         return {name: round(size / GIB, 2) for name, size in sizes.items()}
 
 
-def free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device, ranks_per_node: int) -> int:
+    """What one rank may use: each has a GPU of its own, but a node's ranks share its memory."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     available = int(meminfo["MemAvailable"].split()[0]) << 10
     container_limit = Path("/sys/fs/cgroup/memory.max")
     if os.access(container_limit, os.R_OK) and (limit := container_limit.read_text().strip()).isdecimal():
-        return min(available, int(limit))
-    return available
+        available = min(available, int(limit))
+    return available // ranks_per_node
 
 
 def check_weights_fit(plan: Plan, free: int) -> None:

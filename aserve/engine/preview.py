@@ -22,7 +22,7 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
         plan, free = resolve_plan(plain, checkpoint, device=torch.device("cuda", 0)), _USUAL_GPU_BYTES
     else:
         plan = resolve_plan(settings, checkpoint)
-        free = free_bytes(plan.limits.device) // (settings.ranks_per_node if plan.limits.device.type == "cpu" else 1)
+        free = free_bytes(plan.limits.device, settings.ranks_per_node)
     limits = plan.limits
     check_weights_fit(plan, free)
     peak = _estimate_peak(plan, checkpoint.config) if limits.device.type == "cuda" else 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch
-from aserve.engine.adjust import adjust_logits, needs_adjustment
+from aserve.engine.adjust import adjust_logits, samples_late
 from aserve.engine.flight import Flight, Lane
 from aserve.engine.graphs import Graphs, decode_sizes, prefill_sizes
 from aserve.engine.plan import Plan
@@ -56,8 +56,7 @@ class Runner:
     def launch(self, step: StepPlan) -> Flight:
         """If the flight comes back with `logits`, call `sample_late` once the step before has been committed."""
         for sequence in step.admitted:
-            request = sequence.request
-            particular = needs_adjustment(request) or wants_alternatives(request.scoring)
+            particular = samples_late(sequence.request)
             (self._particular_rows.add if particular else self._particular_rows.discard)(sequence.row)
         late = not self._particular_rows.isdisjoint(step.rows)
         count = len(step.sample_offsets)

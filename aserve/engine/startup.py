@@ -38,11 +38,10 @@ def start_runner(
     device = plan.limits.device
     for line in plan.lines():
         logger.info("%s", line)
-    sharers = settings.ranks_per_node if device.type == "cpu" else 1
-    check_weights_fit(plan, _free_after_collecting(device) // sharers)
+    check_weights_fit(plan, _free_after_collecting(device, settings))
     _prove_attention(plan, exchange)
     began = time.monotonic()
-    free = _free_after_collecting(device) // sharers
+    free = _free_after_collecting(device, settings)
     model = load_model(
         checkpoint,
         device=device,
@@ -62,14 +61,14 @@ def start_runner(
     loaded = time.monotonic()
     weights, peak = plan.weight_bytes, 0
     if device.type == "cuda":
-        weights = max(free - _free_after_collecting(device), weights)
+        weights = max(free - _free_after_collecting(device, settings), weights)
     try:
         runner = SpeculativeRunner(plan, model, draft) if speculation else Runner(plan, model)
         if device.type == "cuda":
             runner.allocate_cache(0)
             # The allocator keeps what a step took, so what is free afterwards tells its peak.
             runner.rehearse(plan.max_samples, plan.prefill_budget, particular=True)
-            peak = max(free - weights - free_bytes(device), 0)
+            peak = max(free - weights - free_bytes(device, settings.ranks_per_node), 0)
         budget = common_budget(divide_memory(settings, plan, free, weights, peak), exchange)
         runner.allocate_cache(budget.pages)
         runner.compile_blocks(check_cancelled)
@@ -100,6 +99,7 @@ def make_pacer(settings: EngineSettings, plan: Plan) -> Pacer | None:
         draft_cost,
         _TOKEN_COST[plan.limits.device.type],
         adaptive,
+        plan.speculation.reach,
     )
 
 
@@ -134,7 +134,7 @@ def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], 
             runner.rehearse(size, beyond_graphs)
 
 
-def _free_after_collecting(device: torch.device) -> int:
+def _free_after_collecting(device: torch.device, settings: EngineSettings) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    return free_bytes(device)
+    return free_bytes(device, settings.ranks_per_node)

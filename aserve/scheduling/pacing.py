@@ -1,13 +1,24 @@
 """How many tokens to draft: the number that promises the most accepted tokens for the step's cost."""
 
+import sys
+
 _MEMORY = 0.97  # Per verifying step.
 _PROBE_INTERVAL = 32  # Steps without drafts before trying again, since the text may have become easier.
 
 
 class Pacer:
-    def __init__(self, steps: int, max_requests: int, draft_cost: float, token_cost: float, adaptive: bool) -> None:
+    def __init__(
+        self,
+        steps: int,
+        max_requests: int,
+        draft_cost: float,
+        token_cost: float,
+        adaptive: bool,
+        reach: int | None = None,
+    ) -> None:
         """Costs are those of one drafting pass and of one more token to verify, as shares of a plain step."""
         self.steps = steps
+        self.reach = reach or sys.maxsize  # No draft lies at this position or beyond.
         self._max_requests = max_requests
         self._draft_cost = draft_cost
         self._token_cost = token_cost

@@ -34,6 +34,7 @@ class Planner:
         self._mixed_tokens = mixed_tokens
         self._pacer = pacer
         self._lookahead = pacer.steps if pacer else 0  # Positions past a step's own that drafting writes to.
+        self._reach = pacer.reach if pacer else 0
         self._drafts = 0  # How many the last step made.
         self._page_size = page_size
         self._prefill_budget = prefill_budget
@@ -94,7 +95,8 @@ class Planner:
         if not plan.rows:
             return None
         if self._pacer:
-            plan.drafts = self._drafts = self._pacer.drafts_for(len(self.running))
+            in_reach = any(len(sequence.tokens) < self._reach for sequence in self.running.values())
+            plan.drafts = self._drafts = self._pacer.drafts_for(len(self.running)) if in_reach else 0
         return plan
 
     def _sort_running(self, plan: StepPlan) -> tuple[list[Sequence], list[Sequence]]:
@@ -155,7 +157,8 @@ class Planner:
         """Each draft is a decode of its own. Their `starts` assume that the step in flight accepts everything."""
         self._grouped_decodes, self._grouping = [], ([], [])
         for sequence in decodes:
-            count = min(1 + self._drafts, sequence.max_length - len(sequence.tokens) - sequence.in_flight)
+            room = min(sequence.max_length, self._reach) - len(sequence.tokens) - sequence.in_flight
+            count = max(min(1 + self._drafts, room), 1)
             if count > 1:
                 plan.sharing.append((plan.decodes, plan.decodes + count, len(sequence.tokens) - 1))
             plan.decodes += count

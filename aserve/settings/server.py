@@ -42,7 +42,10 @@ class Settings(EngineSettings):
     max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
     max_queued_requests: int = option("Most requests that wait for a place in the batch.", 32768, minimum=0)
     shutdown_timeout: float = option("Seconds that live requests get to finish at shutdown.", 30.0, minimum=0.0)
-    slow_client_timeout: float = option("Seconds after which a client that reads nothing is cut.", 60.0, minimum=0.0)
+    slow_client_timeout: float = option(
+        "Seconds after which a client that has stopped reading or sending is cut.", 60.0, minimum=0.0
+    )
+    grammar_timeout: float = option("Seconds that a schema or grammar may take to compile.", 30.0, minimum=0.0)
 
     log_level: str = option("Least level logged.", "info", choices=["debug", "info", "warning", "error", "critical"])
     log_requests: bool = option("Log each request as it starts and ends.", False)

@@ -83,6 +83,26 @@ async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeyp
         gate.open()
 
 
+async def test_a_grammar_that_takes_too_long_fails_alone(scripted_folder, monkeypatch):
+    gate = Gate(monkeypatch, GrammarCompiler, "compile", lambda compiler, spec: spec.text == "slow")
+    async with serving(scripted_folder, grammar_timeout=2) as client:
+        refusal = asyncio.create_task(client.refusal("/v1/completions", {"prompt": "<story>", "regex": "slow"}))
+        await gate.reached()
+        assert await client.text(prompt="<story>", regex="quick") == ("quick", "stop")
+        assert "--grammar-timeout" in await refusal
+        gate.open()
+        assert await client.text(prompt="<story>", regex="slow") == ("slow", "stop")
+
+
+async def test_a_body_that_stops_coming_gets_408(strict):
+    address = urlsplit(strict.url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    with contextlib.closing(writer):
+        writer.write(f"POST {address.path}/generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n[".encode())
+        assert await strict.text(prompt="<story>") == (STORY, "stop")
+        assert (await reader.readuntil(b"--slow-client-timeout")).startswith(b"HTTP/1.1 408")
+
+
 async def test_a_client_that_leaves_between_the_chunks_of_its_prompt(scripted):
     served = (await scripted.metrics())["sglang:prompt_tokens_total"]
     async with aborting(scripted, 1):

@@ -179,7 +179,7 @@ def test_a_request_that_would_outgrow_the_pool_ends_alone_and_is_never_queued(ll
 
 
 def test_mem_fraction_static_is_the_share_for_weights_and_pool(llama, monkeypatch):
-    monkeypatch.setattr("aserve.engine.startup.free_bytes", lambda device: 4 << 20)
+    monkeypatch.setattr("aserve.engine.startup.free_bytes", lambda device, ranks: 4 << 20)
     weights, token_bytes = sum(p.nbytes for p in llama[1].parameters()), 2 * 2 * 2 * 16 * 4
     with Harness(llama[0], device="cpu", mem_fraction_static=0.5) as engine:
         assert 0 <= ((2 << 20) - weights) // token_bytes - engine.info.max_total_tokens < 32

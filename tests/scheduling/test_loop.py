@@ -36,7 +36,11 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
     monkeypatch.setattr("aserve.scheduling.planner._HEADROOM_TOKENS", 2 * PAGE)
     rng, speculating, overlap = random.Random(seed), seed % 2, seed % 3 > 0
     pages, rows = rng.choice([20, 40]), rng.choice([3, 8])
-    pacer = Pacer(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1) if speculating else None
+    pacer = (
+        Pacer(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1, reach=25 if seed % 5 == 0 else None)
+        if speculating
+        else None
+    )
     chunking = rng.choice(CHUNKINGS)
     planner = Planner(pages=pages, page_size=PAGE, max_requests=rows, pacer=pacer, reuse_prefixes=seed != 7, **chunking)
     commands, requests, outputs, finishes, aborted = queue.SimpleQueue(), {}, {}, {}, set()

@@ -65,7 +65,7 @@ def test_the_length_of_chains(pairs, steps, tokens, drafts):
 
 @pytest.mark.parametrize("spare", [-4, 4])
 def test_a_standalone_draft_of_another_family_with_other_padding(pairs, tmp_path, spare):
-    save_tiny_model(tmp_path, "qwen2", vocab_size=512 + spare, hidden_size=32, max_position_embeddings=16)
+    save_tiny_model(tmp_path, "qwen2", vocab_size=512 + spare, hidden_size=32)
     with pairs("STANDALONE").drafting(speculative_draft_model_path=str(tmp_path), device="cpu") as engine:
         assert_matches_oracle(pairs("STANDALONE").model, *engine.generate([[511, *random_prompts(20)[0], 510]], 8))
         hot = engine.generate([[511]], 20, temperature=100.0)  # The shared noise decides, so the two agree.

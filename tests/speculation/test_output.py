@@ -1,6 +1,7 @@
 """Drafts never change the output, whatever they meet."""
 
 import collections
+import copy
 
 import pytest
 import torch
@@ -52,6 +53,18 @@ def test_the_end_of_the_context_and_of_the_pool(pairs, name):
         prompts = random_prompts(1, 20, 41, 44, 45, 46, 47, 48)
         replies = engine.run([engine.request(prompt, 48 - len(prompt)) for prompt in prompts])
     check_against_oracle(pairs(name), replies)
+
+
+def test_drafting_ends_with_the_context_of_a_standalone_draft(pairs, tmp_path):
+    pair = pairs("STANDALONE")
+    brief = copy.deepcopy(pair.draft)
+    brief.config.max_position_embeddings = 32
+    brief.save_pretrained(tmp_path)
+    with pair.drafting(speculative_draft_model_path=str(tmp_path), **ON_CPU) as engine:
+        crossing, beyond = engine.generate(random_prompts(8, 32), 60)
+    check_against_oracle(pair, [crossing, beyond])
+    assert accepted([crossing]) < 32 - 8
+    assert accepted([beyond]) == 0
 
 
 @pytest.mark.parametrize(

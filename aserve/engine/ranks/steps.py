@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from aserve.engine.adjust import needs_adjustment
+from aserve.engine.adjust import samples_late
 from aserve.engine.flight import Flight
 from aserve.engine.ranks.collectives import Collectives
 from aserve.engine.runner import Runner
-from aserve.engine.scoring import wants_alternatives
 from aserve.messages import Request, Sampling
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import PromptSlice, StepPlan
@@ -51,8 +50,7 @@ def encode(step: StepPlan) -> NDArray[np.int32]:
 
 def _admission(sequence: Sequence) -> tuple[float, ...]:
     request, chosen, seed = sequence.request, sequence.request.sampling, sequence.seed
-    late = needs_adjustment(request) or wants_alternatives(request.scoring)
-    flags = (sequence.row, late, seed is not None, chosen.top_k)
+    flags = (sequence.row, samples_late(request), seed is not None, chosen.top_k)
     return (*flags, chosen.temperature, chosen.top_p, chosen.min_p, (seed or 0) % (1 << 64))
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from aserve.errors import StartError
+from aserve.layers.rope import trained_context
 from aserve.models import drafts
 from aserve.models.checkpoint import Checkpoint, open_checkpoint
 from aserve.models.draft_loader import Draft
@@ -26,6 +27,11 @@ class Speculation:
     max_requests: int  # Larger batches do not draft.
     draft: Draft | None  # None for drafts that need no model.
     note: str = ""
+
+    @property
+    def reach(self) -> int | None:
+        """A standalone draft's context. A head's config states only how long its training samples were."""
+        return trained_context(self.draft.checkpoint.config) if self.draft and self.algorithm == "STANDALONE" else None
 
     def __str__(self) -> str:
         text = f"{self.algorithm}, chains of up to {self.steps} drafts for up to {self.max_requests} requests"
