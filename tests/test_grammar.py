@@ -159,6 +159,14 @@ def test_bad_grammars_are_refused_by_cause(vocabulary, spec, cause):
     assert "\n" not in str(refusal.value)
 
 
+def test_long_chains_of_references_do_not_overflow_the_stack(vocabulary):
+    rules = "".join(f"r{index}: r{index + 1}\n" for index in range(4000))
+    assert vocabulary.accepts(GrammarSpec("ebnf", f'start: r0\n{rules}r4000: "a"'), "a")
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(20_000)}
+    with pytest.raises(EngineError, match="could not be followed"):  # The parser has limits of its own.
+        vocabulary.accepts(schema({"$ref": "#/$defs/0", "$defs": {**links, "20000": POINT}}), '{"x":1}')
+
+
 def test_a_slow_tokenizer_is_refused_only_when_a_grammar_needs_it():
     compiler = GrammarCompiler(object(), 10, [1])
     with pytest.raises(RequestError, match="fast tokenizer"):

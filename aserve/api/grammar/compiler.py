@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
+from aserve.api.grammar.deep_stack import DeepStack
 from aserve.api.grammar.definition import Definition, GrammarSpec
 from aserve.api.grammar.vocabulary import Vocabulary
 from aserve.errors import EngineError, RequestError
@@ -35,7 +36,8 @@ class GrammarCompiler:
         self._source = (hf_tokenizer, vocab_size, eos_token_ids)
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
-        self._cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        stack = DeepStack()
+        self._cached = lru_cache(_CACHED_GRAMMARS)(lambda spec: stack.run(lambda: self._compile(spec)))
 
     def compile(self, spec: GrammarSpec) -> CompiledGrammar:
         """Blocks, for about a second the first time, so call it off the event loop. Raises RequestError."""

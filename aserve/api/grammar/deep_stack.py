@@ -1,0 +1,28 @@
+"""A thread with room for llguidance's recursion, which would otherwise overflow the stack and kill the process."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# It recurses for each link of a chain of rules or `$ref`s. The deepest schemas that it takes on use about 200 MiB.
+_STACK_BYTES = 512 << 20
+
+
+class DeepStack:
+    """Only touched pages take memory, and each call's thread returns them as it ends."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def run(self, work: Callable[[], T]) -> T:
+        with ThreadPoolExecutor(1, "aserve-compile") as pool:
+            with self._lock:  # Python has only one size, for all the threads that start meanwhile.
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    result = pool.submit(work)
+                finally:
+                    threading.stack_size(usual)
+            return result.result()
