@@ -27,4 +27,4 @@ async def continue_all(model: str, prompts: list[str], **settings: object) -> No
 
 
 if __name__ == "__main__":
-    asyncio.run(continue_all(sys.argv[1], [line for line in sys.stdin.read().splitlines() if line]))
+    asyncio.run(continue_all(sys.argv[1], [prompt for line in sys.stdin if (prompt := line.rstrip("\r\n"))]))

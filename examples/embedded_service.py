@@ -16,11 +16,13 @@ def make_service(model: str, **settings: object) -> web.Application:
     engine = llm[aserve.ENGINE_KEY]
 
     async def summary(request: web.Request) -> web.Response:
-        messages = [{"role": "user", "content": f"Summarize this in one sentence:\n\n{await request.text()}"}]
         try:
+            messages = [{"role": "user", "content": f"Summarize this in one sentence:\n\n{await request.text()}"}]
             completion = await engine.chat(messages, max_tokens=64, temperature=0)
-        except aserve.RequestError as error:
+        except (UnicodeDecodeError, aserve.RequestError) as error:
             raise web.HTTPBadRequest(text=str(error)) from None
+        except aserve.EngineError as error:
+            raise web.HTTPServiceUnavailable(text=str(error)) from None
         return web.json_response({"summary": completion.text, "finish_reason": completion.finish_reason})
 
     service = web.Application()

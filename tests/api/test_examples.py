@@ -17,6 +17,7 @@ def test_stream_client(scripted_folder):
 async def test_embedded_service(scripted_folder):
     async with hosting(make_service(scripted_folder, **small(TELLS_THE_STORY))) as address, Client(address) as client:
         assert await client.json("/summary", "A text") == {"summary": STORY, "finish_reason": "stop"}
+        assert await client.status("/summary", data=b"\xff") == 400
         assert await client.status("/llm/health") == 200
 
 
