@@ -18,8 +18,8 @@ def create_app(model: str | os.PathLike[str] | None = None, **settings: object) 
     The settings are the command's flags in snake_case. Wrong ones raise `StartError`.
     """
     engine = Engine(model, **settings)
-    service = engine._service
-    app = Frontend(service).application()
+    frontend = Frontend(engine._service)
+    app = frontend.application()
     app[ENGINE_KEY] = engine
 
     async def lifetime(app: web.Application) -> AsyncIterator[None]:
@@ -27,7 +27,7 @@ def create_app(model: str | os.PathLike[str] | None = None, **settings: object) 
             yield
 
     async def drain(app: web.Application) -> None:
-        await service.drain()
+        await frontend.drain()
 
     app.cleanup_ctx.append(lifetime)
     app.on_shutdown.append(drain)

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -40,19 +41,21 @@ def modules_of(part):
     return sorted([*ROOT.glob(f"aserve/{part}.py"), *ROOT.glob(f"aserve/{part}/**/*.py")])
 
 
-def imported_parts(path):
+def imported_names(path):
     """Including imports inside functions and those made only for type checking."""
     package = ".".join(path.relative_to(ROOT).parent.parts)
     for node in ast.walk(ast.parse(path.read_text())):
-        names = []
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
-        for top, _, rest in (name.partition(".") for name in names if not name.startswith(OPEN_TO_ALL)):
-            if top == "aserve":
-                yield part if (part := rest.partition(".")[0]) in PARTS else "__init__"
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def imported_parts(path):
+    for top, _, rest in (name.partition(".") for name in imported_names(path) if not name.startswith(OPEN_TO_ALL)):
+        if top == "aserve":
+            yield part if (part := rest.partition(".")[0]) in PARTS else "__init__"
 
 
 def loaded_by(*arguments):
@@ -71,6 +74,15 @@ def test_imports_run_one_way(part):
     allowed = reachable(part) | SHARED
     upward = [(path.name, other) for path in modules_of(part) for other in imported_parts(path) if other not in allowed]
     assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("aserve/**/*.py")}
+    graph = {
+        module: {part for name in imported_names(path) for part in (name, name.rpartition(".")[0]) if part in paths}
+        for module, path in paths.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(paths)
 
 
 def test_scheduling_needs_no_torch():

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import sys
 import termios
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -39,10 +40,14 @@ class ConnectionWatch:
         finally:
             del self._connections[transport]
 
-    def watch_until_sent(self, transport: asyncio.Transport) -> None:
+    def watch_until_sent(self, transport: asyncio.Transport | None) -> None:
         """For a reply that aiohttp is about to write, and would hold for as long as its client does not read."""
-        if task := asyncio.current_task():
+        if transport and (task := asyncio.current_task()):
             self._add(transport, task)
+
+    async def until_all_sent(self, deadline: float) -> None:
+        while self._connections and time.monotonic() < deadline:
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     def _add(self, transport: asyncio.Transport, work: Generation | asyncio.Task[object]) -> None:
         self._connections[transport] = _Connection(work)

@@ -13,7 +13,7 @@ from aserve.api.job import Delta, Ending, Sample
 from aserve.api.metrics import Metrics
 from aserve.api.request_log import log_end
 from aserve.api.served import Served
-from aserve.api.text import StopFinder, TextDecoder
+from aserve.api.text import SearchBudget, StopFinder, TextDecoder
 from aserve.errors import AserveError, EngineError
 from aserve.messages import Abort, Finish, Output, Prefill, StepResult
 
@@ -69,15 +69,12 @@ class Detokenizer(Actor[Open | Close | StepResult]):
                     self._retire(request.key, "abort")
 
     def _open(self, generation: Generation) -> None:
-        tokenizer = self._served.tokenizer
+        tokenizer, budget = self._served.tokenizer, SearchBudget()
         for sample, request in zip(generation.samples, generation.requests, strict=True):
             rules = sample.job.options.text
-            stop_ids = request.sampling.stop_token_ids
-            if request.grammar:  # It ends on one of these even under ignore_eos.
-                stop_ids |= self._served.eos_token_ids
             decoder = TextDecoder(tokenizer, rules) if tokenizer else None
-            stops = StopFinder(rules) if rules.stop_strings or rules.stop_patterns else None
-            self._lanes[request.key] = _Lane(generation, sample, stop_ids, decoder, stops)
+            stops = StopFinder(rules, budget) if rules.stop_strings or rules.stop_patterns else None
+            self._lanes[request.key] = _Lane(generation, sample, request.sampling.stop_token_ids, decoder, stops)
 
     def _file_step(self, step: StepResult) -> None:
         now, waking = time.monotonic(), bool(self._to_wake)
@@ -92,8 +89,10 @@ class Detokenizer(Actor[Open | Close | StepResult]):
                     logger.exception("Request %r failed.", lane.sample.rid)
                     error = EngineError(f"The output could not be decoded: {error!r}.")
                 lane.generation.fail(error)
-                self._retire(output.key, "error")
-                self._abort(Abort((output.key,)))
+                keys = tuple(request.key for request in lane.generation.requests)
+                for key in keys:
+                    self._retire(key, "error")
+                self._abort(Abort(keys))
         if not waking:
             self._wake_some()
 
@@ -148,7 +147,7 @@ class Detokenizer(Actor[Open | Close | StepResult]):
         reason, stops = finish.reason, lane.stops
         rest = lane.decoder.finish() if lane.decoder else ""
         if stops:
-            rest = stops.feed(rest) + stops.held if stops.matched is None else ""
+            rest = stops.feed(rest, is_last=True) + stops.held if stops.matched is None else ""
             if stops.matched is not None:
                 reason, matched = "stop", stops.matched
         delta.pieces[-1:] = ["".join(delta.pieces[-1:]) + rest]

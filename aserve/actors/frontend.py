@@ -71,6 +71,12 @@ class Frontend:
         app.middlewares.append(json_for_unknown_routes)
         return app
 
+    async def drain(self) -> None:
+        """Refuse new requests, and give the live ones until the deadline to finish and to reach their clients."""
+        deadline = time.monotonic() + self._settings.shutdown_timeout
+        await self._service.drain()
+        await self._connections.until_all_sent(deadline)
+
     def _guarded(self, methods: list[str], handler: Handler, key: str | None) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             if request.method == "OPTIONS":
@@ -85,7 +91,7 @@ class Frontend:
                 return web.Response(status=_CLIENT_LEFT)
             except Exception as error:
                 return error_response(request, error)
-            if (response.content_length or 0) > _SMALL_REPLY_BYTES and request.transport:
+            if (response.content_length or 0) > _SMALL_REPLY_BYTES:
                 self._connections.watch_until_sent(request.transport)
             return response
 
@@ -101,11 +107,13 @@ class Frontend:
                 if call.stream:
                     return await send_events(request, call, generation, service.workers)
                 deltas = await generation.whole()
+        self._connections.watch_until_sent(request.transport)
         return json_response(await service.workers.word(call.whole, deltas))
 
     async def _read_call(self, dialect: Dialect, request: web.Request) -> Call:
         body, service = await read_body(request, self._settings), self._service
-        if len(body) > _INLINE_BYTES or dialect in (ChatCompletions, Messages):  # These render a template.
+        # Rendering a template and compiling patterns can both be slow.
+        if len(body) > _INLINE_BYTES or dialect in (ChatCompletions, Messages) or b"stop_regex" in body:
             return await service.workers.text(lambda: dialect(parse_body(body), service.served))
         return dialect(parse_body(body), service.served)
 

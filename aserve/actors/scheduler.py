@@ -153,9 +153,11 @@ class Scheduler(Actor[Message]):
         if self.refusal:
             return Unavailable(self.refusal)
         load, limit = self.metrics.load, self._settings.max_queued_requests
+        if (count := len(generation.requests)) > (most := self._info.max_running_requests + limit):
+            return RequestError(f"The request asks for {count} samples, and at most {most} can run or wait at once.")
         # Once requests wait, the batch is as large as it can be; until then it may still grow.
         places = load.running if load.waiting else self._info.max_running_requests
-        if len(self._live) + len(generation.requests) > places + limit:
+        if len(self._live) + count > places + limit:
             return Unavailable(f"The request queue is full (--max-queued-requests is {limit}); try again later.")
         own: set[str] = set()
         for sample in generation.samples:

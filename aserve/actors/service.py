@@ -136,6 +136,7 @@ class Service:
     async def flush_cache(self, timeout: float) -> bool:
         """Empty the prefix cache as soon as no request runs, and say whether that happened in time."""
         scheduler = self._started()
+        await asyncio.sleep(0)  # A stream that the caller has just left is still in the scheduler's inbox.
         if not await _wait(scheduler.idle, timeout if scheduler.has_readers else max(timeout, _ABORT_SECONDS)):
             return False
         flushed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()

@@ -10,7 +10,10 @@ from aserve.actors.replies import error_events
 from aserve.api.job import Call, Delta
 from aserve.api.workers import Workers
 
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+# Some clients split lines at these too. They occur only inside JSON strings, where an escape means the same.
+_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
 async def send_events(request: web.Request, call: Call, generation: Generation, workers: Workers) -> web.StreamResponse:
@@ -25,12 +28,12 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
             try:
                 events = await workers.word(partial(_events, call), await generation.take())
                 if generation.exhausted:
-                    events += call.last_events()
+                    events += _on_one_line(call.last_events())
                     break
             except ConnectionError:
                 raise
             except Exception as error:
-                events = error_events(request, error)
+                events = _on_one_line(error_events(request, error))
                 break
             if events:
                 await response.write(events)
@@ -45,7 +48,14 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
 
 
 def _events(call: Call, deltas: list[Delta]) -> bytes:
-    return b"".join(map(call.events, deltas))
+    return _on_one_line(b"".join(map(call.events, deltas)))
+
+
+def _on_one_line(events: bytes) -> bytes:
+    if not events.isascii():
+        for line_break, escape in _LINE_BREAKS.items():
+            events = events.replace(line_break, escape)
+    return events
 
 
 def _write_directly(transport: asyncio.Transport, call: Call, generation: Generation) -> bool:

@@ -13,10 +13,13 @@ import orjson
 from aserve.errors import RequestError
 
 _FLOAT32_MAX = 3.4e38
+_MAX_CONTAINERS = 1_000_000  # The parser holds the GIL, and millions would stop every stream for seconds.
 _NUMBER = re.compile(r"-?[0-9]{1,32}(\.[0-9]{1,32})?([eE][-+]?[0-9]{1,3})?")
 
 
 def parse_body(body: bytes) -> "Fields":
+    if len(body) > _MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
+        raise RequestError(f"The body holds more than the limit of {_MAX_CONTAINERS} opening brackets and braces.")
     try:
         encoding = json.detect_encoding(body)
         values = orjson.loads(body if encoding == "utf-8" else body.decode(encoding))
@@ -61,7 +64,7 @@ class Fields:
         self._read: set[str] = set()
 
     def path(self, name: str) -> str:
-        return self._prefix + name
+        return f"{self._prefix}{name}"  # Python callers key logit_bias by integers.
 
     def get(self, name: str, default: Any = None) -> Any:
         self._read.add(name)

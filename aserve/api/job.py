@@ -49,6 +49,7 @@ class Sample:
     rid: str
     job: Job
     prompt: list[int]
+    is_truncated: bool = False
     prefill: Prefill = Prefill(0, 0.0)  # Replaced before the sample's first delta.  # noqa: RUF009
     acceptance: Acceptance = field(default_factory=Acceptance)
 

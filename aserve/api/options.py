@@ -19,6 +19,7 @@ MAX_STOP_IDS = 1024
 MAX_BIASES = 4096
 MAX_TOP_LOGPROBS = 256
 MAX_RID_CHARS = 256
+MAX_MODEL_CHARS = 4096
 _GREEDY_BELOW = 1e-6
 _SMALLEST_FACTOR = 1e-6  # Keeps a quotient finite, and a product above zero, in float32.
 _LARGEST_BIAS = 1e9  # Decisive, yet finite when divided by the smallest temperature.
@@ -74,6 +75,14 @@ def read_rid(fields: Fields, prefix: str = "") -> str:
     if rid and len(rid) > MAX_RID_CHARS:
         raise fields.invalid("rid", f"at most {MAX_RID_CHARS} characters long")
     return rid or prefix + os.urandom(16).hex()
+
+
+def read_model_name(fields: Fields) -> str | None:
+    """Every event repeats it."""
+    model = fields.string("model")
+    if model and len(model) > MAX_MODEL_CHARS:
+        raise fields.invalid("model", f"at most {MAX_MODEL_CHARS} characters long")
+    return model
 
 
 def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | list[int]], bool]:

@@ -1,8 +1,10 @@
 """Turns jobs into the engine's requests: tokenizes, checks the lengths and compiles the grammars."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from aserve.api.fields import check_ids
 from aserve.api.job import Job, Sample
@@ -16,6 +18,13 @@ MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _MAX_OUTPUT_LOGPROBS = 12_000_000
+
+
+class _Fitted(NamedTuple):
+    prompt: list[int]
+    is_truncated: bool
+    budget: int
+    scoring: Scoring | None
 
 
 class RequestMaker:
@@ -35,14 +44,17 @@ class RequestMaker:
 
         samples: list[Sample] = []
         requests = []
-        for job, (prompt, budget, scoring) in zip(jobs, fitted, strict=True):
-            base = job.options.sampling
+        for job, (prompt, is_truncated, budget, scoring) in zip(jobs, fitted, strict=True):
+            base, packed = job.options.sampling, array("i", prompt)
+            if job.options.grammar:  # It ends on one of these even under ignore_eos.
+                base = replace(base, stop_token_ids=base.stop_token_ids | self._served.eos_token_ids)
             for turn in range(job.options.n):
                 seed = None if base.seed is None else (base.seed + turn * _SEED_STRIDE) % 2**63
                 floor = min(base.min_new_tokens, budget)
                 sampling = replace(base, max_new_tokens=budget, min_new_tokens=floor, seed=seed)
-                requests.append(Request(next(self._keys), prompt, sampling, scoring, grammars[len(samples)]))
-                samples.append(Sample(len(samples), f"{job.rid}_{turn}" if job.options.n > 1 else job.rid, job, prompt))
+                requests.append(Request(next(self._keys), packed, sampling, scoring, grammars[len(samples)]))
+                rid = f"{job.rid}_{turn}" if job.options.n > 1 else job.rid
+                samples.append(Sample(len(samples), rid, job, prompt, is_truncated))
         return samples, requests
 
     async def _start_grammars(self, job: Job) -> Sequence[Grammar | None]:
@@ -62,10 +74,11 @@ class RequestMaker:
                 f"The {spec.kind} grammar took over {seconds:g} s to compile (--grammar-timeout)."
             ) from None
 
-    def _fit_all(self, jobs: Sequence[Job]) -> list[tuple[list[int], int, Scoring | None]]:
+    def _fit_all(self, jobs: Sequence[Job]) -> list[_Fitted]:
         fitted, logprobs, output_logprobs = [], 0, 0
         for job in jobs:
-            prompt, budget = self._fit(self._tokenize(job), job.options.max_tokens, job.options.sampling.min_new_tokens)
+            tokens = self._tokenize(job)
+            prompt, budget = self._fit(tokens, job.options.max_tokens, job.options.sampling.min_new_tokens)
             scoring = job.scoring
             per_position = (1 + scoring.top + len(scoring.token_ids)) * job.options.n if scoring else 0
             if scoring and job.options.max_tokens is None:  # Nobody asked for the rest of the context.
@@ -78,7 +91,7 @@ class RequestMaker:
                 logprobs += positions * per_position
                 if positions <= 1:
                     scoring = replace(scoring, prompt_start=None)
-            fitted.append((prompt, budget, scoring))
+            fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, scoring))
         if logprobs > MAX_PROMPT_LOGPROBS:
             raise RequestError(f"The request asks for {logprobs} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}.")
         if output_logprobs > _MAX_OUTPUT_LOGPROBS:

@@ -68,23 +68,30 @@ class TextDecoder:
         return self._partial.decode(errors="replace")
 
 
+@dataclass(slots=True)
+class SearchBudget:
+    """What stop patterns may still spend. All the samples of a request share one, however many they are."""
+
+    seconds: float = _SEARCH_SECONDS
+
+
 class StopFinder:
     """Holds back the text that may yet become a stop."""
 
-    def __init__(self, rules: TextRules) -> None:
+    def __init__(self, rules: TextRules, budget: SearchBudget) -> None:
         self._rules = rules
         self._first_chars = {stop[0] for stop in rules.stop_strings}
-        self._search_budget = _SEARCH_SECONDS
+        self._budget = budget
         self._released = ""  # The end of what went out, for anchors and lookbehinds.
         self.held = ""
         self.matched: str | None = None
 
-    def feed(self, piece: str) -> str:
+    def feed(self, piece: str, is_last: bool = False) -> str:
         """The text that is now safe to send. After a match, that is the last."""
         text = self.held + piece
         spans, hold = self._find_strings(text)
         if self._rules.stop_patterns:
-            hold = min(hold, self._find_patterns(text, spans))
+            hold = min(hold, self._find_patterns(text, spans, is_last))
             self._released = (self._released + text[:hold])[-_LOOKBEHIND_CHARS:]
         if spans:
             start, end = min(spans)
@@ -104,20 +111,25 @@ class StopFinder:
                 return spans, start
         return spans, len(text)
 
-    def _find_patterns(self, text: str, spans: list[tuple[int, int]]) -> int:
+    def _find_patterns(self, text: str, spans: list[tuple[int, int]], is_last: bool) -> int:
         """Add the matches to `spans`, and say where the first possible one starts."""
         offset, hold, began = len(self._released), len(text), time.thread_time()
         try:
             for pattern in self._rules.stop_patterns:
                 match = pattern.search(self._released + text, offset, partial=True, timeout=_SEARCH_SECONDS)
-                if match and match.partial:
-                    hold = min(hold, match.start() - offset)
+                if match and (match.partial or (not is_last and _awaits_next_character(match))):
+                    hold = min(hold, max(match.start() - offset, 0))
                 elif match:
                     spans.append((max(match.start() - offset, 0), match.end() - offset))
-                if time.thread_time() - began > self._search_budget:
+                if time.thread_time() - began > self._budget.seconds:
                     raise TimeoutError
         except TimeoutError:
             raise RequestError("The stop_regex takes too long to match.") from None
         spent = time.thread_time() - began
-        self._search_budget = min(self._search_budget - spent + _SEARCH_SECONDS_PER_TOKEN, _SEARCH_SECONDS)
+        self._budget.seconds = min(self._budget.seconds - spent + _SEARCH_SECONDS_PER_TOKEN, _SEARCH_SECONDS)
         return hold
+
+
+def _awaits_next_character(match: regex.Match[str]) -> bool:
+    """A word boundary or a negative lookahead holds at the end of any text, and what follows may undo that."""
+    return match.end() == len(match.string) and any(mark in match.re.pattern for mark in (r"\b", r"\B", "(?!"))

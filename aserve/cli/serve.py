@@ -74,8 +74,9 @@ async def _serve(settings: Settings) -> None:
         return True
 
     service = FollowerNode(settings) if settings.node_rank else Service(settings)
+    frontend = service if isinstance(service, FollowerNode) else Frontend(service)
     runner = web.AppRunner(
-        (service if isinstance(service, FollowerNode) else Frontend(service)).application(),
+        frontend.application(),
         access_log=None,
         handler_cancellation=True,
         shutdown_timeout=_LAST_WRITES_SECONDS,
@@ -96,7 +97,8 @@ async def _serve(settings: Settings) -> None:
         logger.info("The server is fired up and ready to roll!")  # Launch scripts wait for these words.
         await until_signal(service.wait_closed())
         logger.info("Finishing the live requests; a second signal cuts them short.")
-        await until_signal(service.drain())
+        if await until_signal(frontend.drain()) and isinstance(service, Service):
+            await service.wait_closed()  # Raises if the engine died meanwhile.
     finally:
         _, unclosed = await asyncio.wait([asyncio.create_task(service.close())], timeout=_LAST_STEP_SECONDS)
         await runner.cleanup()

@@ -145,7 +145,7 @@ class StepLoop:
         chosen, grammar = sequence.request.sampling, sequence.request.grammar
         if not chosen.max_new_tokens:
             return self._finish(sequence, "length")
-        sequence.tokens.append(token)
+        sequence.append(token)
         if token in chosen.stop_token_ids or (grammar and grammar.ends_with(token)):
             return self._finish(sequence, "stop")
         if grammar:

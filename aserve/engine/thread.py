@@ -88,10 +88,10 @@ class EngineThread:
                     self._serve(plan)
         except _Closed:
             pass
-        except Exception as error:
+        except BaseException as error:  # A Rust library's panic is no Exception.
             if not isinstance(error, StartError):
                 logger.exception("The engine failed.")
-            self._emit(EngineFailed(error))
+            self._emit(EngineFailed(error if isinstance(error, Exception) else RuntimeError(repr(error))))
 
     def _serve(self, plan: Plan) -> None:
         settings, limits, leader = self._settings, plan.limits, self._leader

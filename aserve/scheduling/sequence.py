@@ -13,7 +13,8 @@ class Sequence:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = array("i", request.prompt)  # The prompt, and the output that has reached the host.
+        # The prompt, and the output that has reached the host. The samples of a prompt share it until they differ.
+        self.tokens = request.prompt if isinstance(request.prompt, array) else array("i", request.prompt)
         self.prompt_length = len(self.tokens)
         # A request that only scores its prompt samples once like any other; the token is dropped.
         self.max_length = self.prompt_length + max(request.sampling.max_new_tokens, 1)
@@ -38,6 +39,11 @@ class Sequence:
         self.queue_seconds = 0.0
         self.cached_tokens = 0
         self.retractions = 0
+
+    def append(self, token: int) -> None:
+        if self.tokens is self.request.prompt:
+            self.tokens = self.tokens[:]
+        self.tokens.append(token)
 
     @cached_property
     def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

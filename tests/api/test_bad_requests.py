@@ -1,10 +1,14 @@
 """A bad request gets a 4xx that names the cause, before any stream starts, and harms nobody."""
 
 import asyncio
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from aserve.api import options
+from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER, VOCAB_SIZE, save_tokenizer
 from tests.api.serving import ENDLESS, serving
 from tests.tiny import save_tiny_model
@@ -70,6 +74,8 @@ BAD_COMPLETIONS = [
     ({"suffix": "x"}, "suffix"),
     ({"echo": "yes"}, "echo"),
     ({"rid": "x" * 1000}, "rid"),
+    ({"model": "x" * 5000}, "model must be at most"),
+    ({"ignored": "[" * 1_000_001}, "opening brackets"),
 ]
 BAD_GENERATES = [
     ({"text": None}, "either text or input_ids"),
@@ -212,6 +218,32 @@ async def test_a_failing_decoder_or_parser_ends_only_its_request(scripted, monke
     await scripted.until_load(1)
     assert await scripted.text(prompt="<story>") == (STORY, "stop")
     neighbour.close()
+
+
+async def test_the_samples_of_a_request_share_one_budget_for_stop_patterns(scripted, monkeypatch):
+    monkeypatch.setattr("aserve.api.text.time", SimpleNamespace(thread_time=itertools.count(0, 0.005).__next__))
+    body = {"prompt": "<story>", "max_tokens": 2, "stop_regex": "never"}  # Each search seems to take 10 ms.
+    assert await scripted.status("/v1/completions", body) == 200
+    assert "too long" in await scripted.refusal("/v1/completions", {**body, "n": 32})
+    await scripted.until_load(0)
+
+
+async def test_a_batch_compiles_its_shared_stop_pattern_once_and_off_the_loop(scripted, monkeypatch):
+    compiled = []
+    gate = Gate(monkeypatch, options, "compile_stop_pattern", lambda source: not compiled.append(source))
+    body = {"text": ["<story>"] * 3, "sampling_params": {"stop_regex": r"\bEN\b|came", "temperature": 0}}
+    replies = asyncio.create_task(scripted.json("/generate", body))
+    await gate.reached()
+    assert await scripted.status("/health") == 200
+    gate.open()
+    assert [reply["text"] for reply in await replies] == ["Once upon a time, the END "] * 3
+    assert len(compiled) == 1
+
+
+async def test_messages_take_only_one_constraint(scripted):
+    output = {"format": {"type": "json_schema", "schema": {}}}
+    body = {"model": "m", "max_tokens": 1, "messages": USER, "regex": "a", "output_config": output}
+    assert "one constraint" in await scripted.refusal("/v1/messages", body)
 
 
 async def test_limits_of_a_small_model_and_pool(tmp_path):

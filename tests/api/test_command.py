@@ -13,7 +13,7 @@ import aserve
 from aserve.cli import main
 from aserve.cli.flags import make_parser, parse
 from aserve.settings import Settings
-from tests.api.models import STORY
+from tests.api.models import SCRIPTS, STORY, script_ids
 from tests.api.serving import ENDLESS, Client, eventually, parse_events
 from tests.command import ROOT, address_of, process
 
@@ -180,6 +180,23 @@ async def test_the_command_exits_non_zero_when_the_engine_fails(scripted_folder,
     async with command_after(fault, scripted_folder, *flags) as child:
         async with Client(await address_of(child)) as client:
             assert cause in await client.refusal("/generate", {"text": "Hi"}, status=503)
+        assert await child.wait() == 1
+
+
+async def test_a_drain_delivers_slowly_read_replies_and_reports_an_engine_that_died(scripted_folder):
+    setup = (
+        "import aserve.cli.serve as serve, aserve.engine.loop as loop; serve._LAST_WRITES_SECONDS = 0.05; "
+        "loop.StepLoop._finish = lambda *arguments: 1 / 0"
+    )
+    async with command_after(setup, scripted_folder) as child, Client(await address_of(child)) as client:
+        large = await client.session.post(f"{client.url}/detokenize", json={"tokens": script_ids("calls") * 200_000})
+        stream = await client.open_stream({**ENDLESS, "max_tokens": 4000})
+        child.terminate()
+        await child.stdout.readuntil(b"Finishing the live requests")
+        stream.close()  # Aborting it runs into the fault.
+        await child.stdout.readuntil(b"The engine has stopped")
+        await asyncio.sleep(1)
+        assert (await large.json())["text"] == "".join(SCRIPTS["calls"]) * 200_000
         assert await child.wait() == 1
 
 

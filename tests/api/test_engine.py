@@ -68,6 +68,7 @@ async def test_bad_calls_raise(engine):
         ("\ud800", {}, "surrogate"),
         (["Hi"], {}, "token id"),
         (None, {}, "prompt"),
+        ("Hi", {"logit_bias": {5: -np.inf}}, "logit_bias.5"),
     ):
         with pytest.raises(aserve.RequestError, match=cause):
             await engine.generate(prompt, **options)
@@ -89,6 +90,12 @@ async def test_cancelling_or_closing_aborts(engine):
         assert not await engine.flush_cache()
     call.cancel()
     await eventually(engine.flush_cache)
+
+
+async def test_the_cache_can_be_flushed_as_soon_as_a_stream_is_closed(engine):
+    async with contextlib.aclosing(engine.stream("Hi", **ENDLESS)) as stream:
+        await anext(stream)
+    assert await engine.flush_cache()
 
 
 async def test_closing_fails_live_calls_and_frees_everything(scripted_folder):

@@ -144,6 +144,14 @@ async def test_abort_request_returns_the_partial_output(scripted):
     assert parse_events(await bystander.text())[-1]["choices"][0]["finish_reason"] == "abort"
 
 
+async def test_an_aborted_message_does_not_look_complete(scripted):
+    body = {**ENDLESS, "model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+    victim = asyncio.create_task(scripted.json("/v1/messages", body))
+    await scripted.until_load(1)
+    await scripted.send("/abort_request", {"abort_all": True})
+    assert (await victim)["stop_reason"] == "abort"
+
+
 async def test_aborts_that_race_with_completion_and_reuse_the_rid(scripted):
     for _ in range(20):
         body = {"text": "<other>", "rid": "again"}
@@ -158,6 +166,7 @@ async def test_a_full_queue_is_healthy_and_a_client_may_leave_it(scripted_folder
         queued = asyncio.create_task(client.send("/v1/completions", {**ENDLESS, "stream": True}))
         await client.until_load(1, waiting=1)
         assert "queue is full" in await client.refusal("/v1/completions", {**ENDLESS, "stream": True}, status=503)
+        assert "at most 2 can run or wait" in await client.refusal("/v1/completions", {**ENDLESS, "n": 3})
         assert await client.status("/health") == 200
         queued.cancel()
         await client.until_load(1)

@@ -84,7 +84,7 @@ async def test_a_body_above_the_hosts_limit_is_accepted(scripted):
     assert (await scripted.complete(prompt="<story>", user="x" * 3 * 2**20))["choices"][0]["text"] == STORY
 
 
-@pytest.mark.parametrize("fault", ["dead", "frozen"])
+@pytest.mark.parametrize("fault", ["dead", "panicked", "frozen"])
 async def test_a_failed_engine_fails_its_requests_and_tells_the_host(scripted_folder, monkeypatch, fault):
     before = own_threads()
     async with serving(scripted_folder, watchdog_timeout=2) as client:
@@ -92,9 +92,12 @@ async def test_a_failed_engine_fails_its_requests_and_tells_the_host(scripted_fo
         whole = asyncio.create_task(client.refusal("/v1/completions", ENDLESS, status=503))
         await client.until_load(2)
         gate = Gate(monkeypatch, Runner, "launch")
-        if fault == "dead":
-            monkeypatch.setattr(Runner, "launch", lambda *arguments: 1 / 0)
-        cause = "division by zero" if fault == "dead" else "frozen"
+        cause, launch = {
+            "dead": ("division by zero", lambda *arguments: 1 / 0),
+            "panicked": ("SystemExit", lambda *arguments: sys.exit()),  # Like a Rust panic, it is no Exception.
+            "frozen": ("frozen", Runner.launch),
+        }[fault]
+        monkeypatch.setattr(Runner, "launch", launch)
         with pytest.raises(aserve.EngineError, match=cause):
             await client.engine.wait_closed()
         assert cause in await whole

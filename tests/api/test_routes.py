@@ -189,6 +189,7 @@ async def test_flags_that_change_replies(scripted_folder, caplog, monkeypatch):
         assert all(len(event["output_ids"]) >= 5 for event in events[1:-1])
         assert "Request 'r\\n' ends: stop, 8 tokens" in caplog.text
         assert "'a\\nforged<story>'" in caplog.text
+        assert await client.text(prompt="a" * 100, echo=True, max_tokens=0) == ("a" * 63, "length")
         for length, kept in ((60, 60), (100, 63)):
             usage = (await client.complete(prompt=[5] * length, ignore_eos=True))["usage"]
             assert (usage["prompt_tokens"], usage["total_tokens"]) == (kept, 64)

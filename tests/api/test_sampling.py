@@ -78,6 +78,8 @@ async def test_min_tokens_holds_off_eos_unless_a_grammar_is_complete(scripted):
     assert (await scripted.complete(prompt="Hi"))["usage"]["completion_tokens"] == 1
     assert (await scripted.complete(prompt="Hi", min_tokens=5))["usage"]["completion_tokens"] == 6
     assert await scripted.text(prompt="Hi", regex="ab", min_tokens=9) == ("ab", "stop")
+    eager = {"prompt": "Hi", "regex": "a+", "min_tokens": 5, "logit_bias": {EOS: 100}}
+    assert await scripted.text(**eager) == await scripted.text(**eager, ignore_eos=True) == ("aaaaa", "stop")
 
 
 @pytest.mark.parametrize(
@@ -186,3 +188,5 @@ async def test_parts_of_a_character_report_their_true_bytes_and_offsets(scripted
     partial = ["bytes:\\xe2", "bytes:\\x82", "bytes:\\xac"]
     assert choice["logprobs"]["tokens"] == ["<s>", "a", "b", "cost: ", *partial, " each", "</s>"]
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2, 8, 8, 8, 9, 14]
+    (choice,) = (await scripted.complete(prompt="a<|end|>b", echo=True, logprobs=0, max_tokens=0))["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 8]

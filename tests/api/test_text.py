@@ -7,7 +7,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from aserve.api.text import StopFinder, TextDecoder, TextRules, compile_stop_pattern
+from aserve.api.text import SearchBudget, StopFinder, TextDecoder, TextRules, compile_stop_pattern
 from aserve.api.tokenizer import Tokenizer
 from aserve.errors import RequestError
 from tests.api.models import BOS, EOS, OTHER_EOS, STORY, TOKENIZER, VOCAB_SIZE, script_ids
@@ -107,7 +107,7 @@ def test_a_sentencepiece_continuation_reads_as_the_joint_decoding():
 )
 def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, as_patterns):
     rules = TextRules(stop_patterns=tuple(map(compile_stop_pattern, stops))) if as_patterns else TextRules(tuple(stops))
-    finder, seen, released = StopFinder(rules), "", ""
+    finder, seen, released = StopFinder(rules, SearchBudget()), "", ""
     for piece in pieces:
         seen += piece
         released += finder.feed(piece)
@@ -118,7 +118,24 @@ def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, 
     assert (released + finder.held, finder.matched) == (seen, None)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "pieces", "text", "matched"),
+    [
+        (r"\bcat\b", ["a cat", "egory"], "a category", None),
+        (r"\bcat\b", ["a cat", "", " sat"], "a ", "cat"),
+        (r"\bcat\b", ["a cat"], "a ", "cat"),
+        (r"\d\.(?!\d)", ["3", ".", "14", ".", " x"], "3.1", "4."),
+        (r"[.!]$", ["Hi", ".", " x"], "Hi", "."),
+    ],
+)
+def test_a_stop_pattern_that_depends_on_the_next_character_waits_for_it(pattern, pieces, text, matched):
+    finder, released = StopFinder(TextRules(stop_patterns=(compile_stop_pattern(pattern),)), SearchBudget()), ""
+    for count, piece in enumerate(pieces, 1):
+        released += "" if finder.matched else finder.feed(piece, is_last=count == len(pieces))
+    assert (released + finder.held, finder.matched) == (text, matched)
+
+
 def test_a_stop_pattern_that_backtracks_without_end_is_given_up():
-    finder = StopFinder(TextRules(stop_patterns=(compile_stop_pattern(r"(a|aa)+\1(?<!a)b"),)))
+    finder = StopFinder(TextRules(stop_patterns=(compile_stop_pattern(r"(a|aa)+\1(?<!a)b"),)), SearchBudget())
     with pytest.raises(RequestError, match="too long"):
         finder.feed("a" * 200 + "cb")

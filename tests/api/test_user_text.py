@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.api.serving import Client, serving_in_thread
 
-FORGERY = 'a"} 1\n\ndata: [DONE]\r\rid: 7\nevent: error\n%s %b {0} \\ \x1b[2J\u2028forged'
+FORGERY = 'a"} 1\n\ndata: [DONE]\r\rid: 7\nevent: error\n%s %b {0} \\ \x1b[2J\u2028\x85forged'
 NAMES = {"rid": FORGERY, "model": FORGERY, "max_tokens": 200, "stream": True}
 CHAT = {**NAMES, "messages": [{"role": "user", "content": FORGERY}], "guided_choice": [FORGERY]}
 ONLY_FORGERY = {"guided_choice": [FORGERY], "temperature": 0}
@@ -41,7 +41,7 @@ async def test_output_and_names_forge_no_event_and_no_log_line(client, caplog, p
     caplog.set_level(logging.INFO, "aserve.api")
     status, stream = await client.send(path, body)
     assert status == 200
-    lines = list(filter(None, stream.encode().splitlines()))  # As bytes, which break where an event stream does.
+    lines = [line.encode() for line in stream.splitlines() if line]  # Some clients break at more than CR and LF.
     if path != "/v1/messages":
         assert lines.pop() == b"data: [DONE]"
     assert all(line.startswith((b"data: {", b"event: message_", b"event: content_block_")) for line in lines)
@@ -49,6 +49,11 @@ async def test_output_and_names_forge_no_event_and_no_log_line(client, caplog, p
     assert "".join(map(text_of, events)) == FORGERY
     assert sum(repr(FORGERY) in message for message in caplog.messages) == 2
     assert all(message.isprintable() for message in caplog.messages)
+
+
+async def test_a_stream_names_its_encoding(client):
+    async with await client.open_stream() as reply:
+        assert (reply.content_type, reply.charset) == ("text/event-stream", "utf-8")
 
 
 async def test_metrics_hold_no_label_but_the_served_name(client):

@@ -9,7 +9,7 @@ from aserve.api.constraints import read_schema
 from aserve.api.conversation import MAX_TOOLS, part_text, read_text, thinking_switches, tools_of
 from aserve.api.fields import Fields
 from aserve.api.job import Call, Conversation, Delta
-from aserve.api.options import UNSUPPORTED, read_options, read_rid
+from aserve.api.options import UNSUPPORTED, read_model_name, read_options, read_rid
 from aserve.api.parsers import ToolUse
 from aserve.api.served import Served
 from aserve.api.turn import Span, Turn
@@ -32,8 +32,10 @@ class Messages(Call):
         config = body.child("output_config")
         output_format = config.child("format") if config.get("format") else body.child("output_format")
         if output_format.values:
+            if options.grammar:
+                raise RequestError("Only one constraint can apply, but the request has an output format and another.")
             options = replace(options, grammar=read_schema(output_format))
-        self._model = body.string("model")
+        self._model = read_model_name(body)
         self._turn = Turn(served, read_rid(body, "msg_"), conversation, _read_tool_use(body, conversation), options)
         self.jobs = [self._turn.job]
         self.stream = body.flag("stream")
@@ -84,7 +86,7 @@ class Messages(Call):
         reason, matched = self._turn.finish_reason(delta), delta.ending and delta.ending.matched
         if reason == "stop" and isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
-        names = {"length": "max_tokens", "tool_calls": "tool_use"}
+        names = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "abort"}
         return {"stop_reason": names.get(str(reason), "end_turn"), "stop_sequence": None}
 
 

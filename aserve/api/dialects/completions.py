@@ -1,6 +1,7 @@
 """OpenAI's /v1/completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from orjson import dumps
@@ -27,7 +28,11 @@ class _LogprobColumns:
         self._offset = 0
 
     def of_prompt(self, sample: Sample, echoed: str) -> dict[str, list[Any]]:
+        tokenizer, rules = self._tokenizer, sample.job.options.text
+        spelled = {token for token in tokenizer.special_ids.intersection(sample.prompt) if self._name(token) in echoed}
+        self._decoder = TextDecoder(tokenizer, replace(rules, kept_tokens=frozenset(spelled)))
         columns = self.of(sample.prompt[: 1 + len(sample.prefill.scores)], [None, *sample.prefill.scores])
+        self._decoder = TextDecoder(tokenizer, rules)
         added = max(self._offset - len(echoed), 0)  # SentencePiece puts a space before the text.
         columns["text_offset"] = [max(offset - added, 0) for offset in columns["text_offset"]]
         self._offset = len(echoed)
@@ -104,6 +109,6 @@ class Completions(OpenAICall):
         return choice
 
     def _prompt_text(self, sample: Sample) -> str:
-        if isinstance(sample.job.prompt, str):
+        if isinstance(sample.job.prompt, str) and not sample.is_truncated:
             return sample.job.prompt
         return self.served.need_tokenizer("echo").decode(sample.prompt, sample.job.options.text.skip_special_tokens)

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from aserve.api.fields import Fields
-from aserve.api.job import Call, Delta, Ending, Job, Sample
+from aserve.api.job import Call, Delta, Ending, Job, Options, Sample
 from aserve.api.options import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
 from aserve.api.served import Served
 from aserve.api.turn import ReasoningCount
@@ -49,6 +49,7 @@ class Generate(Call):
         self._with_token_text = body.flag("return_text_in_logprobs")
         if self._with_token_text:
             served.need_tokenizer("return_text_in_logprobs")
+        self._options: dict[int, Options] = {}  # By the identity of sampling_params, which prompts often share.
         self.jobs = [
             self._read_job(prompt, _share(body, index, len(prompts)) if is_batch else body)
             for index, prompt in enumerate(prompts)
@@ -61,12 +62,9 @@ class Generate(Call):
         self._reasoning: dict[int, ReasoningCount] = {}
 
     def _read_job(self, prompt: str | list[int], body: Fields) -> Job:
-        parameters = body.child("sampling_params")
-        fills_context = "max_new_tokens" in parameters.values  # Unless it has a value.
-        options = read_options(parameters, self._served, None if fills_context else _DEFAULT_BUDGET)
-        self.interval = parameters.integer("stream_interval", self.interval, low=1)
-        parameters.get("custom_params")  # Only a custom logit processor would read it.
-        parameters.refuse_unread()
+        identity = id(body.get("sampling_params"))
+        if identity not in self._options:
+            self._options[identity] = self._read_options(body.child("sampling_params"))
         scoring = None
         if body.flag("return_logprob"):
             start = body.integer("logprob_start_len", -1, low=-1)
@@ -75,7 +73,15 @@ class Generate(Call):
                 token_ids=tuple(body.ids("token_ids_logprob", self._served.vocab_size, MAX_SCORED_IDS)),
                 prompt_start=None if start < 0 else start,
             )
-        return Job(read_rid(body), prompt, options, scoring)
+        return Job(read_rid(body), prompt, self._options[identity], scoring)
+
+    def _read_options(self, parameters: Fields) -> Options:
+        fills_context = "max_new_tokens" in parameters.values  # Unless it has a value.
+        options = read_options(parameters, self._served, None if fills_context else _DEFAULT_BUDGET)
+        self.interval = parameters.integer("stream_interval", self.interval, low=1)
+        parameters.get("custom_params")  # Only a custom logit processor would read it.
+        parameters.refuse_unread()
+        return options
 
     def events(self, delta: Delta) -> bytes:
         reply = self._reply(delta)

@@ -7,7 +7,7 @@ import orjson
 
 from aserve.api.fields import Fields
 from aserve.api.job import DONE, Call, Delta
-from aserve.api.options import UNSUPPORTED, read_rid
+from aserve.api.options import UNSUPPORTED, read_model_name, read_rid
 from aserve.api.served import Served
 from aserve.errors import RequestError
 
@@ -19,7 +19,7 @@ class OpenAICall(Call):
 
     def __init__(self, body: Fields, served: Served) -> None:
         body.refuse(UNSUPPORTED)
-        model = body.string("model") or served.name
+        model = read_model_name(body) or served.name
         if model.startswith(f"{served.name}:"):
             raise RequestError(f"The model {model!r} names a LoRA adapter, which aserve does not support.")
         self.served = served
