@@ -5,12 +5,14 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from aserve.attention.base import AttentionSpec, Backend, Batch, Limits, PlainLayout
 from aserve.attention.reference import TorchBackend
 from aserve.kernels.launch import ceil_div
 
 _PADDED_DECODES = 8
+_LONG_STEP_ROWS = 1 << 16  # Tokens times heads. A step padded to this takes the kernels of long prompts.
 _SHARED_TOKENS = 128
 _TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}  # Several times the rounding error.
 
@@ -43,12 +45,17 @@ class SelfCheck:
     def fault(self, backend: Backend) -> str | None:
         """What is wrong with a back end that was made with `self.limits`, as a clause."""
         device, everything = self.limits.device, len(self._starts)
-        cache, steps = self._cache.to(device), [(everything, False)]
-        steps += [(self._decodes, True)] * backend.captures_decode + [(everything, True)] * backend.captures_prefill
-        for requests, captured in steps:
-            batch = self._batch(requests, captured, device)
+        cache, batches = self._cache.to(device), [self._batch(everything, False, device)]
+        if backend.captures_decode:
+            batches.append(self._batch(self._decodes, True, device))
+        if backend.captures_prefill:
+            batches.append(self._batch(everything, True, device))
+            if device.type == "cuda":
+                batches.append(self._batch(everything, True, device, _LONG_STEP_ROWS // self._spec.heads))
+        for batch in batches:
             backend.plan(batch)
-            out = backend.bind(batch)(self._queries[: len(batch.rows)].to(device), cache)
+            queries = pad(self._queries.to(device), (0, 0, 0, 0, 0, len(batch.rows) - len(self._queries)))
+            out = backend.bind(batch)(queries, cache)
             expected = self._expected[: sum(batch.layout.counts)]
             errors = (out[: len(expected)].cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
             for part, of_part in (("decodes", errors[: self._decodes]), ("prompts", errors[self._decodes :])):
@@ -68,13 +75,13 @@ class SelfCheck:
         queries[:, ::2] = sought.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, ::2]
         return queries / (spec.scale * spec.key_width**0.5)
 
-    def _batch(self, requests: int, captured: bool, device: torch.device) -> Batch:
+    def _batch(self, requests: int, captured: bool, device: torch.device, padded_to: int = _PADDED_DECODES) -> Batch:
         def tensor(values: list[int] | list[list[int]]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
         decodes, counts, pages = self._decodes, self._counts[:requests], self._pages.tolist()
         tokens, rows = sum(counts), [1, 1, *range(3, requests + 1)]  # The second decode stands for a draft.
-        padding = [0] * max(_PADDED_DECODES - tokens, 0)
+        padding = [0] * max(padded_to - tokens, 0)
         bounds = list(accumulate(counts))[decodes - 1 :]
         shared = max(_SHARED_TOKENS, self.limits.page_size)
         return Batch(

@@ -25,10 +25,14 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # For each thread, if fewer than the compiler would take.
+
+
+_CROWD = 320  # Rows for each multiprocessor, from which a step keeps two programs busy on every one.
 
 
 @functools.cache
-def _tiling(shape: HeadShape, element_size: int, device: Chip) -> Tiling:
+def _tiling(shape: HeadShape, element_size: int, device: Chip, crowded: bool) -> Tiling:
     token_bytes = block_bytes(shape, element_size)
     if element_size > 2 or device.shared_bytes < 160 << 10:
         wide = token_bytes > 512
@@ -37,8 +41,15 @@ def _tiling(shape: HeadShape, element_size: int, device: Chip) -> Tiling:
         return Tiling(32 if shape.value_block > 256 else 64, 64 if token_bytes <= 512 else 32, warps=4, stages=2)
     if shape.value_block > 256:
         return Tiling(64, 64, warps=8, stages=2)
-    if token_bytes > 512:
+    if shape.value_block > 128:
         return Tiling(128, 64, warps=8, stages=3 if token_bytes <= 640 else 2)
+    # These leave room for a second program on the multiprocessor, whose softmax overlaps the first one's products.
+    if token_bytes <= 256 or token_bytes > 512:
+        return Tiling(64, 64, warps=4, stages=2)
+    if token_bytes <= 320:
+        return Tiling(128, 64, warps=8, stages=3, registers=128)
+    if crowded and not shape.tail:
+        return Tiling(128, 64, warps=8, stages=2, registers=128)
     return Tiling(128, 128, warps=8, stages=3)
 
 
@@ -65,7 +76,8 @@ def prefill_attention(
     tokens, heads, key_width = queries.shape
     _, kv_heads, page_size, value_width = values.shape
     shape = head_shape(key_width, value_width, latent)
-    tiling = _tiling(shape, queries.element_size(), chip(queries.device))
+    device = chip(queries.device)
+    tiling = _tiling(shape, queries.element_size(), device, crowded=tokens * heads >= _CROWD * device.processors)
     group = heads // kv_heads
     # Rows of one token may straddle tiles, so any group size fills them.
     tiles = ceil_div(tokens * group, tiling.rows) + max_chunks - 1
@@ -77,6 +89,7 @@ def prefill_attention(
         *(tiling.rows, tiling.keys, *shape),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=tiling.registers,
         **chained(queries.device),
     )
 

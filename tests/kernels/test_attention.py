@@ -41,6 +41,7 @@ TRUE = {
     "16x8x128": spec(16, 8, 128),
     "9x3x64": spec(9, 3, 64),
     "28x4x128": spec(28, 4, 128),
+    "32x16x128 window softcap": spec(32, 16, 128, window=700, softcap=5.0),
     "32x32x96": spec(32, 32, 96),
     "8x4x256 window softcap": spec(8, 4, 256, window=700, softcap=5.0),
     "latent 16x576": spec(16, 1, 576, 512),
@@ -87,7 +88,14 @@ def test_true_shapes(name):
     shape = replace(TRUE[name], dtype=torch.bfloat16)
     check(shape, decodes=[5000])
     check(shape, decodes=[0, 698, 699, 700, 2100], chunks=[(0, 1000), (2048, 64), (1500, 1), (650, 333)], padding=2)
+    check(shape, decodes=[17], chunks=[(0, 2700), (1500, 333)], padding=2)
     check(shape, decodes=[1024 + 3 * index for index in range(100)], sharing=[(0, 9, 1024), (9, 60, 512)], padding=12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 32, 48, 80, 112, 160, 192])
+def test_other_widths(width):
+    check(replace(spec(32, 8, width), dtype=torch.bfloat16), decodes=[0, 900], chunks=[(0, 1400), (800, 64)])
 
 
 @pytest.mark.gpu
