@@ -44,7 +44,7 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
 
 def find_folder(name: str, revision: str | None = None, patterns: list[str] | None = None) -> Path:
     """A local folder as it is, or a hub model's folder with its configs and tokenizer, or else `patterns`, fetched."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # Unlike Path's own, this accepts a user who does not exist.
     try:
         if path.is_dir():
             os.stat(f"{path}/.")  # This takes the right to enter it.

@@ -40,8 +40,11 @@ def parse_config(stored: dict[str, Any], path: Path) -> Any:
             f"{path} has {config.num_attention_heads} attention heads, "
             f"which {config.num_key_value_heads} key-value heads cannot share evenly."
         )
-    if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    layer_types = getattr(config, "layer_types", None) or ()
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
         raise StartError(f"{path} has the layer type {unknown.pop()!r}, which aserve does not support.")
+    if 0 < len(layer_types) < config.num_hidden_layers:
+        raise StartError(f"{path} has {len(layer_types)} layer_types for {config.num_hidden_layers} layers.")
     return config
 
 
@@ -86,6 +89,8 @@ def _unify_rope(stored: dict[str, Any], path: Path) -> None:
             rope["rope_type"] = part["type"]
         rope.update({name: value for name, value in part.items() if name != "type" and value is not None})
     _check_positive(rope, _POSITIVE_IN_ROPE, path)
+    if rope.get("partial_rotary_factor", 1) != 1 and stored["model_type"] != "phi3":
+        raise StartError(f"{path} has a partial_rotary_factor, but a {stored['model_type']} rotates whole heads.")
     if not rope:
         return
     stored["rope_parameters"] = rope

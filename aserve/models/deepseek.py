@@ -26,7 +26,7 @@ def deepseek_block(scope: Scope, config: Any, heads: LatentHeads, dense: bool) -
     attention = LatentAttention(scope / "self_attn", config, heads)
     if not dense:
         return Block(scope, config, attention, _experts(scope / "mlp", config))
-    bias = getattr(config, "mlp_bias", False)
+    bias = config.model_type == "deepseek_v2" and getattr(config, "mlp_bias", False)
     mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
     return Block(scope, config, attention, mlp)
 

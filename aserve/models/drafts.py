@@ -187,6 +187,8 @@ class Eagle3(DraftModel):
 
 
 def _attention_and_mlp(scope: Scope, config: Any, angles: Tensor, **options: int) -> tuple[Attention, GatedMLP]:
+    if not hasattr(config, "hidden_act"):
+        raise StartError(f"A {config.model_type} is not an EAGLE head; try --speculative-algorithm STANDALONE.")
     own = scope / "self_attn"
     stored = {"qkv_bias": "q_proj.bias", "output_bias": "o_proj.bias", "head_norms": "q_norm.weight"}
     settings: dict[str, Any] = {**options, **{option: own.has(name) for option, name in stored.items()}}

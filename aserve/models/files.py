@@ -62,6 +62,8 @@ def _find_weights(checkpoint: Checkpoint, load_format: str) -> tuple[list[Path],
                 return whole, {}
             if shards := _unlisted_shards(checkpoint, name):
                 return shards, {}
+            if whole[0].is_symlink():
+                problem = problem or f"has {name} only as a link to {whole[0].readlink()}, which is missing"
             continue
         index = _read_index(index_path)
         shards = fetch(sorted(set(index.values())))

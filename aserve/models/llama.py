@@ -16,7 +16,8 @@ def llama(scope: Scope, config: Any) -> Decoder:
 
 
 def mistral(scope: Scope, config: Any) -> Decoder:
-    return _decoder(scope, config, lambda _: config.sliding_window)
+    alternates = getattr(config, "layer_types", None)
+    return _decoder(scope, config, lambda index: layer_window(config, index) if alternates else config.sliding_window)
 
 
 def qwen2(scope: Scope, config: Any) -> Decoder:

@@ -224,6 +224,7 @@ FACTORS = {name: longrope(pairs=12)[name] for name in ("long_factor", "short_fac
         ("gemma2", ["tie_word_embeddings", "layer_types"], {"final_logit_softcapping": 3}),
         ("qwen3_moe", ["num_local_experts"], {"num_experts": 6}),
         ("deepseek_v3", [], {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}),
+        ("deepseek_v3", [], {"mlp_bias": True, "partial_rotary_factor": 1.0}),
     ],
 )
 def test_published_spellings(tmp_path, family, remove, changes):
@@ -253,6 +254,8 @@ def test_published_spellings(tmp_path, family, remove, changes):
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling 'yarn'"),
         ("qwen3", {"rope_scaling": {"type": "linear"}}, "factor"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
+        ("mistral", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("minicpm3", {"rope_scaling": {"short_factor": [1.0]}}, "short_factor must be a list of 4"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5.* 4 experts"),
         ("deepseek_v2", {"num_experts_per_tok": None}, "num_experts_per_tok is None"),
@@ -311,6 +314,12 @@ def test_a_snapshot_without_the_files_that_it_links_to(tmp_path, model, name):
     (tmp_path / name).unlink()
     (tmp_path / name).symlink_to("blobs/0a1b")
     assert_refused(tmp_path, f"/{name} is a link to blobs/0a1b, which is missing")
+
+
+def test_a_snapshot_without_the_weights_that_it_links_to(tmp_path, model):
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors").symlink_to("blobs/0a1b")
+    assert_refused(tmp_path, "model.safetensors only as a link to blobs/0a1b, which is missing")
 
 
 @pytest.mark.parametrize("inside", ["", "model"])

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from aserve.kernels.linear import reference_project
 from aserve.kernels.routing import route
@@ -49,6 +50,12 @@ VARIANTS = {
 @pytest.mark.parametrize(("family", "overrides"), VARIANTS.values(), ids=VARIANTS)
 def test_variant(tmp_path, family, overrides):
     assert_serves(tmp_path, save_tiny_model(tmp_path, family, **overrides))
+
+
+def test_a_mistral_whose_config_windows_only_some_layers(tmp_path):
+    save_tiny_model(tmp_path, "mistral", head_dim=16)
+    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    assert_serves(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"))
 
 
 def test_deepseek_v2_normalises_weights_when_its_config_says_so(tmp_path):
