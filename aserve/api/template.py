@@ -1,9 +1,9 @@
 """Renders conversations with the model's chat template."""
 
 import json
+import os
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from aserve.api.job import Conversation
@@ -139,7 +139,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 def _read_override(value: str) -> str:
     if "{{" in value or "{%" in value:
         return value
-    if not Path(value).expanduser().is_file():
+    if not os.path.isfile(os.path.expanduser(value)):
         raise StartError(f"--chat-template must be a Jinja file or Jinja text, and {value!r} is neither.")
     text = read_text(value)
     if "{{" not in text and "{%" not in text:

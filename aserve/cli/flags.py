@@ -19,6 +19,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartError(f"{message[0].upper()}{message[1:]}; see {self.prog} --help.")
 
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """A prefix that matches several spellings of one setting is not ambiguous."""
+        return list({match[0]: match for match in super()._get_option_tuples(option_string)}.values())
+
 
 def make_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = _Parser(

@@ -15,6 +15,7 @@ _GRAPH_BYTES = GIB // 4  # What the driver keeps for the graphs themselves.
 _GRAPH_TOKENS = 16384  # No graph, its logits included, takes more memory than an eager step of this size.
 _SPARE_BYTES = GIB * 3 // 4  # For fragmentation, and kernels that libraries load later.
 _CPU_POOL_BYTES = 4 * GIB
+_SMALL_POOL_TOKENS = 256  # Where this many fit and no page does, the pages are at fault.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
     pages = min(pool // page_bytes - 1, limits.max_requests * -(-limits.context_length // limits.page_size))
     if pages < 1:
         remedy = "use a smaller model or --chunked-prefill-size" if fraction is None else "raise --mem-fraction-static"
+        remedy = "lower --page-size" if pool > _SMALL_POOL_TOKENS * plan.token_bytes else remedy
         raise StartError(
             f"{weights / GIB:.1f} GiB of weights leave no room for a KV pool in {free / GIB:.1f} GiB; {remedy}."
         )

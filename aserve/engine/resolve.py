@@ -33,6 +33,7 @@ _DTYPES = {
 }
 _LAUNCH_WORK = 400 << 30  # Tokens times a layer's bytes: what a GPU gets through while Python launches that layer.
 _MIN_GRAPH_TOKENS, _MAX_GRAPH_TOKENS = 2560, 8192
+_MAX_STEP_TOKENS = 1 << 16  # Buffers grow with a step, and a longer one is no faster.
 _MAX_REQUESTS = 4096
 
 
@@ -54,7 +55,7 @@ def resolve_plan(
     if settings.chunked_prefill_size == 0:
         raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
     budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
-    budget = context_length if budget < 0 else budget
+    budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
 
     quantization = checkpoint_quantization(checkpoint, settings.quantization)
     speculation, group = resolve_speculation(settings, checkpoint, max_requests), Group(rank, settings.tp_size)

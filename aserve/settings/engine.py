@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from aserve.errors import StartError
 from aserve.settings.option import option
 
+MAX_DRAFTS = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
@@ -76,7 +78,9 @@ class EngineSettings:
     speculative_draft_model_path: str | None = option(
         "The draft's folder or hub name.", None, aliases=["speculative_draft_model", "speculative_draft"]
     )
-    speculative_num_steps: int | None = option("Most drafts in a row; 3 by default.", None, minimum=1, maximum=16)
+    speculative_num_steps: int | None = option(
+        "Most drafts in a row; 3 by default.", None, minimum=1, maximum=MAX_DRAFTS
+    )
     speculative_eagle_topk: int = option("Accepted, but drafts are always chains.", 1, minimum=1)
     speculative_num_draft_tokens: int | None = option(
         "Most tokens verified for a request in one step: the drafts plus one.", None, minimum=2, maximum=64

@@ -1,6 +1,7 @@
 """Reads the files that flags name."""
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from aserve.errors import StartError
 
 def read_text(path: str) -> str:
     try:
-        content = Path(path).expanduser().read_bytes()
+        content = Path(os.path.expanduser(path)).read_bytes()
         return content.decode(json.detect_encoding(content))  # Windows writes byte-order marks and UTF-16.
     except OSError as error:
         raise StartError(f"{path} cannot be read: {error.strerror}.") from error

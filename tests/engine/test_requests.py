@@ -178,6 +178,13 @@ def test_a_request_that_would_outgrow_the_pool_ends_alone_and_is_never_queued(ll
     assert_matches_oracle(llama[1], fitting)
 
 
+def test_sizes_far_beyond_any_use(llama):
+    with Harness(llama[0], device="cpu", chunked_prefill_size=10**12) as engine:
+        assert_matches_oracle(llama[1], *engine.generate([[5, 6]]))
+    with pytest.raises(StartError, match="lower --page-size"), Harness(llama[0], device="cpu", page_size=2**30):
+        pass
+
+
 def test_mem_fraction_static_is_the_share_for_weights_and_pool(llama, monkeypatch):
     monkeypatch.setattr("aserve.engine.startup.free_bytes", lambda device, ranks: 4 << 20)
     weights, token_bytes = sum(p.nbytes for p in llama[1].parameters()), 2 * 2 * 2 * 16 * 4

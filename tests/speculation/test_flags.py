@@ -50,6 +50,11 @@ def test_a_draft_of_another_kind(pairs):
         assert f"The draft {draft}" in message and cause in message
 
 
+def test_a_whole_model_is_no_head(pairs, tmp_path):
+    save_tiny_model(tmp_path, "gemma2")
+    assert "not an EAGLE head" in refusal(pairs("EAGLE").folder, "EAGLE", tmp_path)
+
+
 @pytest.mark.parametrize(("steps", "tokens", "drafts"), [(None, None, 3), (5, 8, 5), (5, 3, 2), (None, 2, 1)])
 def test_the_length_of_chains(pairs, steps, tokens, drafts):
     flags = {"speculative_num_steps": steps, "speculative_num_draft_tokens": tokens, "speculative_eagle_topk": 4}

@@ -8,7 +8,7 @@ from aserve.models import drafts
 from aserve.models.checkpoint import Checkpoint, open_checkpoint
 from aserve.models.draft_loader import Draft
 from aserve.models.weights import stored_names
-from aserve.settings.engine import EngineSettings
+from aserve.settings.engine import MAX_DRAFTS, EngineSettings
 
 _MAX_REQUESTS = 64  # A larger batch keeps the GPU's arithmetic busy without drafts.
 _MAX_PADDING = 1024  # Vocabularies that differ by more than this are not one vocabulary, padded differently.
@@ -47,7 +47,7 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
     steps = settings.speculative_num_steps or 3
     if settings.speculative_num_draft_tokens:
         room = settings.speculative_num_draft_tokens - 1  # That flag counts the token before the drafts.
-        steps = min(steps, room) if settings.speculative_num_steps else room
+        steps = min(steps, room) if settings.speculative_num_steps else min(room, MAX_DRAFTS)
     top_k = settings.speculative_eagle_topk
     note = f"drafts are chains, so a top-k of {top_k} runs as 1" if top_k > 1 else ""
 
