@@ -5,7 +5,6 @@ import contextlib
 import fcntl
 import sys
 import termios
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,9 +44,9 @@ class ConnectionWatch:
         if transport and (task := asyncio.current_task()):
             self._add(transport, task)
 
-    async def until_all_sent(self, deadline: float) -> None:
-        while self._connections and time.monotonic() < deadline:
-            await asyncio.sleep(_SWEEP_SECONDS)
+    @property
+    def is_idle(self) -> bool:
+        return not self._connections
 
     def _add(self, transport: asyncio.Transport, work: Generation | asyncio.Task[object]) -> None:
         self._connections[transport] = _Connection(work)

@@ -1,5 +1,6 @@
 """The frontend: the routes and their handlers. Each connection's handler reads its own mailbox."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
@@ -32,6 +33,7 @@ Dialect = Callable[[Fields, Served], Call]
 _INLINE_BYTES = 2**16  # A larger body is checked in another thread.
 _SMALL_REPLY_BYTES = 2**14  # Any socket takes this much at once.
 _CLIENT_LEFT = 499
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Frontend:
@@ -39,6 +41,7 @@ class Frontend:
         self._service = service
         self._settings = service.settings
         self._connections = ConnectionWatch(service.settings.slow_client_timeout)
+        self._live_handlers = 0
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -75,12 +78,14 @@ class Frontend:
         """Refuse new requests, and give the live ones until the deadline to finish and to reach their clients."""
         deadline = time.monotonic() + self._settings.shutdown_timeout
         await self._service.drain()
-        await self._connections.until_all_sent(deadline)
+        while (self._live_handlers or not self._connections.is_idle) and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def _guarded(self, methods: list[str], handler: Handler, key: str | None) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             if request.method == "OPTIONS":
                 return web.Response(status=204, headers={"Allow": ", ".join(methods)})
+            self._live_handlers += 1
             try:
                 check_key(request, key)
                 if request.method not in methods:
@@ -91,6 +96,8 @@ class Frontend:
                 return web.Response(status=_CLIENT_LEFT)
             except Exception as error:
                 return error_response(request, error)
+            finally:
+                self._live_handlers -= 1
             if (response.content_length or 0) > _SMALL_REPLY_BYTES:
                 self._connections.watch_until_sent(request.transport)
             return response
@@ -107,7 +114,6 @@ class Frontend:
                 if call.stream:
                     return await send_events(request, call, generation, service.workers)
                 deltas = await generation.whole()
-        self._connections.watch_until_sent(request.transport)
         return json_response(await service.workers.word(call.whole, deltas))
 
     async def _read_call(self, dialect: Dialect, request: web.Request) -> Call:

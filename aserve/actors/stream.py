@@ -23,7 +23,7 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
     try:
         await response.prepare(request)
         is_plain = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
-        is_plain &= not any(job.scoring for job in call.jobs)  # Logprobs can be too many to word on the loop.
+        is_plain &= not any(job.scoring or job.repeats_prompt for job in call.jobs)  # Too much to word on the loop.
         while True:
             try:
                 events = await workers.word(partial(_events, call), await generation.take())

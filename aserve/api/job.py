@@ -41,6 +41,7 @@ class Job:
     options: Options
     scoring: Scoring | None = None
     add_special_tokens: bool = True  # A chat template writes its own.
+    repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
 
 
 @dataclass(slots=True, eq=False)

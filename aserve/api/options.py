@@ -7,7 +7,8 @@ from aserve.api.constraints import read_grammar
 from aserve.api.fields import Fields, check_ids, invalid
 from aserve.api.job import Options
 from aserve.api.served import Served
-from aserve.api.text import TextRules, compile_stop_pattern
+from aserve.api.stop_patterns import StopPatterns
+from aserve.api.text import TextRules
 from aserve.errors import RequestError
 from aserve.messages import Sampling
 
@@ -53,14 +54,19 @@ UNSUPPORTED = {
 
 
 def read_options(
-    fields: Fields, served: Served, max_tokens: int | None, defaults: Mapping[str, float] | None = None
+    fields: Fields,
+    served: Served,
+    max_tokens: int | None,
+    defaults: Mapping[str, float] | None = None,
+    patterns: StopPatterns | None = None,
 ) -> Options:
+    """A request that has several sets of options passes the same `patterns` for each."""
     return Options(
         max_tokens=fields.integer(
             fields.spelling("max_completion_tokens", "max_tokens", "max_new_tokens"), max_tokens, low=0
         ),
         sampling=_read_sampling(fields, served, defaults or {}),
-        text=_read_text_rules(fields, served),
+        text=_read_text_rules(fields, served, patterns or StopPatterns()),
         grammar=read_grammar(fields, served),
         n=fields.integer("n", 1, low=1, high=MAX_N),
     )
@@ -133,11 +139,11 @@ def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]
     return tuple(by_token.items())
 
 
-def _read_text_rules(fields: Fields, served: Served) -> TextRules:
+def _read_text_rules(fields: Fields, served: Served, patterns: StopPatterns) -> TextRules:
     fields.flag("spaces_between_special_tokens")  # No tokenizer here adds such spaces.
     return TextRules(
         stop_strings=_read_stops(fields, fields.spelling("stop", "stop_sequences"), served),
-        stop_patterns=tuple(map(compile_stop_pattern, _read_stops(fields, "stop_regex", served))),
+        stop_patterns=tuple(map(patterns.compile, _read_stops(fields, "stop_regex", served))),
         keep_stop=fields.flag(fields.spelling("no_stop_trim", "include_stop_str_in_output")),
         skip_special_tokens=fields.flag("skip_special_tokens", True),
     )

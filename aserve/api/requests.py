@@ -18,6 +18,7 @@ MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _MAX_OUTPUT_LOGPROBS = 12_000_000
+_MAX_REPEATED_TOKENS = 16_000_000
 
 
 class _Fitted(NamedTuple):
@@ -67,6 +68,8 @@ class RequestMaker:
             compiled = compiler.compile(spec)
             return [compiled.start() for _ in range(job.options.n)]
 
+        if compiler.is_cached(spec):  # It need not wait behind slow compilations.
+            return await self._workers.text(start)
         try:
             return await self._workers.grammar(start, seconds)
         except TimeoutError:
@@ -92,6 +95,11 @@ class RequestMaker:
                 if positions <= 1:
                     scoring = replace(scoring, prompt_start=None)
             fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, scoring))
+        repeated = sum(
+            len(fit.prompt) * job.options.n for job, fit in zip(jobs, fitted, strict=True) if job.repeats_prompt
+        )
+        if repeated > _MAX_REPEATED_TOKENS:
+            raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
         if logprobs > MAX_PROMPT_LOGPROBS:
             raise RequestError(f"The request asks for {logprobs} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}.")
         if output_logprobs > _MAX_OUTPUT_LOGPROBS:

@@ -1,6 +1,5 @@
 """Turns one sample's tokens into text as they come, and cuts it at the first stop."""
 
-import math
 import time
 from codecs import utf_8_decode
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ import regex
 from aserve.api.tokenizer import Tokenizer
 from aserve.errors import RequestError
 
-_MAX_REPEATS = 10_000
 _LOOKBEHIND_CHARS = 64
 _SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.
 _SEARCH_SECONDS_PER_TOKEN = 0.0002
@@ -23,22 +21,6 @@ class TextRules:
     keep_stop: bool = False
     skip_special_tokens: bool = True
     kept_tokens: frozenset[int] = frozenset()  # Special tokens that a parser must see.
-
-
-def compile_stop_pattern(source: str) -> regex.Pattern[str]:
-    if regex.search(r"\(\?\w*x[\w-]*[:)]", source):  # Spaces and comments could hide a count from the next check.
-        raise RequestError("A stop_regex cannot use the verbose flag.")
-    # The library unrolls counted repeats, and nested ones multiply.
-    if math.prod(int(count) or 1 for count in regex.findall(r"\{([0-9]+)", source)) > _MAX_REPEATS:
-        raise RequestError(f"The repeat counts in a stop_regex may multiply to at most {_MAX_REPEATS}.")
-    try:
-        pattern = regex.compile(source, cache_pattern=False)
-        matches_nothing = pattern.match("", timeout=_SEARCH_SECONDS)
-    except (regex.error, ValueError, OverflowError, RecursionError, TimeoutError) as error:
-        raise RequestError(f"The stop_regex {source!r} is invalid: {error}.") from None
-    if matches_nothing:
-        raise RequestError(f"The stop_regex {source!r} matches the empty text.")
-    return pattern
 
 
 class TextDecoder:
@@ -92,6 +74,8 @@ class StopFinder:
         spans, hold = self._find_strings(text)
         if self._rules.stop_patterns:
             hold = min(hold, self._find_patterns(text, spans, is_last))
+            if spans and not is_last:  # The output ends here, so a match that waited is certain, and may be earlier.
+                self._find_patterns(text, spans, is_last=True)
             self._released = (self._released + text[:hold])[-_LOOKBEHIND_CHARS:]
         if spans:
             start, end = min(spans)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from aserve.api.errors import Unavailable
 from aserve.api.job import Delta
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class Workers:
         return await self._run(self._text_pool, work)
 
     async def grammar(self, work: Callable[[], T], seconds: float) -> T:
-        """Raises TimeoutError once `work` has run for `seconds`. Waiting for a thread does not count."""
+        """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if it waits as long for a thread."""
         loop, began = asyncio.get_running_loop(), asyncio.Event()
 
         def announced() -> T:
@@ -40,7 +41,10 @@ class Workers:
 
         task = asyncio.create_task(self._run(self._grammar_pool, announced))
         try:
-            await began.wait()
+            try:
+                await asyncio.wait_for(began.wait(), seconds)
+            except TimeoutError:
+                raise Unavailable("Other requests' grammars are still being compiled; try again later.") from None
             return await asyncio.wait_for(task, seconds)
         finally:
             task.cancel()
@@ -62,6 +66,7 @@ class Workers:
 
 
 def _entries(delta: Delta) -> int:
-    scoring = delta.sample.job.scoring
-    positions = len(delta.tokens) + (len(delta.sample.prefill.scores) if delta.is_first else 0)
-    return positions * (1 + scoring.top + len(scoring.token_ids)) if scoring else positions
+    sample, scoring = delta.sample, delta.sample.job.scoring
+    positions = len(delta.tokens) + (len(sample.prefill.scores) if delta.is_first else 0)
+    repeated = len(sample.prompt) if sample.job.repeats_prompt and delta.is_first else 0
+    return repeated + (positions * (1 + scoring.top + len(scoring.token_ids)) if scoring else positions)

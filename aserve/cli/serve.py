@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from collections.abc import Coroutine
 from typing import Any
 
@@ -22,6 +23,7 @@ _BACKLOG = 4096  # aiohttp's 128 drops connections in a burst.
 _OPEN_FILES = 2**16
 _LAST_STEP_SECONDS = 5.0
 _LAST_WRITES_SECONDS = 2.0
+_LAST_WORK_SECONDS = 1.0
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:
@@ -40,7 +42,17 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
     except EngineError as error:
         print(f"aserve: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # A normal exit would wait for a frozen thread or device.
+    _leave_busy_workers()
     return 0
+
+
+def _leave_busy_workers() -> None:
+    """A normal exit would wait for them, although their requests have ended."""
+    for thread in threading.enumerate():
+        if not (thread.daemon or thread is threading.current_thread()):
+            thread.join(_LAST_WORK_SECONDS)
+            if thread.is_alive():
+                os._exit(0)
 
 
 def _allow_many_connections() -> None:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aserve.api import options
+from aserve.api import stop_patterns
 from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER, VOCAB_SIZE, save_tokenizer
 from tests.api.serving import ENDLESS, serving
@@ -63,6 +63,8 @@ BAD_COMPLETIONS = [
     ({"stop_regex": "(a{9999}){9999}"}, "repeat counts"),
     ({"stop_regex": "(?x)a{9 999 999}"}, "verbose"),
     ({"regex": "("}, "grammar"),
+    ({"regex": "a?" * 60_000}, "optional parts"),
+    ({"json_schema": {"pattern": "(a|)" * 60_000}}, "optional parts"),
     ({"json_schema": {"allOf": [either_key(level) for level in range(12)]}}, "too large"),
     ({"json_schema": "{"}, "grammar"),
     ({"json_schema": {"type": "nothing"}}, "grammar"),
@@ -88,6 +90,7 @@ BAD_GENERATES = [
     ({"return_logprob": True, "logprob_start_len": 99}, "logprob_start_len"),
     *[({"text": None, "input_ids": [5, bad]}, "token id in input_ids") for bad in BAD_IDS],
     *[({"return_logprob": True, "token_ids_logprob": [bad]}, "token_ids_logprob") for bad in BAD_IDS],
+    ({"text": ["a"] * 9, "sampling_params": [{"stop_regex": f"(?:ab|{n}){{9999}}"} for n in range(9)]}, "add up"),
     ({"image_data": "cat.png"}, "image_data"),
     ({"return_hidden_states": True}, "return_hidden_states"),
 ]
@@ -230,14 +233,20 @@ async def test_the_samples_of_a_request_share_one_budget_for_stop_patterns(scrip
 
 async def test_a_batch_compiles_its_shared_stop_pattern_once_and_off_the_loop(scripted, monkeypatch):
     compiled = []
-    gate = Gate(monkeypatch, options, "compile_stop_pattern", lambda source: not compiled.append(source))
-    body = {"text": ["<story>"] * 3, "sampling_params": {"stop_regex": r"\bEN\b|came", "temperature": 0}}
+    gate = Gate(monkeypatch, stop_patterns, "_compile", lambda source: not compiled.append(source))
+    body = {"text": ["<story>"] * 3, "sampling_params": [{"stop_regex": r"\bEN\b|came", "temperature": 0}] * 3}
     replies = asyncio.create_task(scripted.json("/generate", body))
     await gate.reached()
     assert await scripted.status("/health") == 200
     gate.open()
     assert [reply["text"] for reply in await replies] == ["Once upon a time, the END "] * 3
     assert len(compiled) == 1
+
+
+async def test_a_reply_repeats_only_so_much_of_its_prompts(scripted):
+    body = {"prompt": [[5] * 40_000] * 4, "n": 128, "max_tokens": 0}
+    for field in ("echo", "return_token_ids"):
+        assert "repeat 20480000 prompt tokens" in await scripted.refusal("/v1/completions", {**body, field: True})
 
 
 async def test_messages_take_only_one_constraint(scripted):

@@ -36,6 +36,10 @@ def test_spellings_agree(line):
     assert settings_of(line) == Settings(model="m", context_length=99, disable_cuda_graph=True)
 
 
+def test_a_prefix_may_match_several_spellings_of_one_setting():
+    assert settings_of("m --mem-frac 0.5 --trust") == settings_of("m --mem-fraction-static 0.5 --trust-remote-code")
+
+
 @pytest.mark.parametrize("origins", ["https://a.test,*", "https://a.test *", '["https://a.test","*"]'])
 def test_spellings_of_a_list(origins):
     assert settings_of(f"m --allowed-origins {origins}").allowed_origins == ("https://a.test", "*")
@@ -62,6 +66,7 @@ def test_flags_that_only_tune_speed_get_one_notice(caplog):
         ("m --enable-lora", "LoRA"),
         ("m --dp 2", "data parallelism"),
         ("m --config absent.yaml", "cannot be read"),
+        ("m --config ~nobody-here/a.yaml", "cannot be read"),
     ],
 )
 def test_a_wrong_command_line_gets_one_sentence(line, cause, capsys, monkeypatch):
@@ -198,6 +203,23 @@ async def test_a_drain_delivers_slowly_read_replies_and_reports_an_engine_that_d
         await asyncio.sleep(1)
         assert (await large.json())["text"] == "".join(SCRIPTS["calls"]) * 200_000
         assert await child.wait() == 1
+
+
+async def test_a_drain_waits_for_a_live_handler_but_not_for_abandoned_work(scripted_folder):
+    setup = (
+        "import aserve.cli.serve as serve; serve._LAST_WRITES_SECONDS = 0.05; "
+        "import aserve.api.grammar as grammar; grammar.GrammarCompiler._compile = lambda *arguments: time.sleep(600); "
+        "import aserve.actors.frontend as frontend; "
+        "frontend.detokenize = lambda *arguments: (print('works', flush=True), time.sleep(1))"
+    )
+    flags = ["--grammar-timeout", 0.5]
+    async with command_after(setup, scripted_folder, *flags) as child, Client(await address_of(child)) as client:
+        assert "--grammar-timeout" in await client.refusal("/v1/completions", {"prompt": "a", "regex": "a"})
+        slow = asyncio.create_task(client.status("/detokenize", {}))
+        await child.stdout.readuntil(b"works")
+        child.terminate()
+        assert await slow == 200
+        assert await asyncio.wait_for(child.wait(), 60) == 0
 
 
 async def test_a_signal_ends_a_start_that_hangs(scripted_folder):

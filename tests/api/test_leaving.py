@@ -85,11 +85,15 @@ async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeyp
 
 async def test_a_grammar_that_takes_too_long_fails_alone(scripted_folder, monkeypatch):
     gate = Gate(monkeypatch, GrammarCompiler, "compile", lambda compiler, spec: spec.text == "slow")
-    async with serving(scripted_folder, grammar_timeout=2) as client:
+    async with serving(scripted_folder, grammar_timeout=1.5) as client:
         refusal = asyncio.create_task(client.refusal("/v1/completions", {"prompt": "<story>", "regex": "slow"}))
         await gate.reached()
         assert await client.text(prompt="<story>", regex="quick") == ("quick", "stop")
         assert "--grammar-timeout" in await refusal
+        slow = {"prompt": "<story>", "regex": "slow"}
+        await asyncio.gather(*(client.refusal("/v1/completions", slow) for _ in range(3)))  # Now no thread is free.
+        assert "try again" in await client.refusal("/v1/completions", {**slow, "regex": "new"}, status=503)
+        assert await client.text(prompt="<story>", regex="quick") == ("quick", "stop")
         gate.open()
         assert await client.text(prompt="<story>", regex="slow") == ("slow", "stop")
 

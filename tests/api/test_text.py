@@ -7,7 +7,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from aserve.api.text import SearchBudget, StopFinder, TextDecoder, TextRules, compile_stop_pattern
+from aserve.api.stop_patterns import StopPatterns
+from aserve.api.text import SearchBudget, StopFinder, TextDecoder, TextRules
 from aserve.api.tokenizer import Tokenizer
 from aserve.errors import RequestError
 from tests.api.models import BOS, EOS, OTHER_EOS, STORY, TOKENIZER, VOCAB_SIZE, script_ids
@@ -106,7 +107,9 @@ def test_a_sentencepiece_continuation_reads_as_the_joint_decoding():
     st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4), min_size=1), st.booleans()
 )
 def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, as_patterns):
-    rules = TextRules(stop_patterns=tuple(map(compile_stop_pattern, stops))) if as_patterns else TextRules(tuple(stops))
+    rules = (
+        TextRules(stop_patterns=tuple(map(StopPatterns().compile, stops))) if as_patterns else TextRules(tuple(stops))
+    )
     finder, seen, released = StopFinder(rules, SearchBudget()), "", ""
     for piece in pieces:
         seen += piece
@@ -129,13 +132,18 @@ def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, 
     ],
 )
 def test_a_stop_pattern_that_depends_on_the_next_character_waits_for_it(pattern, pieces, text, matched):
-    finder, released = StopFinder(TextRules(stop_patterns=(compile_stop_pattern(pattern),)), SearchBudget()), ""
+    finder, released = StopFinder(TextRules(stop_patterns=(StopPatterns().compile(pattern),)), SearchBudget()), ""
     for count, piece in enumerate(pieces, 1):
         released += "" if finder.matched else finder.feed(piece, is_last=count == len(pieces))
     assert (released + finder.held, finder.matched) == (text, matched)
 
 
+def test_a_match_that_waits_still_wins_over_a_later_stop():
+    finder = StopFinder(TextRules(("pon",), (StopPatterns().compile(r"upon\b"),)), SearchBudget())
+    assert (finder.feed("Once upon"), finder.matched) == ("Once ", "upon")
+
+
 def test_a_stop_pattern_that_backtracks_without_end_is_given_up():
-    finder = StopFinder(TextRules(stop_patterns=(compile_stop_pattern(r"(a|aa)+\1(?<!a)b"),)), SearchBudget())
+    finder = StopFinder(TextRules(stop_patterns=(StopPatterns().compile(r"(a|aa)+\1(?<!a)b"),)), SearchBudget())
     with pytest.raises(RequestError, match="too long"):
         finder.feed("a" * 200 + "cb")

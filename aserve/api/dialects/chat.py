@@ -1,6 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from orjson import dumps
@@ -47,7 +48,7 @@ class ChatCompletions(OpenAICall):
         options = read_options(body, served, None, served.chat_defaults)
         use = read_tool_use(body, conversation)
         self._turn = Turn(served, self.rid, conversation, use, options, scoring, body.flag("separate_reasoning", True))
-        self.jobs = [self._turn.job]
+        self.jobs = [replace(self._turn.job, repeats_prompt=self.with_token_ids)]
         self._streams_reasoning = body.flag("stream_reasoning", True)
         self._held_reasoning: dict[int, str] = {}
         self.is_bare &= scoring is None and self._streams_reasoning

@@ -81,13 +81,15 @@ class Completions(OpenAICall):
             served.need_tokenizer("logprobs")
             scoring = Scoring(read_top_logprobs(body, "logprobs", served), prompt_start=0 if self._echo else None)
         add_special_tokens = body.flag("add_special_tokens", True)
+        self.with_token_ids |= served.tokenizer is None
+        repeats = self._echo or self.with_token_ids
         self.jobs = [
-            Job(f"{self.rid}_{index}" if is_batch else self.rid, prompt, options, scoring, add_special_tokens)
+            Job(f"{self.rid}_{index}" if is_batch else self.rid, prompt, options, scoring, add_special_tokens, repeats)
             for index, prompt in enumerate(prompts)
         ]
-        self.with_token_ids |= served.tokenizer is None
-        self.is_bare &= not (self._echo or scoring or self.with_token_ids)
+        self.is_bare &= not (repeats or scoring)
         self._columns: dict[int, _LogprobColumns] = {}
+        self._decoded_prompts: dict[str, str] = {}
 
     def events(self, delta: Delta) -> bytes:
         if self.is_bare and delta.ending is None:
@@ -111,4 +113,7 @@ class Completions(OpenAICall):
     def _prompt_text(self, sample: Sample) -> str:
         if isinstance(sample.job.prompt, str) and not sample.is_truncated:
             return sample.job.prompt
-        return self.served.need_tokenizer("echo").decode(sample.prompt, sample.job.options.text.skip_special_tokens)
+        if (rid := sample.job.rid) not in self._decoded_prompts:
+            skip = sample.job.options.text.skip_special_tokens
+            self._decoded_prompts[rid] = self.served.need_tokenizer("echo").decode(sample.prompt, skip)
+        return self._decoded_prompts[rid]

@@ -10,6 +10,7 @@ from aserve.api.fields import Fields
 from aserve.api.job import Call, Delta, Ending, Job, Options, Sample
 from aserve.api.options import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
 from aserve.api.served import Served
+from aserve.api.stop_patterns import StopPatterns
 from aserve.api.turn import ReasoningCount
 from aserve.errors import RequestError
 from aserve.messages import Scoring, TokenScore
@@ -49,6 +50,7 @@ class Generate(Call):
         self._with_token_text = body.flag("return_text_in_logprobs")
         if self._with_token_text:
             served.need_tokenizer("return_text_in_logprobs")
+        self._patterns = StopPatterns()
         self._options: dict[int, Options] = {}  # By the identity of sampling_params, which prompts often share.
         self.jobs = [
             self._read_job(prompt, _share(body, index, len(prompts)) if is_batch else body)
@@ -77,7 +79,9 @@ class Generate(Call):
 
     def _read_options(self, parameters: Fields) -> Options:
         fills_context = "max_new_tokens" in parameters.values  # Unless it has a value.
-        options = read_options(parameters, self._served, None if fills_context else _DEFAULT_BUDGET)
+        options = read_options(
+            parameters, self._served, None if fills_context else _DEFAULT_BUDGET, patterns=self._patterns
+        )
         self.interval = parameters.integer("stream_interval", self.interval, low=1)
         parameters.get("custom_params")  # Only a custom logit processor would read it.
         parameters.refuse_unread()

@@ -1,9 +1,11 @@
 """Compiles and caches grammars, and follows a sample's position in one."""
 
+import re
 import threading
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -17,6 +19,9 @@ from aserve.messages import Grammar
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _CACHED_GRAMMARS = 128
+# llguidance's time and memory grow with the square of a run of these, and its own limits do not see that.
+_OPTIONAL_PART = re.compile(r"[?*]|\{0,|\|\)|\(\|")
+_MAX_OPTIONAL_PARTS = 10_000
 
 
 class CompiledGrammar:
@@ -38,14 +43,23 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         stack = DeepStack()
         self._cached = lru_cache(_CACHED_GRAMMARS)(lambda spec: stack.run(lambda: self._compile(spec)))
+        self._kept: WeakValueDictionary[GrammarSpec, CompiledGrammar] = WeakValueDictionary()
+
+    def is_cached(self, spec: GrammarSpec) -> bool:
+        return spec in self._kept
 
     def compile(self, spec: GrammarSpec) -> CompiledGrammar:
         """Blocks, for about a second the first time, so call it off the event loop. Raises RequestError."""
         if max(len(spec.text), len(spec.alternative)) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"The {spec.kind} grammar exceeds the limit of {MAX_GRAMMAR_CHARACTERS} characters.")
-        return self._cached(spec)
+        compiled = self._kept[spec] = self._cached(spec)
+        return compiled
 
     def _compile(self, spec: GrammarSpec) -> CompiledGrammar:
+        if spec.kind != "choice" and len(_OPTIONAL_PART.findall(spec.text + spec.alternative)) > _MAX_OPTIONAL_PARTS:
+            raise RequestError(
+                f"The {spec.kind} grammar has over {_MAX_OPTIONAL_PARTS} optional parts, such as ? and *."
+            )
         vocabulary = self._load_vocabulary()
         try:
             definition = Definition(vocabulary).of(spec)
