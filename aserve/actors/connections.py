@@ -39,9 +39,9 @@ class ConnectionWatch:
         finally:
             del self._connections[transport]
 
-    def watch_until_sent(self, transport: asyncio.Transport | None) -> None:
+    def watch_until_sent(self, transport: asyncio.Transport) -> None:
         """For a reply that aiohttp is about to write, and would hold for as long as its client does not read."""
-        if transport and (task := asyncio.current_task()):
+        if task := asyncio.current_task():
             self._add(transport, task)
 
     @property

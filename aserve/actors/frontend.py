@@ -98,7 +98,7 @@ class Frontend:
                 return error_response(request, error)
             finally:
                 self._live_handlers -= 1
-            if (response.content_length or 0) > _SMALL_REPLY_BYTES:
+            if (response.content_length or 0) > _SMALL_REPLY_BYTES and request.transport:
                 self._connections.watch_until_sent(request.transport)
             return response
 

@@ -77,18 +77,19 @@ def read_top_logprobs(fields: Fields, name: str, served: Served) -> int:
 
 
 def read_rid(fields: Fields, prefix: str = "") -> str:
-    rid = fields.string("rid")
-    if rid and len(rid) > MAX_RID_CHARS:
-        raise fields.invalid("rid", f"at most {MAX_RID_CHARS} characters long")
-    return rid or prefix + os.urandom(16).hex()
+    return _read_label(fields, "rid", MAX_RID_CHARS) or prefix + os.urandom(16).hex()
 
 
 def read_model_name(fields: Fields) -> str | None:
-    """Every event repeats it."""
-    model = fields.string("model")
-    if model and len(model) > MAX_MODEL_CHARS:
-        raise fields.invalid("model", f"at most {MAX_MODEL_CHARS} characters long")
-    return model
+    return _read_label(fields, "model", MAX_MODEL_CHARS)
+
+
+def _read_label(fields: Fields, name: str, most_chars: int) -> str | None:
+    """A text that every event repeats."""
+    label = fields.string(name)
+    if label and len(label) > most_chars:
+        raise fields.invalid(name, f"at most {most_chars} characters long")
+    return label
 
 
 def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | list[int]], bool]:

@@ -78,7 +78,7 @@ class RequestMaker:
             ) from None
 
     def _fit_all(self, jobs: Sequence[Job]) -> list[_Fitted]:
-        fitted, logprobs, output_logprobs = [], 0, 0
+        fitted, logprobs, output_logprobs, repeated = [], 0, 0, 0
         for job in jobs:
             tokens = self._tokenize(job)
             prompt, budget = self._fit(tokens, job.options.max_tokens, job.options.sampling.min_new_tokens)
@@ -94,10 +94,9 @@ class RequestMaker:
                 logprobs += positions * per_position
                 if positions <= 1:
                     scoring = replace(scoring, prompt_start=None)
+            if job.repeats_prompt:
+                repeated += len(prompt) * job.options.n
             fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, scoring))
-        repeated = sum(
-            len(fit.prompt) * job.options.n for job, fit in zip(jobs, fitted, strict=True) if job.repeats_prompt
-        )
         if repeated > _MAX_REPEATED_TOKENS:
             raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
         if logprobs > MAX_PROMPT_LOGPROBS:
