@@ -44,11 +44,8 @@ class Grammar(Protocol):
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         """Set bit `id % 32` of word `id // 32` for each token that may come next, and clear the others."""
 
-    def ends_with(self, token: int) -> bool:
-        """Whether this token, where the mask allows it, ends the output."""
-
     def advance(self, token: int) -> None:
-        """Consume a token that does not end the output."""
+        """Consume a token. The request's stop tokens end the output instead, and must include the grammar's EOS."""
 
     def rollback(self, count: int) -> None:
         """Take back the last `count` tokens."""

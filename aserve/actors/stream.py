@@ -8,7 +8,7 @@ from aiohttp import HttpVersion11, web
 from aserve.actors.generation import Generation
 from aserve.actors.replies import error_events
 from aserve.api.job import Call, Delta
-from aserve.api.workers import Workers
+from aserve.api.workers import Workers, is_heavy
 
 _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -23,7 +23,7 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
     try:
         await response.prepare(request)
         is_plain = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
-        is_plain &= not any(job.scoring or job.repeats_prompt for job in call.jobs)  # Too much to word on the loop.
+        write = _write_if_light if any(job.scoring or job.repeats_prompt for job in call.jobs) else _write_directly
         while True:
             try:
                 events = await workers.word(partial(_events, call), await generation.take())
@@ -38,7 +38,7 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
             if events:
                 await response.write(events)
                 if is_plain and request.transport:  # The headers are certain to be out by now.
-                    generation.shortcut = partial(_write_directly, request.transport, call, generation)
+                    generation.shortcut = partial(write, request.transport, call, generation)
         await response.write_eof(events)
     except ConnectionError:
         response.force_close()
@@ -56,6 +56,10 @@ def _on_one_line(events: bytes) -> bytes:
         for line_break, escape in _LINE_BREAKS.items():
             events = events.replace(line_break, escape)
     return events
+
+
+def _write_if_light(transport: asyncio.Transport, call: Call, generation: Generation) -> bool:
+    return not is_heavy(generation.pending.values()) and _write_directly(transport, call, generation)
 
 
 def _write_directly(transport: asyncio.Transport, call: Call, generation: Generation) -> bool:

@@ -2,11 +2,13 @@
 
 import itertools
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from aserve.api.fields import check_ids
+from aserve.api.grammar import GrammarSpec
 from aserve.api.job import Job, Sample
 from aserve.api.options import MAX_SAMPLES
 from aserve.api.served import Served
@@ -16,6 +18,7 @@ from aserve.messages import EngineInfo, Grammar, Request, Scoring
 
 MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
+_INLINE_IDS = 2**16
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _MAX_OUTPUT_LOGPROBS = 12_000_000
 _MAX_REPEATED_TOKENS = 16_000_000
@@ -23,6 +26,7 @@ _MAX_REPEATED_TOKENS = 16_000_000
 
 class _Fitted(NamedTuple):
     prompt: list[int]
+    packed: Sequence[int]
     is_truncated: bool
     budget: int
     scoring: Scoring | None
@@ -40,33 +44,34 @@ class RequestMaker:
         if count > MAX_SAMPLES:
             raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
         chars = sum(len(job.prompt) for job in jobs if isinstance(job.prompt, str))
-        fitted = await self._workers.text(lambda: self._fit_all(jobs)) if chars > _INLINE_CHARS else self._fit_all(jobs)
-        grammars = [grammar for job in jobs for grammar in await self._start_grammars(job)]
+        is_light = chars <= _INLINE_CHARS and sum(len(job.prompt) for job in jobs) <= _INLINE_IDS
+        fitted = self._fit_all(jobs) if is_light else await self._workers.text(lambda: self._fit_all(jobs))
+        specs = Counter(spec for job in jobs if (spec := job.options.grammar) for _ in range(job.options.n))
+        grammars = {spec: await self._start_grammars(spec, users) for spec, users in specs.items()}
 
         samples: list[Sample] = []
         requests = []
-        for job, (prompt, is_truncated, budget, scoring) in zip(jobs, fitted, strict=True):
-            base, packed = job.options.sampling, array("i", prompt)
-            if job.options.grammar:  # It ends on one of these even under ignore_eos.
+        for job, (prompt, packed, is_truncated, budget, scoring) in zip(jobs, fitted, strict=True):
+            base, spec = job.options.sampling, job.options.grammar
+            if spec:  # It ends on one of these even under ignore_eos.
                 base = replace(base, stop_token_ids=base.stop_token_ids | self._served.eos_token_ids)
             for turn in range(job.options.n):
                 seed = None if base.seed is None else (base.seed + turn * _SEED_STRIDE) % 2**63
                 floor = min(base.min_new_tokens, budget)
                 sampling = replace(base, max_new_tokens=budget, min_new_tokens=floor, seed=seed)
-                requests.append(Request(next(self._keys), packed, sampling, scoring, grammars[len(samples)]))
+                grammar = grammars[spec].pop() if spec else None
+                requests.append(Request(next(self._keys), packed, sampling, scoring, grammar))
                 rid = f"{job.rid}_{turn}" if job.options.n > 1 else job.rid
                 samples.append(Sample(len(samples), rid, job, prompt, is_truncated))
         return samples, requests
 
-    async def _start_grammars(self, job: Job) -> Sequence[Grammar | None]:
-        """One for each of the job's samples."""
-        spec, compiler, seconds = job.options.grammar, self._served.grammars, self._served.settings.grammar_timeout
-        if not (spec and compiler):
-            return [None] * job.options.n
+    async def _start_grammars(self, spec: GrammarSpec, count: int) -> list[Grammar]:
+        compiler, seconds = self._served.grammars, self._served.settings.grammar_timeout
+        assert compiler is not None  # The options were refused otherwise.
 
         def start() -> list[Grammar]:
             compiled = compiler.compile(spec)
-            return [compiled.start() for _ in range(job.options.n)]
+            return [compiled.start() for _ in range(count)]
 
         if compiler.is_cached(spec):  # It need not wait behind slow compilations.
             return await self._workers.text(start)
@@ -96,7 +101,8 @@ class RequestMaker:
                     scoring = replace(scoring, prompt_start=None)
             if job.repeats_prompt:
                 repeated += len(prompt) * job.options.n
-            fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, scoring))
+            packed = array("i", array("I", prompt).tobytes())  # Python packs unsigned numbers three times as fast.
+            fitted.append(_Fitted(prompt, packed, len(prompt) < len(tokens), budget, scoring))
         if repeated > _MAX_REPEATED_TOKENS:
             raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
         if logprobs > MAX_PROMPT_LOGPROBS:

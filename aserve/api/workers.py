@@ -1,7 +1,7 @@
 """Threads for the work that would hold up the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -54,8 +54,8 @@ class Workers:
         return await self._run(self._bulk_pool, work)
 
     async def word(self, wording: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
-        """Word some output: right here, unless it holds thousands of tokens or logprobs."""
-        if sum(map(_entries, deltas)) <= _INLINE_ENTRIES:
+        """Word some output: right here, unless it is heavy."""
+        if not is_heavy(deltas):
             return wording(deltas)
         return await self.text(lambda: wording(deltas))
 
@@ -63,6 +63,11 @@ class Workers:
         if self._is_closed:  # The last replies of a shutdown are still to be worded.
             return work()
         return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+
+def is_heavy(deltas: Iterable[Delta]) -> bool:
+    """Whether this output holds thousands of tokens or logprobs: too much to word on the event loop."""
+    return sum(map(_entries, deltas)) > _INLINE_ENTRIES
 
 
 def _entries(delta: Delta) -> int:

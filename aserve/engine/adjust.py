@@ -134,7 +134,7 @@ def _fill_masks(masks: NDArray[np.int32], sequence: Sequence) -> None:
         if depth == len(masks) - 1:
             break
         draft = sequence.drafts[depth]
-        if not mask[draft // 32] >> draft % 32 & 1 or grammar.ends_with(draft):
+        if not mask[draft // 32] >> draft % 32 & 1 or draft in chosen.stop_token_ids:
             break
         grammar.advance(draft)
     if depth:

@@ -146,7 +146,7 @@ class StepLoop:
         if not chosen.max_new_tokens:
             return self._finish(sequence, "length")
         sequence.append(token)
-        if token in chosen.stop_token_ids or (grammar and grammar.ends_with(token)):
+        if token in chosen.stop_token_ids:
             return self._finish(sequence, "stop")
         if grammar:
             try:

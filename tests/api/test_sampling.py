@@ -99,6 +99,12 @@ async def test_text_constraints_mask_every_eos_until_they_are_met(tiny, constrai
     assert (text in ("yes", "no"), reason) == (True, "stop")
 
 
+async def test_each_prompt_of_a_batch_follows_its_own_grammar(scripted):
+    parameters = [{"regex": pattern, "temperature": 0, "n": 2} for pattern in ("ab", None, "cd", "ab")]
+    replies = await scripted.json("/generate", {"text": ["<story>"] * 4, "sampling_params": parameters})
+    assert [reply["text"] for reply in replies] == [text for text in ("ab", STORY, "cd", "ab") for _ in range(2)]
+
+
 async def test_schemas_in_every_spelling(tiny):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     schema["additionalProperties"] = False

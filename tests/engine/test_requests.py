@@ -48,9 +48,6 @@ def test_a_failing_grammar_ends_its_request_alone(llama, engine, failing):
         def fill_mask(self, mask):
             mask[:] = -1
 
-        def ends_with(self, token):
-            return False
-
         def advance(self, token):
             pass
 
@@ -85,9 +82,6 @@ def test_a_grammar_sees_each_token_once_through_overlap_and_retraction(engine):
         def fill_mask(self, mask):
             mask[:] = 0
             mask.view("uint8")[(self.seen[-1] + 1) // 8] = 1 << (self.seen[-1] + 1) % 8
-
-        def ends_with(self, token):
-            return False
 
         def advance(self, token):
             self.seen.append(token)

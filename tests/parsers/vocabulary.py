@@ -60,7 +60,7 @@ class Vocabulary:
             allowed = self.allowed(position)
             token = rng.choice(sorted((rng.random() < 0.4 and allowed & closers) or allowed))
             position.advance(token)
-            if position.ends_with(token):
+            if token in self.eos:
                 return self.backend.decode(tokens, skip_special_tokens=False)
             tokens.append(token)
         raise AssertionError("The grammar never ended.")

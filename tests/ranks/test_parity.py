@@ -101,9 +101,6 @@ class OddTokens:
     def fill_mask(self, mask):
         mask[:] = ~0x55555555
 
-    def ends_with(self, token):
-        return False
-
     def advance(self, token):
         assert token % 2
 

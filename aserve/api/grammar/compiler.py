@@ -102,9 +102,6 @@ class _Position:
         if self._matcher.is_error():
             raise self._failure()
 
-    def ends_with(self, token: int) -> bool:
-        return token in self._vocabulary.eos_ids
-
     def advance(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             raise self._failure()
