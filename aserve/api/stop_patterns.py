@@ -27,8 +27,10 @@ class StopPatterns:
     def _charge(self, source: str) -> None:
         if regex.search(r"\(\?\w*x[\w-]*[:)]", source):  # Spaces and comments could hide a count from the next check.
             raise RequestError("A stop_regex cannot use the verbose flag.")
-        # The library unrolls counted repeats, and nested ones multiply.
-        repeats = math.prod(int(count) or 1 for count in regex.findall(r"\{([0-9]+)", source))
+        # The library unrolls counted repeats. Only a count on a group, or on another repeat, can enclose a second.
+        enclosing = [int(count) or 1 for count in regex.findall(r"(?<=[)}*+?])\{([0-9]+)", source)]
+        innermost = [int(count) or 1 for count in regex.findall(r"(?<![)}*+?])\{([0-9]+)", source)]
+        repeats = math.prod(enclosing) * max(innermost, default=1)
         if repeats > _MAX_REPEATS:
             raise RequestError(f"The repeat counts in a stop_regex may multiply to at most {_MAX_REPEATS}.")
         self._unrolled += repeats * len(source)

@@ -1,6 +1,7 @@
 """Threads for the work that would hold up the event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -22,6 +23,7 @@ class Workers:
         self._grammar_pool = ThreadPoolExecutor(_THREADS, "aserve-grammar")
         self._bulk_pool = ThreadPoolExecutor(_BULK_THREADS, "aserve-bulk")
         self._is_closed = False
+        self._last_grammar_began = 0.0
 
     def close(self) -> None:
         self._is_closed = True
@@ -32,19 +34,22 @@ class Workers:
         return await self._run(self._text_pool, work)
 
     async def grammar(self, work: Callable[[], T], seconds: float) -> T:
-        """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if it waits as long for a thread."""
+        """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if no thread comes free as long."""
         loop, began = asyncio.get_running_loop(), asyncio.Event()
 
         def announced() -> T:
+            self._last_grammar_began = time.monotonic()
             loop.call_soon_threadsafe(began.set)
             return work()
 
         task = asyncio.create_task(self._run(self._grammar_pool, announced))
         try:
-            try:
-                await asyncio.wait_for(began.wait(), seconds)
-            except TimeoutError:
-                raise Unavailable("Other requests' grammars are still being compiled; try again later.") from None
+            while not began.is_set():
+                try:
+                    await asyncio.wait_for(began.wait(), seconds)
+                except TimeoutError:
+                    if time.monotonic() - self._last_grammar_began >= seconds:
+                        raise Unavailable("Other requests' grammars are still compiling; try again later.") from None
             return await asyncio.wait_for(task, seconds)
         finally:
             task.cancel()

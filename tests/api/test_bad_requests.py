@@ -65,6 +65,7 @@ BAD_COMPLETIONS = [
     ({"regex": "("}, "grammar"),
     ({"regex": "a?" * 60_000}, "optional parts"),
     ({"json_schema": {"pattern": "(a|)" * 60_000}}, "optional parts"),
+    ({"json_schema": {"anyOf": [{"patternProperties": {"a?" * 60_000: {}}}]}}, "optional parts"),
     ({"json_schema": {"allOf": [either_key(level) for level in range(12)]}}, "too large"),
     ({"json_schema": "{"}, "grammar"),
     ({"json_schema": {"type": "nothing"}}, "grammar"),
@@ -229,6 +230,14 @@ async def test_the_samples_of_a_request_share_one_budget_for_stop_patterns(scrip
     assert await scripted.status("/v1/completions", body) == 200
     assert "too long" in await scripted.refusal("/v1/completions", {**body, "n": 32})
     await scripted.until_load(0)
+
+
+async def test_cheap_patterns_and_schemas_are_not_taken_for_costly_ones(scripted):
+    uuid = "-".join(f"[0-9a-f]{{{digits}}}" for digits in (8, 4, 4, 4, 12))
+    patterns = [f"{name}={uuid}" for name in ("id", "ref", "key")]
+    assert await scripted.text(prompt="<story>", stop_regex=patterns) == (STORY, "stop")
+    schema = {"enum": ["Why?"], "description": "**Really?**" * 3000}
+    assert await scripted.text(prompt="<story>", json_schema=schema) == ('"Why?"', "stop")
 
 
 async def test_a_batch_compiles_its_shared_stop_pattern_once_and_off_the_loop(scripted, monkeypatch):

@@ -6,6 +6,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import orjson
@@ -81,6 +82,15 @@ async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeyp
         request.cancel()
         assert await scripted.text(prompt="<story>") == (STORY, "stop")
         gate.open()
+
+
+async def test_a_burst_of_new_grammars_may_outlast_the_time_for_one(scripted_folder, monkeypatch):
+    compile_now = GrammarCompiler.compile
+    monkeypatch.setattr(GrammarCompiler, "compile", lambda *arguments: time.sleep(0.25) or compile_now(*arguments))
+    async with serving(scripted_folder, grammar_timeout=2) as client:
+        words = [f"w{number}" for number in range(48)]
+        replies = await asyncio.gather(*(client.text(prompt="<story>", regex=word) for word in words))
+    assert replies == [(word, "stop") for word in words]
 
 
 async def test_a_grammar_that_takes_too_long_fails_alone(scripted_folder, monkeypatch):

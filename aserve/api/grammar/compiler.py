@@ -1,6 +1,5 @@
 """Compiles and caches grammars, and follows a sample's position in one."""
 
-import re
 import threading
 from collections.abc import Collection
 from functools import lru_cache
@@ -19,9 +18,6 @@ from aserve.messages import Grammar
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _CACHED_GRAMMARS = 128
-# llguidance's time and memory grow with the square of a run of these, and its own limits do not see that.
-_OPTIONAL_PART = re.compile(r"[?*]|\{0,|\|\)|\(\|")
-_MAX_OPTIONAL_PARTS = 10_000
 
 
 class CompiledGrammar:
@@ -56,10 +52,6 @@ class GrammarCompiler:
         return compiled
 
     def _compile(self, spec: GrammarSpec) -> CompiledGrammar:
-        if spec.kind != "choice" and len(_OPTIONAL_PART.findall(spec.text + spec.alternative)) > _MAX_OPTIONAL_PARTS:
-            raise RequestError(
-                f"The {spec.kind} grammar has over {_MAX_OPTIONAL_PARTS} optional parts, such as ? and *."
-            )
         vocabulary = self._load_vocabulary()
         try:
             definition = Definition(vocabulary).of(spec)

@@ -1,7 +1,8 @@
 """What a request asks for, and its translation into llguidance's input."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from aserve.api.grammar.vocabulary import Vocabulary
 
 _MAX_GBNF_CHARACTERS = 1 << 16  # Its converter is Python, and quadratic in the number of rules.
+# llguidance's time and memory grow with the square of a run of these, and its own limits do not see that.
+_OPTIONAL_PART = re.compile(r"[?*]|\{0,|\|\)|\(\|")
+_MAX_OPTIONAL_PARTS = 10_000
 _JSON_OPTIONS = {
     # One space or one indented line break at a time, so that a model cannot pad for ever.
     "whitespace_pattern": r" |\n[ \t]{0,32}",
@@ -39,6 +43,7 @@ class Definition:
         self._rules = ["TEXT: /(?s:.*)/"]
         self._parts: list[dict[str, Any]] = []
         self._gbnf_characters = 0
+        self._optional_parts = 0
 
     def of(self, spec: GrammarSpec) -> str:
         start = self._body(spec)
@@ -62,6 +67,7 @@ class Definition:
             case "ebnf":
                 return self._ebnf(spec.text)
             case "lark":
+                self._count_optional_parts(spec.text)
                 return self._part(lark_grammar=spec.text)
             case "choice":
                 choices = json.loads(spec.text)
@@ -142,16 +148,25 @@ class Definition:
             schema = {}
         if not isinstance(schema, dict):
             raise ValueError("a schema must be an object")
+        for pattern in _patterns_in(schema):
+            self._count_optional_parts(pattern)
         return self._part(json_schema={**schema, "x-guidance": _JSON_OPTIONS})
 
     def _regex(self, pattern: str) -> str:
+        self._count_optional_parts(pattern)
         return self._part(lark_grammar=f"start: /{regex_to_lark(pattern)}/" if pattern else 'start: ""')
 
     def _ebnf(self, text: str) -> str:
         self._gbnf_characters += len(text)
         if self._gbnf_characters > _MAX_GBNF_CHARACTERS:
             raise ValueError(f"it holds more than the limit of {_MAX_GBNF_CHARACTERS} characters of EBNF")
+        self._count_optional_parts(text)
         return self._part(lark_grammar=any_to_lark(text))
+
+    def _count_optional_parts(self, source: str) -> None:
+        self._optional_parts += len(_OPTIONAL_PART.findall(source))
+        if self._optional_parts > _MAX_OPTIONAL_PARTS:
+            raise ValueError(f"it has over {_MAX_OPTIONAL_PARTS} optional parts, such as ? and *")
 
     def _either(self, write: Callable[[Any], str], options: list[Any]) -> str:
         if not isinstance(options, list) or not options:
@@ -167,6 +182,20 @@ class Definition:
         name = f"part_{len(self._parts)}"
         self._parts.append({"name": name, **grammar})
         return f"@{name}"
+
+
+def _patterns_in(schema: dict[str, Any]) -> Iterator[str]:
+    nodes: list[Any] = [schema]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, list):
+            nodes += node
+        elif isinstance(node, dict):
+            nodes += node.values()
+            if isinstance(pattern := node.get("pattern"), str):
+                yield pattern
+            if isinstance(by_pattern := node.get("patternProperties"), dict):
+                yield from by_pattern
 
 
 def _as_format(tag: Any) -> Any:
