@@ -19,10 +19,7 @@ async def read_body(request: web.Request, settings: Settings) -> bytes:
     else:
         chunks, size = [], 0
         try:
-            while max(size, request.content_length or 0) <= limit:
-                async with asyncio.timeout(patience):
-                    if not (chunk := await request.content.readany()):
-                        break
+            while max(size, request.content_length or 0) <= limit and (chunk := await _next_chunk(request, patience)):
                 chunks.append(chunk)
                 size += len(chunk)
         except TimeoutError:
@@ -32,3 +29,10 @@ async def read_body(request: web.Request, settings: Settings) -> bytes:
     if max(size, request.content_length or 0) > limit:
         raise TooLarge(f"The body is larger than {limit} bytes (--max-body-size).")
     return b"".join(chunks)
+
+
+async def _next_chunk(request: web.Request, patience: float) -> bytes:
+    if request.content.is_eof():  # It has all arrived, as it usually has, so no timer is needed.
+        return await request.content.readany()
+    async with asyncio.timeout(patience):
+        return await request.content.readany()

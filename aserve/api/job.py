@@ -37,7 +37,7 @@ class Job:
     """One prompt, to be sampled `options.n` times."""
 
     rid: str
-    prompt: str | list[int]
+    prompt: str | Sequence[int]
     options: Options
     scoring: Scoring | None = None
     add_special_tokens: bool = True  # A chat template writes its own.
@@ -49,7 +49,7 @@ class Sample:
     index: int  # Within its call, prompt-major.
     rid: str
     job: Job
-    prompt: list[int]
+    prompt: Sequence[int]
     is_truncated: bool = False
     prefill: Prefill = Prefill(0, 0.0)  # Replaced before the sample's first delta.  # noqa: RUF009
     acceptance: Acceptance = field(default_factory=Acceptance)

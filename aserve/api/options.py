@@ -1,10 +1,10 @@
 """The prompt, sampling and stopping fields, which all dialects share."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from aserve.api.constraints import read_grammar
-from aserve.api.fields import Fields, check_ids, invalid
+from aserve.api.fields import Fields, invalid, pack_ids
 from aserve.api.job import Options
 from aserve.api.served import Served
 from aserve.api.stop_patterns import StopPatterns
@@ -92,14 +92,14 @@ def _read_label(fields: Fields, name: str, most_chars: int) -> str | None:
     return label
 
 
-def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | list[int]], bool]:
+def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | Sequence[int]], bool]:
     """The prompts in a field that holds a text, a list of ids or a batch of these, and whether it was a batch."""
     value = fields.get(name)
     is_batch = isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
     prompts = fields.items(name, MAX_SAMPLES) if is_batch else [value]
     if not all(isinstance(prompt, str | list) for prompt in prompts):
         raise fields.invalid(name, "a string, a list of token ids, or a list of either")
-    return [p if isinstance(p, str) else check_ids(name, p, served.vocab_size) for p in prompts], is_batch
+    return [p if isinstance(p, str) else pack_ids(name, p, served.vocab_size) for p in prompts], is_batch
 
 
 def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]) -> Sampling:

@@ -1,13 +1,12 @@
 """Turns jobs into the engine's requests: tokenizes, checks the lengths and compiles the grammars."""
 
 import itertools
-from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from aserve.api.fields import check_ids
+from aserve.api.fields import pack_ids
 from aserve.api.grammar import GrammarSpec
 from aserve.api.job import Job, Sample
 from aserve.api.options import MAX_SAMPLES
@@ -18,15 +17,13 @@ from aserve.messages import EngineInfo, Grammar, Request, Scoring
 
 MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
-_INLINE_IDS = 2**16
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _MAX_OUTPUT_LOGPROBS = 12_000_000
 _MAX_REPEATED_TOKENS = 16_000_000
 
 
 class _Fitted(NamedTuple):
-    prompt: list[int]
-    packed: Sequence[int]
+    prompt: Sequence[int]
     is_truncated: bool
     budget: int
     scoring: Scoring | None
@@ -44,14 +41,13 @@ class RequestMaker:
         if count > MAX_SAMPLES:
             raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
         chars = sum(len(job.prompt) for job in jobs if isinstance(job.prompt, str))
-        is_light = chars <= _INLINE_CHARS and sum(len(job.prompt) for job in jobs) <= _INLINE_IDS
-        fitted = self._fit_all(jobs) if is_light else await self._workers.text(lambda: self._fit_all(jobs))
+        fitted = await self._workers.text(lambda: self._fit_all(jobs)) if chars > _INLINE_CHARS else self._fit_all(jobs)
         specs = Counter(spec for job in jobs if (spec := job.options.grammar) for _ in range(job.options.n))
         grammars = {spec: await self._start_grammars(spec, users) for spec, users in specs.items()}
 
         samples: list[Sample] = []
         requests = []
-        for job, (prompt, packed, is_truncated, budget, scoring) in zip(jobs, fitted, strict=True):
+        for job, (prompt, is_truncated, budget, scoring) in zip(jobs, fitted, strict=True):
             base, spec = job.options.sampling, job.options.grammar
             if spec:  # It ends on one of these even under ignore_eos.
                 base = replace(base, stop_token_ids=base.stop_token_ids | self._served.eos_token_ids)
@@ -60,7 +56,7 @@ class RequestMaker:
                 floor = min(base.min_new_tokens, budget)
                 sampling = replace(base, max_new_tokens=budget, min_new_tokens=floor, seed=seed)
                 grammar = grammars[spec].pop() if spec else None
-                requests.append(Request(next(self._keys), packed, sampling, scoring, grammar))
+                requests.append(Request(next(self._keys), prompt, sampling, scoring, grammar))
                 rid = f"{job.rid}_{turn}" if job.options.n > 1 else job.rid
                 samples.append(Sample(len(samples), rid, job, prompt, is_truncated))
         return samples, requests
@@ -101,8 +97,7 @@ class RequestMaker:
                     scoring = replace(scoring, prompt_start=None)
             if job.repeats_prompt:
                 repeated += len(prompt) * job.options.n
-            packed = array("i", array("I", prompt).tobytes())  # Python packs unsigned numbers three times as fast.
-            fitted.append(_Fitted(prompt, packed, len(prompt) < len(tokens), budget, scoring))
+            fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, scoring))
         if repeated > _MAX_REPEATED_TOKENS:
             raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
         if logprobs > MAX_PROMPT_LOGPROBS:
@@ -113,14 +108,14 @@ class RequestMaker:
             )
         return fitted
 
-    def _tokenize(self, job: Job) -> list[int]:
+    def _tokenize(self, job: Job) -> Sequence[int]:
         if not isinstance(job.prompt, str):
             return job.prompt
         tokenizer = self._served.need_tokenizer("A text prompt")
         ids = tokenizer.encode(job.prompt, job.add_special_tokens, self._info.max_request_tokens)
-        return check_ids("the tokenized prompt", ids, self._served.vocab_size)  # The model may have fewer rows.
+        return pack_ids("the tokenized prompt", ids, self._served.vocab_size)  # The model may have fewer rows.
 
-    def _fit(self, prompt: list[int], budget: int | None, least: int) -> tuple[list[int], int]:
+    def _fit(self, prompt: Sequence[int], budget: int | None, least: int) -> tuple[Sequence[int], int]:
         """The prompt and budget to run, within the context and the pool."""
         if not prompt:
             raise RequestError("The prompt is empty: it has no tokens.")

@@ -77,7 +77,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         if self._backend is not None:
-            return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+            return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
         known = [token for token in ids if token < self._size]  # An embedding may have spare rows.
         return self.hf.decode(
             known,

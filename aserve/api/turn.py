@@ -1,6 +1,6 @@
 """The assistant's turn in any dialect: its job, and the reading of its text as reasoning, prose and calls."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from aserve.api.job import Conversation, Delta, Job, Options
@@ -77,7 +77,7 @@ def joined(spans: Iterable[Span], kind: str) -> str:
 class ReasoningCount:
     """Counts the reasoning tokens of a sample whose text goes out unparsed."""
 
-    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, prompt: list[int]) -> None:
+    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._reader = _Reader(reply_format.plan(tokenizer.decode(prompt[-16:], False)).parser())
 

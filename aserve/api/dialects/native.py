@@ -63,7 +63,7 @@ class Generate(Call):
         self._written: dict[int, _Written] = {}
         self._reasoning: dict[int, ReasoningCount] = {}
 
-    def _read_job(self, prompt: str | list[int], body: Fields) -> Job:
+    def _read_job(self, prompt: str | Sequence[int], body: Fields) -> Job:
         identity = id(body.get("sampling_params"))
         if identity not in self._options:
             self._options[identity] = self._read_options(body.child("sampling_params"))

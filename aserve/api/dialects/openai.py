@@ -68,7 +68,7 @@ class OpenAICall(Call):
         if self.with_token_ids:
             fields["token_ids"] = delta.tokens
             if delta.is_first:
-                fields["prompt_token_ids"] = sample.prompt
+                fields["prompt_token_ids"] = list(sample.prompt)
         return fields
 
     def _count(self, delta: Delta) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aserve.api.conversation import read_conversation, read_tool_use
-from aserve.api.fields import Fields, check_ids, invalid
+from aserve.api.fields import Fields, invalid, pack_ids
 from aserve.api.job import Delta, Job
 from aserve.api.options import read_options, read_rid, read_top_logprobs
 from aserve.api.served import Served
@@ -50,7 +50,7 @@ class PromptCall:
             if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
                 raise invalid("prompt", "a string or token ids", prompt)
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)  # Arrays and tensors.
-            prompt = check_ids("prompt", ids, served.vocab_size)
+            prompt = pack_ids("prompt", ids, served.vocab_size)
         options, scoring = read_options(fields, served, None), _read_scoring(fields, served)
         self.job = Job(read_rid(fields), prompt, options, scoring, fields.flag("add_special_tokens", True))
         _refuse_the_rest(fields, self.job)
