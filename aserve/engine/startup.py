@@ -15,7 +15,9 @@ from aserve.engine.runner import Runner
 from aserve.engine.speculation.runner import SpeculativeRunner
 from aserve.errors import StartError
 from aserve.models.checkpoint import Checkpoint
+from aserve.models.decoder import Decoder
 from aserve.models.draft_loader import load_draft
+from aserve.models.drafts import DraftModel
 from aserve.models.loader import load_model
 from aserve.scheduling.pacing import Pacer
 from aserve.scheduling.step import MAX_CHUNKS
@@ -42,28 +44,13 @@ def start_runner(
     _prove_attention(plan, exchange)
     began = time.monotonic()
     free = _free_after_collecting(device, settings)
-    model = load_model(
-        checkpoint,
-        device=device,
-        dtype=plan.dtype,
-        context_length=plan.limits.context_length,
-        load_format=settings.load_format,
-        quantization=settings.quantization,
-        seed=plan.seed,
-        weight_bytes=plan.weight_bytes - plan.draft_bytes,
-        check_cancelled=check_cancelled,
-        group=plan.group,
-    )
-    draft, speculation = None, plan.speculation
-    if speculation and speculation.draft:
-        context_length = plan.limits.context_length
-        draft = load_draft(speculation.draft, model, checkpoint, context_length, settings.load_format, plan.seed)
+    model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
     loaded = time.monotonic()
     weights, peak = plan.weight_bytes, 0
     if device.type == "cuda":
         weights = max(free - _free_after_collecting(device, settings), weights)
     try:
-        runner = SpeculativeRunner(plan, model, draft) if speculation else Runner(plan, model)
+        runner = SpeculativeRunner(plan, model, draft) if plan.speculation else Runner(plan, model)
         if device.type == "cuda":
             runner.allocate_cache(0)
             # The allocator keeps what a step took, so what is free afterwards tells its peak.
@@ -101,6 +88,34 @@ def make_pacer(settings: EngineSettings, plan: Plan) -> Pacer | None:
         adaptive,
         plan.speculation.reach,
     )
+
+
+def _load_weights(
+    settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
+) -> tuple[Decoder, DraftModel | None]:
+    device, context_length = plan.limits.device, plan.limits.context_length
+    draft = plan.speculation.draft if plan.speculation else None
+    try:
+        model = load_model(
+            checkpoint,
+            device=device,
+            dtype=plan.dtype,
+            context_length=context_length,
+            load_format=settings.load_format,
+            quantization=settings.quantization,
+            seed=plan.seed,
+            weight_bytes=plan.weight_bytes - plan.draft_bytes,
+            check_cancelled=check_cancelled,
+            group=plan.group,
+        )
+        if draft is None:
+            return model, None
+        return model, load_draft(draft, model, checkpoint, context_length, settings.load_format, plan.seed)
+    except torch.OutOfMemoryError:  # Weights that fit may not while one is converted, or beside another process.
+        raise StartError(
+            f"The memory of {device} ran out while loading the weights; stop what else uses it, or use a smaller "
+            "model or more GPUs (--tp)."
+        ) from None
 
 
 def _prove_attention(plan: Plan, exchange: Exchange) -> None:

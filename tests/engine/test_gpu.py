@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import json
 
 import pytest
 import torch
 import triton
 
+from aserve.errors import StartError
 from aserve.messages import Scoring
 from tests.harness import Harness, random_prompts
 from tests.tiny import oracle_logprobs, save_tiny_model
@@ -104,3 +106,22 @@ def test_closing_frees_the_memory(checkpoint):
     during, after = reserved_after_a_run()
     assert during - before > 350 << 20
     assert after - before < 64 << 20  # cuBLAS keeps a workspace for each stream.
+
+
+def test_memory_that_runs_out_while_the_weights_load_is_one_sentence(tmp_path):
+    save_tiny_model(tmp_path, "llama", **SHAPE)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 1 << 19}))  # GiBs a layer.
+    gc.collect()
+    torch.cuda.empty_cache()
+    # The driver still reports the card as free, as it does just before another process fills it.
+    allowed = torch.cuda.memory_reserved() + (512 << 20)
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with (
+            pytest.raises(StartError, match="ran out while loading the weights"),
+            Harness(tmp_path, load_format="dummy", attention_backend="triton", **SETTINGS),
+        ):
+            pass
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
