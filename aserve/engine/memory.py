@@ -20,7 +20,7 @@ _SMALL_POOL_TOKENS = 256  # Where this many fit and no page does, the pages are 
 
 @dataclass(frozen=True)
 class Budget:
-    free: int  # Before the weights were loaded.
+    free: int  # For the weights, the steps and the pool together.
     weights: int
     steps: int
     pool: int

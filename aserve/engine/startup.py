@@ -43,19 +43,19 @@ def start_runner(
     check_weights_fit(plan, _free_after_collecting(device, settings))
     _prove_attention(plan, exchange)
     began = time.monotonic()
-    free = _free_after_collecting(device, settings)
+    free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
     model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
     loaded = time.monotonic()
-    weights, peak = plan.weight_bytes, 0
-    if device.type == "cuda":
-        weights = max(free - _free_after_collecting(device, settings), weights)
+    weights, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0
     try:
         runner = SpeculativeRunner(plan, model, draft) if plan.speculation else Runner(plan, model)
         if device.type == "cuda":
             runner.allocate_cache(0)
-            # The allocator keeps what a step took, so what is free afterwards tells its peak.
+            # The allocator keeps what a step took, so what it holds afterwards tells the peak.
             runner.rehearse(plan.max_samples, plan.prefill_budget, particular=True)
-            peak = max(free - weights - free_bytes(device, settings.ranks_per_node), 0)
+            peak = max(torch.cuda.memory_reserved(device) - held - weights, 0)
+            # Read again, since other processes may have taken or returned memory meanwhile.
+            free = free_bytes(device, settings.ranks_per_node) + weights + peak
         budget = common_budget(divide_memory(settings, plan, free, weights, peak), exchange)
         runner.allocate_cache(budget.pages)
         runner.compile_blocks(check_cancelled)
@@ -153,3 +153,11 @@ def _free_after_collecting(device: torch.device, settings: EngineSettings) -> in
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return free_bytes(device, settings.ranks_per_node)
+
+
+def _held_after_collecting(device: torch.device) -> int:
+    """By this process alone, whereas the driver's count of free memory moves with every process on the GPU."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)

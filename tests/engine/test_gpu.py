@@ -8,6 +8,8 @@ import pytest
 import torch
 import triton
 
+from aserve.engine.memory import GIB
+from aserve.engine.runner import Runner
 from aserve.errors import StartError
 from aserve.messages import Scoring
 from tests.harness import Harness, random_prompts
@@ -125,3 +127,32 @@ def test_memory_that_runs_out_while_the_weights_load_is_one_sentence(tmp_path):
             pass
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("taken_gib", [10, -10])
+def test_what_another_process_takes_or_returns_during_the_start_is_not_ours(tmp_path, monkeypatch, taken_gib):
+    save_tiny_model(tmp_path, "llama", max_position_embeddings=16384, **SHAPE)
+    allocate_cache, total = Runner.allocate_cache, torch.cuda.mem_get_info()[1]
+
+    def budget(change):
+        gc.collect()
+        torch.cuda.empty_cache()
+        left_by_others = torch.cuda.memory_reserved() + 16 * GIB
+
+        def driver(device=None):
+            return left_by_others - torch.cuda.memory_reserved(), total
+
+        def allocate_beside_a_neighbour(runner, pages):
+            nonlocal left_by_others
+            if not pages:  # Just before the largest step is measured.
+                left_by_others -= change * GIB
+            allocate_cache(runner, pages)
+
+        monkeypatch.setattr(torch.cuda, "mem_get_info", driver)
+        monkeypatch.setattr(Runner, "allocate_cache", allocate_beside_a_neighbour)
+        with Harness(tmp_path, attention_backend="triton", **SETTINGS) as engine:
+            return engine.info.memory
+
+    alone = budget(0)
+    assert alone["steps"] > 0.25  # More than the constant for graphs.
+    assert budget(taken_gib) == pytest.approx(alone | {"free": 16 - taken_gib}, abs=0.1)
