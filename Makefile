@@ -4,6 +4,7 @@ PYTHON ?= python3
 WORKERS ?= 2
 
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 
 .PHONY: run test lint
@@ -22,9 +23,9 @@ lint: .venv/.installed-dev
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -e ".$(EXTRAS)"
+	$(INSTALL) -e ".$(EXTRAS)"
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
 	touch $@
