@@ -197,6 +197,7 @@ def test_relaunches_on_one_cache_meet_no_stale_graph(tmp_path):
         assert_matches_oracle(model, *engine.generate(random_prompts(5)), tolerance=0.05)
 
 
+@pytest.mark.slow
 def test_simultaneous_launches_share_an_empty_cache(tmp_path, monkeypatch):
     save_tiny_model(tmp_path, num_hidden_layers=1)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))

@@ -25,7 +25,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.slow)])
 def test_kernels_compile(tmp_path, capability):
     folders = [tmp_path / family for family in ("qwen3", "gemma2", "deepseek_v2")]
     for folder in folders:

@@ -14,7 +14,13 @@ from tests.tiny import save_tiny_model
 
 
 @pytest.mark.parametrize(
-    ("capability", "layout"), [(80, "compressed int8"), (86, "block fp8"), (90, "block fp8"), (90, "compressed int8")]
+    ("capability", "layout"),
+    [
+        (80, "compressed int8"),
+        (90, "block fp8"),
+        pytest.param(86, "block fp8", marks=pytest.mark.slow),
+        pytest.param(90, "compressed int8", marks=pytest.mark.slow),
+    ],
 )
 def test_kernels_compile(tmp_path, capability, layout):
     widths = dict.fromkeys(("hidden_size", "moe_intermediate_size"), 640)
