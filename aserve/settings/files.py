@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from aserve.errors import StartError
+from aserve.settings.server import SECRETS
 
 
 def read_text(path: str) -> str:
@@ -54,5 +55,9 @@ def _by_name(pairs: Iterable[tuple[object, object]], path: str) -> dict[str, obj
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
         if name in values and values[name] != value:
             raise StartError(f"{path} sets {key} twice, with different values.")
+        if name in SECRETS and value is None:  # Other empty settings are unset, but an unset key lets everyone in.
+            raise StartError(
+                f"{path} leaves {key} empty; give the key, in quotes if it begins with #, or drop the line."
+            )
         values[name] = value
     return values

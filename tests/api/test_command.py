@@ -116,6 +116,17 @@ def test_wrong_config_files(tmp_path, text, cause):
         settings_of(f"m --config {tmp_path / 'config'}")
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["api-key:", "api-key: #s3cret", "api_key: ~", 'api-key: ""', "Admin-API-Key: null", '{"api_key": null}'],
+)
+def test_an_empty_key_in_a_config_file_is_refused(tmp_path, text):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(aserve.StartError, match=r"(?i)api.key.* (non-)?empty") as refusal:
+        settings_of(f"m --config {tmp_path / 'config'}")
+    assert "s3cret" not in str(refusal.value)
+
+
 def test_every_flag_is_documented():
     documented = set(re.findall(r"`--([a-z0-9-]+)", (ROOT / "docs/flags.md").read_text()))
     assert {field.name.replace("_", "-") for field in fields(Settings)} <= documented
