@@ -21,7 +21,8 @@ async def json_for_unknown_routes(request: web.Request, handler: Handler) -> web
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")
+    body = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    return web.Response(body=body, status=status, content_type="application/json")
 
 
 def _speaks_anthropic(request: web.Request) -> bool:

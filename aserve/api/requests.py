@@ -112,7 +112,7 @@ class RequestMaker:
         if not isinstance(job.prompt, str):
             return job.prompt
         tokenizer = self._served.need_tokenizer("A text prompt")
-        ids = tokenizer.encode(job.prompt, job.add_special_tokens, self._info.max_request_tokens)
+        ids = tokenizer.encode(job.prompt, job.add_special_tokens, self._info.max_request_tokens).tolist()
         return pack_ids("the tokenized prompt", ids, self._served.vocab_size)  # The model may have fewer rows.
 
     def _fit(self, prompt: Sequence[int], budget: int | None, least: int) -> tuple[Sequence[int], int]:

@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer: text to ids, and each id to its bytes."""
 
 import re
+from array import array
 from codecs import charmap_encode
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 from tokenizers.decoders import ByteLevel
 
+from aserve.api.windowed_encoding import WINDOW_CHARS, encode_in_windows
 from aserve.errors import RequestError, StartError
 
+MAX_TOKENIZED = 1 << 23
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TYPICAL_TOKEN_CHARS = 8  # Few texts average more, so most are encoded in one pass.
 _CUT_MARGIN = 64  # Cutting a text short changes at most its last few tokens.
@@ -54,20 +57,36 @@ class Tokenizer:
             ) from error
         return tokenizer
 
-    def encode(self, text: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, limit: int = MAX_TOKENIZED) -> "array[int]":
         """The text's ids. Of a text far above `limit` tokens, only enough of the first to exceed that."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The text holds a lone surrogate, which is not a character.") from None
-        if limit is not None:
-            chars = (limit + _CUT_MARGIN) * _TYPICAL_TOKEN_CHARS
-            while chars < len(text):
-                ids = self._encode(text[:chars], add_special_tokens)
-                if len(ids) > limit + _CUT_MARGIN:
-                    return ids[:-_CUT_MARGIN]
-                chars *= 2
-        return self._encode(text, add_special_tokens)
+        most_chars = len(text) if self._backend is None else min(len(text), WINDOW_CHARS)
+        chars = min((limit + _CUT_MARGIN) * _TYPICAL_TOKEN_CHARS, WINDOW_CHARS)
+        while chars < most_chars:
+            if len(start := self._encode(text[:chars], add_special_tokens)) > limit + _CUT_MARGIN:
+                return array("i", start[:-_CUT_MARGIN])
+            chars *= 2
+        if len(text) == most_chars:
+            return array("i", self._encode(text, add_special_tokens))
+        ids = array("i")
+        for part in encode_in_windows(self._backend, text, add_special_tokens):
+            ids.fromlist(part)
+            if len(ids) > limit:
+                break
+        return ids
+
+    def encode_whole(self, texts: Iterable[str], add_special_tokens: bool) -> list["array[int]"]:
+        """For a request that counts or returns tokens, and so is not bounded by the model's context."""
+        encoded, room = [], MAX_TOKENIZED
+        for text in texts:
+            encoded.append(self.encode(text, add_special_tokens, room))
+            room -= len(encoded[-1])
+            if room < 0:
+                raise RequestError(f"The text has more than {MAX_TOKENIZED} tokens, the most that one request may.")
+        return encoded
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._backend is None:

@@ -1,5 +1,7 @@
 """/tokenize and /detokenize."""
 
+import numpy as np
+
 from aserve.api.conversation import read_conversation
 from aserve.api.fields import Fields
 from aserve.api.options import MAX_SAMPLES, read_prompts
@@ -15,7 +17,7 @@ def tokenize(engine: EngineInfo, body: Fields, served: Served) -> object:
         raise RequestError("The request needs either prompt or messages.")
     texts = [served.render(read_conversation(body))] if is_chat else body.strings("prompt", MAX_SAMPLES)
     add_special_tokens = body.flag("add_special_tokens", True) and not is_chat
-    tokens = [tokenizer.encode(text, add_special_tokens) for text in texts]
+    tokens = [np.asarray(ids) for ids in tokenizer.encode_whole(texts, add_special_tokens)]
     if isinstance(body.get("prompt"), list):
         return {"tokens": tokens, "count": list(map(len, tokens)), "max_model_len": engine.context_length}
     return {"tokens": tokens[0], "count": len(tokens[0]), "max_model_len": engine.context_length}

@@ -55,7 +55,7 @@ class Workers:
             task.cancel()
 
     async def bulk(self, work: Callable[[], T]) -> T:
-        """For a text that is tokenized whole, however long: that can take many seconds, and gigabytes."""
+        """For a text that is tokenized whole, however long: that can take many seconds."""
         return await self._run(self._bulk_pool, work)
 
     async def word(self, wording: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:

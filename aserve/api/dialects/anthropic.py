@@ -92,7 +92,8 @@ class Messages(Call):
 
 def count_tokens(body: Fields, served: Served) -> object:
     prompt = served.render(_read_conversation(body))
-    return {"input_tokens": len(served.need_tokenizer("Counting").encode(prompt, add_special_tokens=False))}
+    (ids,) = served.need_tokenizer("Counting").encode_whole([prompt], add_special_tokens=False)
+    return {"input_tokens": len(ids)}
 
 
 def _event(kind: str, **fields: object) -> bytes:
