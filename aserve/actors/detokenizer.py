@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aserve.actors.base import Actor
-from aserve.actors.generation import Generation
-from aserve.api.job import Delta, Ending, Sample
-from aserve.api.metrics import Metrics
-from aserve.api.request_log import log_end
-from aserve.api.served import Served
-from aserve.api.text import SearchBudget, StopFinder, TextDecoder
+from aserve.api.generation import Generation
+from aserve.api.model import Served
+from aserve.api.types import Delta, Ending, Sample
 from aserve.errors import AserveError, EngineError
 from aserve.messages import Abort, Finish, Output, Prefill, StepResult
+from aserve.observability.metrics import Metrics
+from aserve.observability.request_log import log_end
+from aserve.tokenization.detokenize import SearchBudget, StopFinder, TextDecoder
 
 logger = logging.getLogger(__name__)
 

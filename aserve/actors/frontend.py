@@ -9,24 +9,24 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from aserve.actors.access import allow_origins, check_key
-from aserve.actors.body import read_body
-from aserve.actors.connections import ConnectionWatch
-from aserve.actors.page import Page
-from aserve.actors.replies import error_response, json_for_unknown_routes, json_response
 from aserve.actors.service import Service
-from aserve.actors.stream import send_events
-from aserve.api import info
 from aserve.api.dialects.anthropic import Messages, count_tokens
 from aserve.api.dialects.chat import ChatCompletions
 from aserve.api.dialects.completions import Completions
-from aserve.api.dialects.native import Generate
+from aserve.api.dialects.sglang import Generate
 from aserve.api.errors import WrongMethod
-from aserve.api.fields import Fields, invalid, parse_body
-from aserve.api.job import Call
-from aserve.api.served import Served
-from aserve.api.tokens import detokenize, tokenize
+from aserve.api.model import Served
+from aserve.api.parsing.fields import Fields, invalid, parse_body
+from aserve.api.types import Call
 from aserve.errors import RequestError
+from aserve.http import info
+from aserve.http.access import allow_origins, check_key
+from aserve.http.body import read_body
+from aserve.http.connections import ConnectionWatch
+from aserve.http.page import Page
+from aserve.http.replies import error_response, json_for_unknown_routes, json_response
+from aserve.http.sse import send_events
+from aserve.http.tokens import detokenize, tokenize
 
 Dialect = Callable[[Fields, Served], Call]
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from aserve.actors.base import Actor
 from aserve.actors.detokenizer import Close, Detokenizer, Open
-from aserve.actors.generation import Generation
 from aserve.api.errors import Unavailable
-from aserve.api.metrics import Metrics
-from aserve.api.served import Served
+from aserve.api.generation import Generation
+from aserve.api.model import Served
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Abort, CacheFlushed, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
+from aserve.observability.metrics import Metrics
 
 if TYPE_CHECKING:
     from aserve.engine.thread import EngineThread

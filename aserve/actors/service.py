@@ -9,17 +9,17 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from aserve.actors.generation import Generation
 from aserve.actors.scheduler import AbortByName, Admit, Flush, Release, Scheduler
 from aserve.api.errors import Unavailable
-from aserve.api.job import Job
-from aserve.api.metrics import Metrics
-from aserve.api.request_log import log_start
-from aserve.api.requests import RequestMaker
-from aserve.api.served import Served, load_served
+from aserve.api.generation import Generation
+from aserve.api.model import Served, load_served
+from aserve.api.prepare import RequestMaker
+from aserve.api.types import Job
 from aserve.api.workers import Workers
 from aserve.errors import StartError
 from aserve.messages import EngineFailed, EngineInfo, Event
+from aserve.observability.metrics import Metrics
+from aserve.observability.request_log import log_start
 from aserve.settings import Settings
 
 if TYPE_CHECKING:

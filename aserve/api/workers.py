@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from aserve.api.errors import Unavailable
-from aserve.api.job import Delta
+from aserve.api.types import Delta
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aserve.api import stop_patterns
+from aserve.tokenization import stop_patterns
 from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER, VOCAB_SIZE, save_tokenizer
 from tests.api.serving import ENDLESS, serving
@@ -214,8 +214,8 @@ async def test_a_failing_decoder_or_parser_ends_only_its_request(scripted, monke
         raise KeyError("fault")
 
     neighbour = await scripted.open_stream()
-    monkeypatch.setattr("aserve.api.text.StopFinder.feed", fail)
-    monkeypatch.setattr("aserve.api.parsers.ReplyParser.feed", fail)
+    monkeypatch.setattr("aserve.tokenization.detokenize.StopFinder.feed", fail)
+    monkeypatch.setattr("aserve.api.replies.parsers.ReplyParser.feed", fail)
     for path, body in (("/v1/completions", {**ENDLESS, "stop": "x"}), ("/v1/chat/completions", {"messages": USER})):
         assert "KeyError" in await scripted.refusal(path, body, status=500)
         assert (await scripted.events(path, body))[-1]["error"]["code"] == 500
@@ -225,7 +225,9 @@ async def test_a_failing_decoder_or_parser_ends_only_its_request(scripted, monke
 
 
 async def test_the_samples_of_a_request_share_one_budget_for_stop_patterns(scripted, monkeypatch):
-    monkeypatch.setattr("aserve.api.text.time", SimpleNamespace(thread_time=itertools.count(0, 0.005).__next__))
+    monkeypatch.setattr(
+        "aserve.tokenization.detokenize.time", SimpleNamespace(thread_time=itertools.count(0, 0.005).__next__)
+    )
     body = {"prompt": "<story>", "max_tokens": 2, "stop_regex": "never"}  # Each search seems to take 10 ms.
     assert await scripted.status("/v1/completions", body) == 200
     assert "too long" in await scripted.refusal("/v1/completions", {**body, "n": 32})

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from aserve.api.conversation import read_conversation
-from aserve.api.fields import Fields
-from aserve.api.parsers import ReplyFormat, Tool, ToolUse
-from aserve.api.template import ChatTemplate
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.messages import read_conversation
+from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
+from aserve.tokenization.chat_template import ChatTemplate
 from tests.api.models import STORY, TOKENIZER, cue
 from tests.api.serving import serving
 from tests.parsers.replies import parse

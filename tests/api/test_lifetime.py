@@ -12,8 +12,8 @@ import pytest
 from aiohttp import ClientSession, HttpVersion10, HttpVersion11, web
 
 import aserve
-from aserve.api.tokenizer import Tokenizer
 from aserve.engine.runner import Runner
+from aserve.tokenization.tokenizer import Tokenizer
 from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER
 from tests.api.serving import ENDLESS, Client, eventually, hosting, parse_events, serving, small

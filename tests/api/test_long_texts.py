@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from aserve.api import windowed_encoding
 from aserve.errors import RequestError
+from aserve.tokenization import windowed_encoding
 from tests.api.serving import Client
 from tests.command import address_of, process
 
@@ -59,7 +59,7 @@ def test_an_endless_repetition_is_exact_or_refused(backend):
 
 
 async def test_a_request_may_have_only_so_many_tokens(scripted, monkeypatch):
-    monkeypatch.setattr("aserve.api.tokenizer.MAX_TOKENIZED", 100)
+    monkeypatch.setattr("aserve.tokenization.tokenizer.MAX_TOKENIZED", 100)
     assert (await scripted.json("/tokenize", {"prompt": ["a" * 49] * 2}))["count"] == [50, 50]
     assert "more than 100 tokens" in await scripted.refusal("/tokenize", {"prompt": ["a" * 50] * 2})
     chat = {"model": "m", "messages": [{"role": "user", "content": "a" * 100}]}

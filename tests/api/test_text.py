@@ -7,10 +7,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from aserve.api.stop_patterns import StopPatterns
-from aserve.api.text import SearchBudget, StopFinder, TextDecoder, TextRules
-from aserve.api.tokenizer import Tokenizer
 from aserve.errors import RequestError
+from aserve.tokenization.detokenize import SearchBudget, StopFinder, TextDecoder, TextRules
+from aserve.tokenization.stop_patterns import StopPatterns
+from aserve.tokenization.tokenizer import Tokenizer
 from tests.api.models import BOS, EOS, OTHER_EOS, STORY, TOKENIZER, VOCAB_SIZE, script_ids
 
 BYTE_LEVEL = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=TOKENIZER))

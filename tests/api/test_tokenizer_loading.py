@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
-from aserve.api.tokenizer_loading import load_tokenizer
+from aserve.tokenization.loading import load_tokenizer
 from tests.api.models import TEMPLATE, make_tokenizer
 from tests.api.serving import serving
 
@@ -66,7 +66,7 @@ def test_a_common_tokenizer_loads_without_the_compiler(tmp_path):
     save(tmp_path, "qwen3", "Qwen2Tokenizer", make_tokenizer)
     script = """
 import pathlib, sys
-from aserve.api.tokenizer import Tokenizer
+from aserve.tokenization.tokenizer import Tokenizer
 Tokenizer.load(pathlib.Path(sys.argv[1]), trust_remote_code=False)
 assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & sys.modules.keys()
 """

@@ -1,6 +1,6 @@
 """Replies as each family's models write them, and what a client makes of the parsed pieces."""
 
-from aserve.api.parsers import CallArguments, CallStart, Content, Reasoning, ReplyFormat
+from aserve.api.replies.parsers import CallArguments, CallStart, Content, Reasoning, ReplyFormat
 from tests.parsers.vocabulary import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEP
 
 # For each spelling: its parser, and the opening, call, separator and closing.

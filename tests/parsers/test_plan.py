@@ -5,7 +5,7 @@ import re
 import pytest
 
 from aserve.api.grammar import GrammarSpec
-from aserve.api.parsers import ReplyFormat, Tool, ToolUse
+from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
 from aserve.errors import RequestError, StartError
 from tests.parsers.replies import SPELLINGS, parse, reply_format, write_calls
 from tests.parsers.vocabulary import CALL_BEGIN, SEP, Vocabulary

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aserve.api.parsers import ReplyFormat, Tool, ToolUse
+from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
 from tests.parsers.replies import SPELLINGS, join, parse, reply_format, write_calls
 from tests.parsers.vocabulary import DEEPSEEK_MARKERS
 

@@ -5,15 +5,16 @@ from typing import Any
 
 import orjson
 
-from aserve.api.constraints import read_schema
-from aserve.api.conversation import MAX_TOOLS, part_text, read_text, thinking_switches, tools_of
-from aserve.api.fields import Fields
-from aserve.api.job import Call, Conversation, Delta
-from aserve.api.options import UNSUPPORTED, read_model_name, read_options, read_rid
-from aserve.api.parsers import ToolUse
-from aserve.api.served import Served
-from aserve.api.turn import Span, Turn
+from aserve.api.model import Served
+from aserve.api.parsing.constraints import read_schema
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.messages import MAX_TOOLS, part_text, read_text, thinking_switches, tools_of
+from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_options, read_rid
+from aserve.api.replies.parsers import ToolUse
+from aserve.api.replies.turn import Span, Turn
+from aserve.api.types import Call, Delta
 from aserve.errors import RequestError
+from aserve.tokenization.conversation import Conversation
 
 # For each kind of span: the type of its deltas, and the key of their text.
 _DELTAS = {

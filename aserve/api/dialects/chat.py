@@ -6,13 +6,13 @@ from typing import Any
 
 from orjson import dumps
 
-from aserve.api.conversation import read_conversation, read_tool_use
 from aserve.api.dialects.openai import OpenAICall
-from aserve.api.fields import Fields
-from aserve.api.job import Delta
-from aserve.api.options import read_options, read_top_logprobs
-from aserve.api.served import Served
-from aserve.api.turn import Span, Turn, joined
+from aserve.api.model import Served
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.messages import read_conversation, read_tool_use
+from aserve.api.parsing.sampling_params import read_options, read_top_logprobs
+from aserve.api.replies.turn import Span, Turn, joined
+from aserve.api.types import Delta
 from aserve.errors import RequestError
 from aserve.messages import Scoring, TokenScore
 

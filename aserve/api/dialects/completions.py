@@ -7,13 +7,13 @@ from typing import Any
 from orjson import dumps
 
 from aserve.api.dialects.openai import OpenAICall
-from aserve.api.fields import Fields
-from aserve.api.job import Delta, Job, Sample
-from aserve.api.options import read_options, read_prompts, read_top_logprobs
-from aserve.api.served import Served
-from aserve.api.text import TextDecoder
-from aserve.api.tokenizer import Tokenizer
+from aserve.api.model import Served
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.sampling_params import read_options, read_prompts, read_top_logprobs
+from aserve.api.types import Delta, Job, Sample
 from aserve.messages import Scoring, TokenScore
+from aserve.tokenization.detokenize import TextDecoder
+from aserve.tokenization.tokenizer import Tokenizer
 
 _DEFAULT_BUDGET = 16
 _BARE_CHUNK = b'%b{"index":%d,"text":%b,"logprobs":null,"finish_reason":null,"matched_stop":null}]}\n\n'

@@ -5,10 +5,10 @@ from typing import Any
 
 import orjson
 
-from aserve.api.fields import Fields
-from aserve.api.job import DONE, Call, Delta
-from aserve.api.options import UNSUPPORTED, read_model_name, read_rid
-from aserve.api.served import Served
+from aserve.api.model import Served
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_rid
+from aserve.api.types import DONE, Call, Delta
 from aserve.errors import RequestError
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import regex
 
-from aserve.api.tokenizer import Tokenizer
 from aserve.errors import RequestError
+from aserve.tokenization.tokenizer import Tokenizer
 
 _LOOKBEHIND_CHARS = 64
 _SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.

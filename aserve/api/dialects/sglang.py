@@ -6,14 +6,14 @@ from typing import Any
 
 import orjson
 
-from aserve.api.fields import Fields
-from aserve.api.job import Call, Delta, Ending, Job, Options, Sample
-from aserve.api.options import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
-from aserve.api.served import Served
-from aserve.api.stop_patterns import StopPatterns
-from aserve.api.turn import ReasoningCount
+from aserve.api.model import Served
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.sampling_params import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
+from aserve.api.replies.turn import ReasoningCount
+from aserve.api.types import Call, Delta, Ending, Job, Options, Sample
 from aserve.errors import RequestError
 from aserve.messages import Scoring, TokenScore
+from aserve.tokenization.stop_patterns import StopPatterns
 
 MAX_SCORED_IDS = 1024
 _DEFAULT_BUDGET = 128

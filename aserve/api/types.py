@@ -1,24 +1,12 @@
 """What every dialect asks for, and what it gets back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aserve.api.grammar import GrammarSpec
-from aserve.api.metrics import Acceptance
-from aserve.api.text import TextRules
 from aserve.messages import Prefill, Sampling, Scoring, TokenScore
-
-
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    """Messages and tools in the form that chat templates take."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    continue_final: bool = False
-    opens_reply: bool = True  # Unless the final message is continued.
+from aserve.tokenization.detokenize import TextRules
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +30,28 @@ class Job:
     scoring: Scoring | None = None
     add_special_tokens: bool = True  # A chat template writes its own.
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
+
+
+@dataclass(slots=True)
+class Acceptance:
+    """Sums over the steps that verified drafts."""
+
+    steps: int = 0
+    drafted: int = 0
+    tokens: int = 0  # The accepted drafts, and each step's own token.
+
+    def add(self, drafted: int, tokens: int) -> None:
+        self.steps += 1
+        self.drafted += drafted
+        self.tokens += tokens
+
+    @property
+    def rate(self) -> float:
+        return (self.tokens - self.steps) / max(self.drafted, 1)
+
+    @property
+    def length(self) -> float:
+        return self.tokens / max(self.steps, 1)
 
 
 @dataclass(slots=True, eq=False)

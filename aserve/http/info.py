@@ -2,9 +2,9 @@
 
 from aserve import __version__
 from aserve.api.errors import NotFound
-from aserve.api.metrics import Metrics
-from aserve.api.served import Served
+from aserve.api.model import Served
 from aserve.messages import EngineInfo
+from aserve.observability.metrics import Metrics
 
 
 def models(served: Served, engine: EngineInfo, name: str | None) -> object:

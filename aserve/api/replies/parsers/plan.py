@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from aserve.api.grammar import GrammarSpec
-from aserve.api.parsers import formats
-from aserve.api.parsers.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
-from aserve.api.parsers.reply import ReplyParser, Thinking
+from aserve.api.replies.parsers import formats
+from aserve.api.replies.parsers.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from aserve.api.replies.parsers.reply import ReplyParser, Thinking
 from aserve.errors import RequestError, StartError
 
 

@@ -8,7 +8,7 @@ import termios
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from aserve.actors.generation import Generation
+from aserve.api.generation import Generation
 
 _SWEEP_SECONDS = 0.05
 _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so that the cost per second stays the same.

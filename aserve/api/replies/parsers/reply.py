@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Literal
 
-from aserve.api.parsers.cursor import Cursor, Reading
-from aserve.api.parsers.formats import CALL_ID, THINK_CLOSE, THINK_OPEN, ToolFormat
-from aserve.api.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from aserve.api.replies.parsers.cursor import Cursor, Reading
+from aserve.api.replies.parsers.formats import CALL_ID, THINK_CLOSE, THINK_OPEN, ToolFormat
+from aserve.api.replies.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
 
 Thinking = Literal["none", "optional", "open"]
 """Whether the reply has no thinking block, may open one, or starts inside one."""

@@ -10,7 +10,7 @@ from aiohttp import web
 
 class Page:
     def __init__(self) -> None:
-        self._html = files("aserve.actors").joinpath("page.html").read_text(encoding="utf-8")
+        self._html = files("aserve.http").joinpath("page.html").read_text(encoding="utf-8")
         policy = (
             "default-src 'none'",
             f"script-src '{self._digest('script')}'",

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from aserve.api.job import Delta, Sample
+from aserve.api.types import Delta, Sample
 from aserve.messages import Request
 
 

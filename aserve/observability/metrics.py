@@ -3,13 +3,13 @@
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from aserve.api.types import Acceptance
 from aserve.messages import Load
 
 _BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 4, 6, 8))
@@ -24,28 +24,6 @@ class Histogram:
         """Record `count` things that took `seconds` together."""
         self.counts[bisect_left(_BOUNDS, seconds / count)] += count
         self.seconds += seconds
-
-
-@dataclass(slots=True)
-class Acceptance:
-    """Sums over the steps that verified drafts."""
-
-    steps: int = 0
-    drafted: int = 0
-    tokens: int = 0  # The accepted drafts, and each step's own token.
-
-    def add(self, drafted: int, tokens: int) -> None:
-        self.steps += 1
-        self.drafted += drafted
-        self.tokens += tokens
-
-    @property
-    def rate(self) -> float:
-        return (self.tokens - self.steps) / max(self.drafted, 1)
-
-    @property
-    def length(self) -> float:
-        return self.tokens / max(self.steps, 1)
 
 
 class Metrics(Collector):

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from aserve.api.job import Conversation, Delta, Job, Options
-from aserve.api.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyFormat, ReplyParser, ToolUse
-from aserve.api.served import Served
-from aserve.api.tokenizer import Tokenizer
+from aserve.api.model import Served
+from aserve.api.replies.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyFormat, ReplyParser, ToolUse
+from aserve.api.types import Delta, Job, Options
 from aserve.messages import Scoring
+from aserve.tokenization.conversation import Conversation
+from aserve.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)

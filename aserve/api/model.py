@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aserve.api.grammar import GrammarCompiler
-from aserve.api.job import Conversation
-from aserve.api.parsers import ReplyFormat
-from aserve.api.template import ChatTemplate
-from aserve.api.tokenizer import Tokenizer
+from aserve.api.replies.parsers import ReplyFormat
 from aserve.errors import RequestError, StartError
 from aserve.settings import Settings
+from aserve.tokenization.chat_template import ChatTemplate
+from aserve.tokenization.conversation import Conversation
+from aserve.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from aserve.models.checkpoint import Checkpoint

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from aserve.api.fields import pack_ids
 from aserve.api.grammar import GrammarSpec
-from aserve.api.job import Job, Sample
-from aserve.api.options import MAX_SAMPLES
-from aserve.api.served import Served
+from aserve.api.model import Served
+from aserve.api.parsing.fields import pack_ids
+from aserve.api.parsing.sampling_params import MAX_SAMPLES
+from aserve.api.types import Job, Sample
 from aserve.api.workers import Workers
 from aserve.errors import RequestError
 from aserve.messages import EngineInfo, Grammar, Request, Scoring

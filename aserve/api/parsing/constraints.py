@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from aserve.api.fields import Fields, to_json
 from aserve.api.grammar import GrammarSpec
-from aserve.api.served import Served
+from aserve.api.model import Served
+from aserve.api.parsing.fields import Fields, to_json
 from aserve.errors import RequestError
 
 _GRAMMAR_FIELDS = {

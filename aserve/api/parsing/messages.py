@@ -5,10 +5,10 @@ from typing import Any
 
 import orjson
 
-from aserve.api.fields import Fields
-from aserve.api.job import Conversation
-from aserve.api.parsers import Tool, ToolUse
+from aserve.api.parsing.fields import Fields
+from aserve.api.replies.parsers import Tool, ToolUse
 from aserve.errors import RequestError
+from aserve.tokenization.conversation import Conversation
 
 MAX_TOOLS = 1024
 _ROLES = ("system", "developer", "user", "assistant", "tool")

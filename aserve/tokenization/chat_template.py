@@ -6,9 +6,9 @@ import re
 from functools import cached_property
 from typing import Any
 
-from aserve.api.job import Conversation
 from aserve.errors import RequestError, StartError
 from aserve.settings.files import read_text
+from aserve.tokenization.conversation import Conversation
 
 # Arguments of transformers' renderer, which a request's variables must not become.
 _RESERVED = frozenset(

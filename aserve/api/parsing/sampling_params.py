@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from aserve.api.constraints import read_grammar
-from aserve.api.fields import Fields, invalid, pack_ids
-from aserve.api.job import Options
-from aserve.api.served import Served
-from aserve.api.stop_patterns import StopPatterns
-from aserve.api.text import TextRules
+from aserve.api.model import Served
+from aserve.api.parsing.constraints import read_grammar
+from aserve.api.parsing.fields import Fields, invalid, pack_ids
+from aserve.api.types import Options
 from aserve.errors import RequestError
 from aserve.messages import Sampling
+from aserve.tokenization.detokenize import TextRules
+from aserve.tokenization.stop_patterns import StopPatterns
 
 MAX_N = 128
 MAX_SAMPLES = 4096  # Prompts times n, in one request.

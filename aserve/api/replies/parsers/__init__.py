@@ -9,10 +9,10 @@ Generate under `plan.grammar`, and leave `plan.kept_tokens` in the decoded text 
 Joined, the pieces are the same however the text was split.
 """
 
-from aserve.api.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-from aserve.api.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
-from aserve.api.parsers.plan import ReplyFormat, ReplyPlan, Tool, ToolUse
-from aserve.api.parsers.reply import ReplyParser
+from aserve.api.replies.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
+from aserve.api.replies.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from aserve.api.replies.parsers.plan import ReplyFormat, ReplyPlan, Tool, ToolUse
+from aserve.api.replies.parsers.reply import ReplyParser
 
 __all__ = [
     "REASONING_PARSERS",

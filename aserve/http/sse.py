@@ -5,10 +5,10 @@ from functools import partial
 
 from aiohttp import HttpVersion11, web
 
-from aserve.actors.generation import Generation
-from aserve.actors.replies import error_events
-from aserve.api.job import Call, Delta
+from aserve.api.generation import Generation
+from aserve.api.types import Call, Delta
 from aserve.api.workers import Workers, is_heavy
+from aserve.http.replies import error_events
 
 _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 

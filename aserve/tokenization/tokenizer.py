@@ -9,8 +9,8 @@ from typing import Any
 
 from tokenizers.decoders import ByteLevel
 
-from aserve.api.windowed_encoding import WINDOW_CHARS, encode_in_windows
 from aserve.errors import RequestError, StartError
+from aserve.tokenization.windowed_encoding import WINDOW_CHARS, encode_in_windows
 
 MAX_TOKENIZED = 1 << 23
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -42,7 +42,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer":
-        from aserve.api.tokenizer_loading import load_tokenizer  # It imports transformers.
+        from aserve.tokenization.loading import load_tokenizer  # It imports transformers.
 
         try:
             hf = load_tokenizer(folder, trust_remote_code)

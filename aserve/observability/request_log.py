@@ -2,7 +2,7 @@
 
 import logging
 
-from aserve.api.job import Sample
+from aserve.api.types import Sample
 from aserve.messages import Request
 from aserve.settings import Settings
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aserve.api.errors import NotFound, anthropic_error_body, error_body, status_of
-from aserve.api.job import DONE
+from aserve.api.types import DONE
 from aserve.errors import AserveError, EngineError
 
 logger = logging.getLogger(__name__)

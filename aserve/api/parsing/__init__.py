@@ -1,0 +1,1 @@
+"""From a request's JSON to checked values, in the parts that the dialects share."""
