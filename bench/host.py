@@ -19,9 +19,9 @@ import uvloop
 from aiohttp import web
 
 import aserve
-from aserve.engine.flight import Flight
-from aserve.engine.memory import Budget
-from aserve.engine.staging import Shape, Staging
+from aserve.engine.in_flight import Flight
+from aserve.engine.input_buffers import Shape, Staging
+from aserve.engine.startup.memory import Budget
 from bench.load import measure
 from bench.server import connect, describe_cpu
 from bench.shapes import model_folder

@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from aserve.attention.builds import Library, build_libraries, device_capability
-from aserve.engine.resolve import resolve_plan
+from aserve.attention.flashinfer.builds import Library, build_libraries, device_capability
+from aserve.engine.startup.resolve import resolve_plan
 from aserve.messages import Scoring
-from aserve.models.checkpoint import open_checkpoint
+from aserve.models.registry import open_checkpoint
 from tests.harness import Harness, Reply, random_prompts
 from tests.models.shapes import TRUE_SHAPES
 from tests.tiny import DEVICE, oracle_logprobs, save_tiny_model

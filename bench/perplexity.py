@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from aserve.checkpoint.folder import find_folder
 from aserve.messages import Scoring
-from aserve.models.checkpoint import find_folder
 from tests.harness import Harness
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
 from tests.tiny import oracle_logprobs

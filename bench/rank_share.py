@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from aserve.engine.latency import Stopwatch
-from aserve.models.checkpoint import open_checkpoint
+from aserve.cli.stopwatch import Stopwatch
+from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 
 R1: dict[str, Any] = {

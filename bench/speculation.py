@@ -15,11 +15,11 @@ import torch
 from transformers import AutoTokenizer
 
 from aserve.engine.loop import StepLoop
-from aserve.engine.resolve import resolve_plan
-from aserve.engine.startup import make_pacer, start_runner
+from aserve.engine.startup.resolve import resolve_plan
+from aserve.engine.startup.start import make_pacer, start_runner
 from aserve.messages import Request, Sampling, Submit
-from aserve.models.checkpoint import open_checkpoint
-from aserve.scheduling.planner import Planner
+from aserve.models.registry import open_checkpoint
+from aserve.scheduling.step_scheduler import Planner
 from aserve.settings.engine import EngineSettings
 from bench.server import SMALL_MODEL, ask_gpu, describe_cpu
 from bench.shapes import model_folder

@@ -13,12 +13,12 @@ import time
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from aserve.engine.resolve import resolve_plan
-from aserve.engine.startup import start_runner
+from aserve.engine.startup.resolve import resolve_plan
+from aserve.engine.startup.start import start_runner
 from aserve.messages import Request, Sampling
-from aserve.models.checkpoint import open_checkpoint
-from aserve.scheduling.planner import Planner
+from aserve.models.registry import open_checkpoint
 from aserve.scheduling.sequence import Sequence
+from aserve.scheduling.step_scheduler import Planner
 from aserve.settings.engine import EngineSettings
 
 

@@ -15,9 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch import Tensor
 
-from aserve.kernels import experts, latent
-from aserve.kernels.routing import Routing, reference_route, route
-from aserve.kernels.tiling import Tiling
+from aserve.kernels.attention import mla as latent
+from aserve.kernels.gemm.tiling import Tiling
+from aserve.kernels.moe import experts
+from aserve.kernels.moe.routing import Routing, reference_route, route
 
 HIDDEN, WIDTH, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
 HEADS, PLAIN, ROTARY, RANK = 16, 128, 64, 512

@@ -21,15 +21,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from aserve.kernels import scaled_experts, scaled_linear
-from aserve.kernels.experts import mix_experts
+from aserve.kernels.gemm import w8a8_linear as scaled_linear
+from aserve.kernels.gemm.linear import project
+from aserve.kernels.gemm.quantize import LARGEST_CODE, triton_quantize
+from aserve.kernels.gemm.tiling import Tiling
+from aserve.kernels.gemm.w8a8_matmul import Operand
 from aserve.kernels.launch import chip
-from aserve.kernels.linear import project
-from aserve.kernels.quantize import LARGEST_CODE, triton_quantize
-from aserve.kernels.routing import reference_route
-from aserve.kernels.scaled_products import Operand
-from aserve.kernels.tiling import Tiling
-from aserve.layers.formats import BLOCK_FP8, FP8, INT8, WeightFormat
+from aserve.kernels.moe import w8a8_experts as scaled_experts
+from aserve.kernels.moe.experts import mix_experts
+from aserve.kernels.moe.routing import reference_route
+from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, WeightFormat
 from bench.tune_moe import EXPERTS, HIDDEN, ROUTING, WIDTH, attempt, error, microseconds, normal
 
 PROJECTIONS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}  # Llama-8B.

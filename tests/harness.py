@@ -20,7 +20,7 @@ from aserve.messages import (
     StepResult,
     Submit,
 )
-from aserve.models.checkpoint import open_checkpoint
+from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.tiny import oracle_logprobs
 

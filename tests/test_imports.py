@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SHARED = {"settings", "messages", "errors"}
 # The API reads a checkpoint's description and the version, and neither leads back to it.
-OPEN_TO_ALL = ("aserve.models.checkpoint.", "aserve.__version__")
+OPEN_TO_ALL = ("aserve.checkpoint.folder.", "aserve.__version__")
 # Each part may import those listed, whatever they may import, and the shared ones.
 BELOW = {
     "__main__": {"cli"},
@@ -28,7 +28,8 @@ BELOW = {
     "tokenization": set(),
     "engine": {"scheduling", "models"},
     "scheduling": set(),
-    "models": {"layers"},
+    "models": {"checkpoint"},
+    "checkpoint": {"layers"},
     "layers": {"attention"},
     "attention": {"kernels"},
     "kernels": set(),

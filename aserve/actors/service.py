@@ -23,8 +23,8 @@ from aserve.observability.request_log import log_start
 from aserve.settings import Settings
 
 if TYPE_CHECKING:
+    from aserve.checkpoint.folder import Checkpoint
     from aserve.engine.thread import EngineThread
-    from aserve.models.checkpoint import Checkpoint
 
 T = TypeVar("T")
 
@@ -152,7 +152,7 @@ class Service:
 
 
 def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Checkpoint", "EngineThread"]:
-    from aserve.models.checkpoint import open_checkpoint  # These imports take seconds.
+    from aserve.models.registry import open_checkpoint  # These imports take seconds.
 
     checkpoint = open_checkpoint(settings.model, settings.revision)
     from aserve.engine.thread import EngineThread

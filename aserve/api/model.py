@@ -15,7 +15,7 @@ from aserve.tokenization.conversation import Conversation
 from aserve.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from aserve.models.checkpoint import Checkpoint
+    from aserve.checkpoint.folder import Checkpoint
 
 # The sampling fields that generation_config.json may set, with their ranges.
 _DEFAULT_RANGES = {
@@ -79,7 +79,7 @@ def load_served(settings: Settings, checkpoint: "Checkpoint") -> Served:
 
 
 def _tokenizer_folder(settings: Settings, checkpoint: "Checkpoint") -> Path:
-    from aserve.models.checkpoint import find_folder
+    from aserve.checkpoint.folder import find_folder
 
     name = settings.tokenizer_path or settings.model
     is_own = name == settings.model

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aserve.attention.base import AttentionSpec, Backend, Limits
-from aserve.attention.builds import Library, build_libraries, device_capability, missing_tool, runs_on
-from aserve.attention.flashinfer import FlashInferBackend, SharedBackend, unsupported
+from aserve.attention.flashinfer.backend import FlashInferBackend, SharedBackend, unsupported
+from aserve.attention.flashinfer.builds import Library, build_libraries, device_capability, missing_tool, runs_on
 from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
 from aserve.attention.triton import TritonBackend

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from aserve.attention.base import Attend, AttentionSpec, Backend, Batch, Limits
-from aserve.kernels.decode_attention import DecodeAttention
+from aserve.kernels.attention.decode import DecodeAttention
+from aserve.kernels.attention.prefill import prefill_attention
 from aserve.kernels.launch import interpreting
-from aserve.kernels.prefill_attention import prefill_attention
 
 
 class TritonBackend(Backend):

@@ -6,8 +6,8 @@ from aserve.settings import Settings
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:
-    from aserve.engine.prebuild import build_kernels
-    from aserve.models.checkpoint import open_checkpoint
+    from aserve.engine.startup.prebuild import build_kernels
+    from aserve.models.registry import open_checkpoint
 
     print(*build_kernels(settings, open_checkpoint(settings.model, settings.revision)), sep="\n")
     return 0

@@ -6,8 +6,8 @@ from aserve.settings import Settings
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:
-    from aserve.engine.preview import preview
-    from aserve.models.checkpoint import open_checkpoint
+    from aserve.engine.startup.preview import preview
+    from aserve.models.registry import open_checkpoint
 
     print(*preview(settings, open_checkpoint(settings.model, settings.revision)), sep="\n")
     return 0

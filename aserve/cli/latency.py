@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:
-    from aserve.engine.latency import measure_latency
-    from aserve.models.checkpoint import open_checkpoint
+    from aserve.cli.stopwatch import measure_latency
+    from aserve.models.registry import open_checkpoint
 
     batch, input_len, output_len = arguments.batch, arguments.input_len, arguments.output_len
     checkpoint = open_checkpoint(settings.model, settings.revision)

@@ -7,8 +7,8 @@ from typing import Any
 
 from aiohttp import web
 
-from aserve.engine.ranks.children import Child
-from aserve.engine.ranks.peers import rank_name
+from aserve.engine.distributed.children import Child
+from aserve.engine.distributed.peers import rank_name
 from aserve.errors import EngineError, StartError
 from aserve.settings import Settings
 

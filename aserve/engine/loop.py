@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Literal, NamedTuple, Protocol
 
-from aserve.engine.flight import Flight
+from aserve.engine.in_flight import Flight
 from aserve.messages import (
     LOWEST_LOGPROB,
     Abort,
@@ -21,9 +21,9 @@ from aserve.messages import (
     Submit,
     TokenScore,
 )
-from aserve.scheduling.planner import Planner
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import StepPlan
+from aserve.scheduling.step_scheduler import Planner
 
 _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have overflowed, so try --dtype bfloat16."
 _BEYOND_THE_POOL = "The prompt and its output would not fit the KV pool."

@@ -6,7 +6,7 @@ import torch
 
 from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import Choice
-from aserve.engine.speculation.plan import Speculation
+from aserve.engine.speculation.config import Speculation
 from aserve.layers.parallel import ALONE, Group
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch
-from aserve.engine.adjust import adjust_logits, samples_late
-from aserve.engine.flight import Flight, Lane
 from aserve.engine.graphs import Graphs, decode_sizes, prefill_sizes
+from aserve.engine.in_flight import Flight, Lane
+from aserve.engine.input_buffers import Shape, Staging, upload
+from aserve.engine.logits_processors import adjust_logits, samples_late
+from aserve.engine.logprobs import SLICE_ROWS, Scores, wants_alternatives
 from aserve.engine.plan import Plan
-from aserve.engine.scoring import SLICE_ROWS, Scores, wants_alternatives
-from aserve.engine.staging import Shape, Staging, upload
 from aserve.kernels.sampling import ROW, sample
 from aserve.messages import Request, Sampling, Scoring
 from aserve.models.decoder import Decoder

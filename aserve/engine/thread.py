@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aserve.engine.device import on_device
+from aserve.checkpoint.folder import Checkpoint
+from aserve.engine.distributed.agreement import alone
 from aserve.engine.loop import StepLoop
 from aserve.engine.plan import Plan
-from aserve.engine.ranks.agreement import alone
-from aserve.engine.resolve import resolve_plan
-from aserve.engine.startup import make_pacer, start_runner
+from aserve.engine.startup.device import on_device
+from aserve.engine.startup.resolve import resolve_plan
+from aserve.engine.startup.start import make_pacer, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
-from aserve.models.checkpoint import Checkpoint
-from aserve.scheduling.planner import Planner
+from aserve.scheduling.step_scheduler import Planner
 from aserve.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
-    from aserve.engine.ranks.leader import Leader
+    from aserve.engine.distributed.leader import Leader
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class EngineThread:
         self._busy_since: float | None = None
         self._leader: Leader | None = None
         if settings.has_followers:
-            from aserve.engine.ranks import leader
+            from aserve.engine.distributed import leader
 
             self._leader = leader.Leader(settings, self.stalled_seconds, self._fail_from_outside)
         # A daemon, so that a frozen GPU cannot keep the process from exiting.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec, Batch
-from aserve.kernels.rope import rotate_and_store
+from aserve.kernels.attention.rope import rotate_and_store
 from aserve.layers.linear import Linear
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope

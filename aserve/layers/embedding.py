@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.kernels.linear import project
-from aserve.layers.matrix import read_float
+from aserve.kernels.gemm.linear import project
 from aserve.layers.norm import RMSNorm
+from aserve.layers.quant.matrix import read_float
 from aserve.layers.scope import Scope
 
 logger = logging.getLogger(__name__)

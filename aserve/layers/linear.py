@@ -3,11 +3,11 @@ from typing import Any
 
 from torch import Tensor
 
-from aserve.kernels.linear import project
-from aserve.kernels.scaled_linear import project_scaled
-from aserve.layers.matrix import common_format, empty_matrix, read_matrix
+from aserve.kernels.gemm.linear import project
+from aserve.kernels.gemm.w8a8_linear import project_scaled
 from aserve.layers.norm import RMSNorm
 from aserve.layers.parallel import Cut
+from aserve.layers.quant.matrix import common_format, empty_matrix, read_matrix
 from aserve.layers.scope import Scope
 
 

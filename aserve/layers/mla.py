@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec, Batch
-from aserve.kernels.latent import expand_values, store_latents
-from aserve.layers.expansion import Expansion
+from aserve.kernels.attention.mla import expand_values, store_latents
 from aserve.layers.linear import Linear
-from aserve.layers.matrix import read_float
+from aserve.layers.mla_prefill import Expansion
 from aserve.layers.norm import RMSNorm
 from aserve.layers.parallel import Cut
+from aserve.layers.quant.matrix import read_float
 from aserve.layers.rope import rotary_angles, yarn_score_scale
 from aserve.layers.scope import Scope
 

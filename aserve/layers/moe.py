@@ -7,14 +7,14 @@ from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.errors import StartError
-from aserve.kernels.experts import mix_experts
-from aserve.kernels.quantize import GROUP
-from aserve.kernels.routing import Routing, route
-from aserve.kernels.scaled_experts import mix_scaled_experts
-from aserve.layers.formats import WeightFormat
-from aserve.layers.matrix import Matrix, common_format, empty_matrix, read_float, read_matrix
+from aserve.kernels.gemm.quantize import GROUP
+from aserve.kernels.moe.experts import mix_experts
+from aserve.kernels.moe.routing import Routing, route
+from aserve.kernels.moe.w8a8_experts import mix_scaled_experts
 from aserve.layers.mlp import GatedMLP, kernel_activation
 from aserve.layers.norm import RMSNorm
+from aserve.layers.quant.formats import WeightFormat
+from aserve.layers.quant.matrix import Matrix, common_format, empty_matrix, read_float, read_matrix
 from aserve.layers.scope import Scope
 
 _FUSED = ("experts.gate_up_proj", "experts.down_proj")

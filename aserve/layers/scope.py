@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec
-from aserve.layers.formats import Quantization
 from aserve.layers.parallel import ALONE, Cut, Group
+from aserve.layers.quant.formats import Quantization
 
 
 class Weights(Protocol):

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
-from aserve.layers.formats import Quantization
+from aserve.checkpoint.folder import Checkpoint
+from aserve.checkpoint.quantization import find_quantization, is_scale
+from aserve.checkpoint.tensors import RandomWeights, StoredWeights, stored_names
 from aserve.layers.parallel import ALONE, Cut, Group
+from aserve.layers.quant.formats import Quantization
 from aserve.layers.scope import Scope, Weights
-from aserve.models.checkpoint import Checkpoint
 from aserve.models.decoder import Decoder
-from aserve.models.families import find_family
-from aserve.models.quantization import find_quantization, is_scale
-from aserve.models.weights import RandomWeights, StoredWeights, stored_names
+from aserve.models.registry import find_family
 
 
 class _Counted:

@@ -6,7 +6,7 @@ import json
 import pytest
 from pytest import approx
 
-from aserve.engine.scoring import SLICE_ROWS, Scores
+from aserve.engine.logprobs import SLICE_ROWS, Scores
 from tests.api.models import EOS, OTHER_EOS, STORY, TOKENIZER, script_ids
 from tests.api.serving import serving
 from tests.tiny import oracle_logprobs

@@ -86,7 +86,7 @@ async def test_a_hub_models_code_is_fetched_only_if_it_is_trusted(scripted_folde
             (folder / "own.py").write_text(code)
         return folder
 
-    monkeypatch.setattr("aserve.models.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("aserve.checkpoint.folder.snapshot_download", download)
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     async with serving("org/model", trust_remote_code=trusted) as client:
         count = (await client.json("/tokenize", {"messages": [{"role": "user", "content": "Hi"}]}))["count"]

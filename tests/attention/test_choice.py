@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aserve.attention import builds, choice
+from aserve.attention import choice
 from aserve.attention.base import AttentionSpec, Limits
-from aserve.attention.builds import Library
+from aserve.attention.flashinfer import builds
+from aserve.attention.flashinfer.builds import Library
 from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
 from aserve.cli import main
@@ -26,7 +27,7 @@ def hopper(monkeypatch, tmp_path):
     monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(builds.metadata, "version", lambda name: "1.0")
-    monkeypatch.setattr("aserve.attention.flashinfer.missing_package", lambda: None)
+    monkeypatch.setattr("aserve.attention.flashinfer.backend.missing_package", lambda: None)
     monkeypatch.setattr(choice, "missing_tool", lambda: None)
     monkeypatch.setitem(sys.modules, "flashinfer", None)  # Choosing must not import it.
 

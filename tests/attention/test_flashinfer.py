@@ -8,9 +8,9 @@ import torch
 import triton
 
 from aserve.attention.base import AttentionSpec, Limits
-from aserve.attention.builds import Library, build_libraries, device_capability, runs_on
 from aserve.attention.choice import choose_backend
-from aserve.attention.flashinfer import FlashInferBackend
+from aserve.attention.flashinfer.backend import FlashInferBackend
+from aserve.attention.flashinfer.builds import Library, build_libraries, device_capability, runs_on
 from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
 from aserve.messages import Scoring

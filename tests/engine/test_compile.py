@@ -16,13 +16,13 @@ from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import clear_caches
 
-from aserve.engine import startup
 from aserve.engine.compile import CompiledDecoder
-from aserve.engine.resolve import resolve_plan
 from aserve.engine.runner import Runner
+from aserve.engine.startup import start
+from aserve.engine.startup.resolve import resolve_plan
 from aserve.errors import StartError
-from aserve.models.checkpoint import open_checkpoint
 from aserve.models.loader import load_model
+from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.api.serving import serving
 from tests.command import ROOT
@@ -143,7 +143,7 @@ def test_closing_leaves_no_memory_no_process_and_no_setting(tmp_path, monkeypatc
         configs = (torch._dynamo.config, torch._inductor.config, torch._functorch.config)
         return children, [config.get_config_copy() for config in configs]
 
-    monkeypatch.setattr(startup, "load_model", load)
+    monkeypatch.setattr(start, "load_model", load)
     before = process_state()
     gc.disable()
     try:

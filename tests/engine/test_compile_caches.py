@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from aserve.engine.compile_caches import forget_damaged_kernels
-from aserve.engine.device import on_device
+from aserve.engine.startup.device import on_device
 
 DAMAGES = {
     "emptied": lambda path: path.write_bytes(b""),

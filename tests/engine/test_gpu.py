@@ -8,8 +8,8 @@ import pytest
 import torch
 import triton
 
-from aserve.engine.memory import GIB
 from aserve.engine.runner import Runner
+from aserve.engine.startup.memory import GIB
 from aserve.errors import StartError
 from aserve.messages import Scoring
 from tests.harness import Harness, random_prompts

@@ -8,12 +8,12 @@ from transformers import DynamicCache
 
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
-from aserve.engine.memory import GIB, divide_memory
-from aserve.engine.resolve import resolve_plan
-from aserve.kernels.latent import reference_store_latents, triton_store_latents
-from aserve.kernels.rope import reference_rotate_and_store, triton_rotate_and_store
+from aserve.engine.startup.memory import GIB, divide_memory
+from aserve.engine.startup.resolve import resolve_plan
+from aserve.kernels.attention.mla import reference_store_latents, triton_store_latents
+from aserve.kernels.attention.rope import reference_rotate_and_store, triton_rotate_and_store
 from aserve.messages import Scoring
-from aserve.models.checkpoint import open_checkpoint
+from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
 from tests.kernels.checks import assert_close, randn

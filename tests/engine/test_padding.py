@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aserve.engine import startup
+from aserve.engine.startup import start
 from tests.harness import Harness, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, save_wide_model
 from tests.models.shapes import TRUE_SHAPES
@@ -16,10 +16,8 @@ PADDING = 0  # The token that padding rows hold.
 @pytest.fixture
 def loaded(monkeypatch):
     """The models that engines load."""
-    models, load = [], startup.load_model
-    monkeypatch.setattr(
-        startup, "load_model", lambda *args, **kwargs: models.append(load(*args, **kwargs)) or models[-1]
-    )
+    models, load = [], start.load_model
+    monkeypatch.setattr(start, "load_model", lambda *args, **kwargs: models.append(load(*args, **kwargs)) or models[-1])
     yield models
     models.clear()
 

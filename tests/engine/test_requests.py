@@ -93,7 +93,7 @@ def test_a_grammar_sees_each_token_once_through_overlap_and_retraction(engine):
 
 
 def test_a_scored_prompt_that_is_retracted_between_chunks_gets_each_score_once(llama, monkeypatch):
-    monkeypatch.setattr("aserve.scheduling.planner._HEADROOM_TOKENS", 0)
+    monkeypatch.setattr("aserve.scheduling.step_scheduler._HEADROOM_TOKENS", 0)
     with Harness(llama[0], max_total_tokens=96, chunked_prefill_size=4) as engine:
         short, long = random_prompts(4, 80)
         replies = engine.run([engine.request(short, 30), engine.request(long, 2, Scoring(prompt_start=0))])
@@ -180,7 +180,7 @@ def test_sizes_far_beyond_any_use(llama):
 
 
 def test_mem_fraction_static_is_the_share_for_weights_and_pool(llama, monkeypatch):
-    monkeypatch.setattr("aserve.engine.startup.free_bytes", lambda device, ranks: 4 << 20)
+    monkeypatch.setattr("aserve.engine.startup.start.free_bytes", lambda device, ranks: 4 << 20)
     weights, token_bytes = sum(p.nbytes for p in llama[1].parameters()), 2 * 2 * 2 * 16 * 4
     with Harness(llama[0], device="cpu", mem_fraction_static=0.5) as engine:
         assert 0 <= ((2 << 20) - weights) // token_bytes - engine.info.max_total_tokens < 32

@@ -45,10 +45,10 @@ def compile_instead_of_launching(capability):
 def launch_steps(folder):
     from aserve.attention.choice import Choice
     from aserve.attention.triton import TritonBackend
-    from aserve.engine.resolve import resolve_plan
     from aserve.engine.runner import Runner
-    from aserve.models.checkpoint import open_checkpoint
+    from aserve.engine.startup.resolve import resolve_plan
     from aserve.models.loader import outline_model
+    from aserve.models.registry import open_checkpoint
     from aserve.settings.engine import EngineSettings
 
     checkpoint = open_checkpoint(folder)
@@ -67,7 +67,10 @@ def launch_the_rest(capability):
     """What plain steps lack: the kernels for drafts, and an 8-bit cache."""
     from aserve.attention.base import AttentionSpec, Batch, Limits
     from aserve.attention.triton import TritonBackend
-    from aserve.kernels import lookup, recent_attention, rope, verify
+    from aserve.kernels import ngram as lookup
+    from aserve.kernels import verify
+    from aserve.kernels.attention import mla_tail as recent_attention
+    from aserve.kernels.attention import rope
 
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")

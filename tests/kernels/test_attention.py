@@ -7,7 +7,7 @@ import torch
 from aserve.attention.base import AttentionSpec
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
-from aserve.kernels.recent_attention import attend_recent
+from aserve.kernels.attention.mla_tail import attend_recent
 from tests.kernels.checks import assert_close
 from tests.kernels.steps import make_step
 

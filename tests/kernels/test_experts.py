@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from aserve.kernels.experts import Tiling, reference_mix_experts, triton_mix_experts
-from aserve.kernels.routing import NO_EXPERT, Routing, reference_route, triton_route
+from aserve.kernels.moe.experts import Tiling, reference_mix_experts, triton_mix_experts
+from aserve.kernels.moe.routing import NO_EXPERT, Routing, reference_route, triton_route
 from tests.tiny import DEVICE
 
 EPS = 1e-6
@@ -86,12 +86,12 @@ def test_experts_without_a_residual(tokens):
 
 
 def test_one_token_with_rows_longer_than_a_block(monkeypatch):
-    monkeypatch.setattr("aserve.kernels.experts.ONE_TOKEN", (Tiling(1, 4, 16, warps=1),) * 2)
+    monkeypatch.setattr("aserve.kernels.moe.experts.ONE_TOKEN", (Tiling(1, 4, 16, warps=1),) * 2)
     check_experts(1, 38, 21, *SMALL["shared"])
 
 
 def test_more_slots_than_one_scan(monkeypatch):
-    monkeypatch.setattr("aserve.kernels.experts._SCAN_BLOCK", 16)
+    monkeypatch.setattr("aserve.kernels.moe.experts._SCAN_BLOCK", 16)
     check_experts(11, 16, 16, *SMALL["shared"])
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aserve.kernels.latent import (
+from aserve.kernels.attention.mla import (
     reference_expand_values,
     reference_store_latents,
     triton_expand_values,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aserve.kernels.linear import reference_project, triton_project
+from aserve.kernels.gemm.linear import reference_project, triton_project
 from tests.kernels.checks import assert_close, poisoned, randn
 
 FORMS = {

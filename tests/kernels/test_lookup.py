@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from aserve.kernels.lookup import reference_look_up, triton_look_up
+from aserve.kernels.ngram import reference_look_up, triton_look_up
 from tests.tiny import DEVICE
 
 PAGE_SIZE = 4

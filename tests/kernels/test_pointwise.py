@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aserve.kernels.activation import reference_gate, triton_gate
+from aserve.kernels.attention.rope import reference_rotate_and_store, triton_rotate_and_store
 from aserve.kernels.inputs import reference_begin_step, triton_begin_step
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
-from aserve.kernels.rope import reference_rotate_and_store, triton_rotate_and_store
 from tests.kernels.checks import DTYPES, assert_close, poisoned, randn
 from tests.tiny import DEVICE
 

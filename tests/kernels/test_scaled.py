@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from aserve.kernels.quantize import LARGEST_CODE, dequantize, reference_quantize, triton_quantize
-from aserve.kernels.routing import NO_EXPERT, Routing, reference_route
-from aserve.kernels.scaled_experts import reference_mix_scaled_experts, triton_mix_scaled_experts
-from aserve.kernels.scaled_linear import reference_project_scaled, triton_project_scaled
-from aserve.layers.formats import BLOCK_FP8, FP8, INT8
+from aserve.kernels.gemm.quantize import LARGEST_CODE, dequantize, reference_quantize, triton_quantize
+from aserve.kernels.gemm.w8a8_linear import reference_project_scaled, triton_project_scaled
+from aserve.kernels.moe.routing import NO_EXPERT, Routing, reference_route
+from aserve.kernels.moe.w8a8_experts import reference_mix_scaled_experts, triton_mix_scaled_experts
+from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8
 from tests.kernels.checks import assert_close, poisoned, randn
 from tests.kernels.test_experts import R1, V2_LITE, router_inputs
 from tests.tiny import DEVICE

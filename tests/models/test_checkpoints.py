@@ -13,9 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aserve.errors import StartError
-from aserve.models.checkpoint import open_checkpoint
-from aserve.models.families import find_family
 from aserve.models.loader import load_model
+from aserve.models.registry import find_family, open_checkpoint
 from tests.models.checks import assert_serves, edit_config
 from tests.tiny import FAMILIES, longrope, save_tiny_model
 
@@ -120,7 +119,7 @@ def test_the_hub_is_asked_for_one_set_of_weights(tmp_path, monkeypatch, stored, 
                 shutil.copy(path, cache)
         return str(cache)
 
-    monkeypatch.setattr("aserve.models.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("aserve.checkpoint.folder.snapshot_download", download)
     assert_serves("someone/tiny", model, load_format=load_format)
     fetched = [path.name for path in cache.iterdir() if path.suffix != ".json"]
     assert len(fetched) == shards

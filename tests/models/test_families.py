@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from aserve.kernels.linear import reference_project
-from aserve.kernels.routing import route
-from aserve.layers.expansion import Expansion
+from aserve.kernels.gemm.linear import reference_project
+from aserve.kernels.moe.routing import route
+from aserve.layers.mla_prefill import Expansion
 from aserve.messages import Scoring
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
@@ -146,7 +146,7 @@ def test_long_chunks_are_expanded_and_short_suffixes_absorbed(tmp_path, expanded
 
 
 def test_contexts_beyond_the_workspace_are_absorbed(tmp_path, expanded, monkeypatch):
-    monkeypatch.setattr("aserve.layers.expansion._MAX_KEYS", 128)
+    monkeypatch.setattr("aserve.layers.mla_prefill._MAX_KEYS", 128)
     model = save_tiny_model(tmp_path, "deepseek_v3")
     assert_serves(tmp_path, model, lengths=(256,), chunked_prefill_size=64)
     assert max(starts[0] for _, starts in expanded) == 64
@@ -203,7 +203,7 @@ def test_outlining_imports_no_compiler(tmp_path):
         save_tiny_model(tmp_path / family, family)
     script = """
 import sys, torch
-from aserve.models.checkpoint import open_checkpoint
+from aserve.models.registry import open_checkpoint
 from aserve.models.loader import outline_model
 checkpoints = [open_checkpoint(folder) for folder in sys.argv[1:]]
 for name in [name for name in sys.modules if name.startswith(("torch._dynamo", "sympy"))]:

@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aserve.engine.resolve import resolve_plan
+from aserve.engine.startup.resolve import resolve_plan
 from aserve.errors import StartError
 from aserve.messages import Scoring
-from aserve.models.checkpoint import open_checkpoint
+from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
 from tests.models.checks import edit_config

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from aserve.engine.ranks.follower import follow
-from aserve.engine.ranks.peers import Spoke
+from aserve.engine.distributed.follower import follow
+from aserve.engine.distributed.peers import Spoke
 from tests.command import process
 from tests.harness import Harness
 from tests.models import quantized
@@ -115,7 +115,7 @@ def children(parent):
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             own = int((folder / "stat").read_text().rpartition(")")[2].split()[1]) == parent
-            if own and b"aserve.engine.ranks" in (folder / "cmdline").read_bytes():
+            if own and b"aserve.engine.distributed" in (folder / "cmdline").read_bytes():
                 found.append(int(folder.name))
     return found
 

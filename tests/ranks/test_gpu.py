@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from aserve.engine.ranks.collectives import Collectives
+from aserve.checkpoint.tensors import RandomWeights
+from aserve.engine.distributed.collectives import Collectives
 from aserve.messages import Scoring
-from aserve.models.weights import RandomWeights
 from aserve.settings.engine import EngineSettings
 from bench.rank_share import R1
 from tests.harness import Harness, random_prompts
@@ -86,7 +86,7 @@ def test_nccl_collectives_are_captured_and_replayed_in_a_group_of_one(tmp_path, 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_two_ranks_that_share_the_card_over_gloo(tmp_path, monkeypatch, family):
     save_tiny_model(tmp_path, family, **HEADS, vocab_size=517)
-    monkeypatch.setattr("aserve.engine.ranks.collectives.uses_nccl", lambda device: False)
+    monkeypatch.setattr("aserve.engine.distributed.collectives.uses_nccl", lambda device: False)
     with Cluster(tmp_path, 2, disable_cuda_graph=True, **SMALL) as cluster:
         replies = cluster.generate(random_prompts(3, 30, 90), 16)
     with Harness(tmp_path, disable_cuda_graph=True, **SMALL) as reference:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aserve.engine.ranks.steps import StandIns
+from aserve.engine.distributed.steps import StandIns
 from aserve.messages import Abort, Scoring
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from aserve.attention.choice import Choice
-from aserve.attention.flashinfer import FlashInferBackend
+from aserve.attention.flashinfer.backend import FlashInferBackend
 from aserve.cli import main
-from aserve.engine import startup
-from aserve.engine.ranks import agreement
-from aserve.engine.ranks.peers import Spoke
+from aserve.engine.distributed import agreement
+from aserve.engine.distributed.peers import Spoke
+from aserve.engine.startup import start
 from aserve.errors import EngineError, StartError
 from bench.rank_share import R1
 from tests.harness import assert_matches_oracle, random_prompts
@@ -89,12 +89,12 @@ def test_strangers_and_latecomers_do_no_harm(tiny):
 
 
 def test_the_smallest_pool_holds_for_all(tiny, monkeypatch):
-    divide = startup.divide_memory
+    divide = start.divide_memory
 
     def less_for_rank_1(settings, plan, *sizes):
         return divide(replace(settings, max_total_tokens=64) if plan.group.rank else settings, plan, *sizes)
 
-    monkeypatch.setattr(startup, "divide_memory", less_for_rank_1)
+    monkeypatch.setattr(start, "divide_memory", less_for_rank_1)
     with Cluster(tiny[0], 2, device="cpu") as cluster:
         assert cluster.info.max_total_tokens == 64
 
@@ -113,7 +113,7 @@ def test_a_step_that_never_ends_on_a_follower(tiny, monkeypatch):
     with Cluster(tiny[0], 2, device="cpu", watchdog_timeout=2) as cluster:
         (follower,) = cluster.followers
         monkeypatch.setattr(
-            "aserve.engine.ranks.steps.StandIns.decode", lambda *_: follower.ended.wait(60) and follower.check()
+            "aserve.engine.distributed.steps.StandIns.decode", lambda *_: follower.ended.wait(60) and follower.check()
         )
         with pytest.raises(EngineError, match="one step has taken more than 2 s"):
             cluster.generate(random_prompts(5))
@@ -121,7 +121,7 @@ def test_a_step_that_never_ends_on_a_follower(tiny, monkeypatch):
 
 
 def test_an_idle_cluster_outlasts_every_time_out(tiny, monkeypatch):
-    monkeypatch.setattr("aserve.engine.ranks.collectives._CONNECTING", timedelta(seconds=2))
+    monkeypatch.setattr("aserve.engine.distributed.collectives._CONNECTING", timedelta(seconds=2))
     with Cluster(tiny[0], 2, device="cpu", watchdog_timeout=2, dist_timeout=2) as cluster:
         time.sleep(4)
         assert_matches_oracle(tiny[1], *cluster.generate(random_prompts(5), 2))

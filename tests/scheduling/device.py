@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from aserve.engine.flight import Flight
+from aserve.engine.in_flight import Flight
 
 PAGE, VOCABULARY, STOP, DRAFTS = 4, 5, 0, 3
 

@@ -9,8 +9,8 @@ import pytest
 
 from aserve.engine.loop import StepLoop
 from aserve.messages import Abort, CacheFlushed, FlushCache, Request, Sampling, Submit
-from aserve.scheduling.pacing import Pacer
-from aserve.scheduling.planner import Planner
+from aserve.scheduling.draft_length import Pacer
+from aserve.scheduling.step_scheduler import Planner
 from tests.scheduling.device import DRAFTS, PAGE, STOP, VOCABULARY, TrackingDevice, expected_output
 
 CHUNKINGS = [
@@ -32,8 +32,8 @@ def audit(planner):
 
 @pytest.mark.parametrize("seed", range(48))
 def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
-    monkeypatch.setattr("aserve.scheduling.sharing._MIN_SHARED_TOKENS", PAGE)
-    monkeypatch.setattr("aserve.scheduling.planner._HEADROOM_TOKENS", 2 * PAGE)
+    monkeypatch.setattr("aserve.scheduling.common_prefix._MIN_SHARED_TOKENS", PAGE)
+    monkeypatch.setattr("aserve.scheduling.step_scheduler._HEADROOM_TOKENS", 2 * PAGE)
     rng, speculating, overlap = random.Random(seed), seed % 2, seed % 3 > 0
     pages, rows = rng.choice([20, 40]), rng.choice([3, 8])
     pacer = (

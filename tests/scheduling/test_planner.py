@@ -1,8 +1,8 @@
 """Single decisions of the planner."""
 
 from aserve.messages import Request, Sampling
-from aserve.scheduling.planner import Planner
 from aserve.scheduling.sequence import Sequence
+from aserve.scheduling.step_scheduler import Planner
 from tests.scheduling.device import PAGE
 
 

@@ -1,6 +1,6 @@
 """Drafting shortens or stops where it would not pay, and comes back."""
 
-from aserve.scheduling.pacing import Pacer
+from aserve.scheduling.draft_length import Pacer
 from tests.harness import assert_matches_oracle, random_prompts
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from aserve.attention.base import Batch
 from aserve.engine.plan import Plan
 from aserve.kernels import sampling
-from aserve.kernels.lookup import look_up
+from aserve.kernels.ngram import look_up
 from aserve.models.decoder import Decoder
-from aserve.models.drafts import DraftModel
+from aserve.models.drafts.models import DraftModel
 
 
 class Tips(NamedTuple):

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch, PlainLayout
-from aserve.engine.flight import Flight
 from aserve.engine.graphs import Graphs, decode_sizes
+from aserve.engine.in_flight import Flight
+from aserve.engine.input_buffers import Shape, upload
 from aserve.engine.plan import Plan
 from aserve.engine.runner import Runner
 from aserve.engine.speculation.drafters import Drafter, LookupDrafter, ModelDrafter, Tips
-from aserve.engine.staging import Shape, upload
 from aserve.kernels import sampling, verify
 from aserve.models.decoder import Decoder
-from aserve.models.drafts import DraftModel
+from aserve.models.drafts.models import DraftModel
 from aserve.scheduling.step import MAX_CHUNKS, StepPlan
 
 

@@ -1,0 +1,1 @@
+"""The back end on FlashInfer's kernels, and the builds that it needs."""

@@ -1,0 +1,117 @@
+"""Picks one set of weight files from a checkpoint's folder, and opens them."""
+
+import pickle
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from aserve.checkpoint.folder import Checkpoint, find_folder, read_json, unreadable
+from aserve.errors import StartError
+
+Readers = dict[str, Callable[[str], Tensor]]
+"""For each tensor's name, a function that takes the name and returns the tensor."""
+
+_FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+
+
+def open_weights(checkpoint: Checkpoint, load_format: str, stack: ExitStack) -> Readers:
+    paths, index = _find_weights(checkpoint, load_format)
+    readers: Readers = {}
+    for path in paths:
+        for name, reader in _open(path, stack).items():
+            if index.get(name, path.name) != path.name:  # A stale copy.
+                continue
+            if name in readers:
+                raise StartError(f"The tensor {name} is in {path} and also in another shard.")
+            readers[name] = reader
+    return readers
+
+
+def list_tensors(checkpoint: Checkpoint) -> list[str]:
+    """The names that are known without a download. What is wrong with the files is left for loading to report."""
+    for name in _FILE_NAMES.values():
+        with suppress(StartError), ExitStack() as stack:
+            whole, index = checkpoint.folder / name, checkpoint.folder / f"{name}.index.json"
+            if index.exists() and not whole.exists():
+                return list(_read_index(index))
+            if paths := [whole] if whole.exists() else _unlisted_shards(checkpoint, name):
+                return [tensor for path in paths for tensor in _open(path, stack)]
+    return []
+
+
+def _find_weights(checkpoint: Checkpoint, load_format: str) -> tuple[list[Path], dict[str, str]]:
+    """The files, and the index that names each tensor's file if there is one. Only those files are downloaded."""
+
+    def fetch(names: list[str]) -> list[Path]:
+        folder = checkpoint.folder
+        if not all((folder / name).exists() for name in names):
+            folder = find_folder(checkpoint.name, checkpoint.revision, names)
+        return [folder / name for name in names]
+
+    wanted = list(_FILE_NAMES.values()) if load_format == "auto" else [_FILE_NAMES[load_format]]
+    problem = None
+    for name in wanted:
+        index_path = checkpoint.folder / f"{name}.index.json"
+        if (checkpoint.folder / name).exists() or not index_path.exists():
+            if (whole := fetch([name]))[0].exists():
+                return whole, {}
+            if shards := _unlisted_shards(checkpoint, name):
+                return shards, {}
+            if whole[0].is_symlink():
+                problem = problem or f"has {name} only as a link to {whole[0].readlink()}, which is missing"
+            continue
+        index = _read_index(index_path)
+        shards = fetch(sorted(set(index.values())))
+        missing = [shard.name for shard in shards if not shard.exists()]
+        if not missing:
+            return shards, index
+        if (whole := fetch([name]))[0].exists():  # Saving again in one piece leaves the old index behind.
+            return whole, {}
+        problem = problem or f"lacks {missing[0]}, which {index_path.name} lists"
+    problem = problem or f"holds no weights in {' or '.join(wanted)}, whole or in shards"
+    raise StartError(f"{checkpoint.name} {problem}.")
+
+
+def _unlisted_shards(checkpoint: Checkpoint, name: str) -> list[Path]:
+    return sorted(checkpoint.folder.glob(name.replace(".", "-*-of-*.")))
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    index = read_json(path).get("weight_map")
+    if not isinstance(index, dict) or not index or not all(map(_is_file_name, index.values())):
+        raise StartError(f"{path} needs a weight_map from tensor names to files in the same folder.")
+    return index
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
+def _open(path: Path, stack: ExitStack) -> Readers:
+    try:
+        with path.open("rb") as start:
+            if start.read(24) == b"version https://git-lfs.":
+                raise StartError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
+        if path.suffix == ".safetensors":
+            file = stack.enter_context(safe_open(path, framework="pt"))
+            return dict.fromkeys(file.keys(), file.get_tensor)
+        if not zipfile.is_zipfile(path):
+            raise StartError(f"{path} cannot be read: it is cut short, or in the format of PyTorch before 1.6.")
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except StartError:
+        raise
+    except (PermissionError, FileNotFoundError) as error:
+        raise unreadable(path, error) from error
+    except pickle.UnpicklingError as error:
+        raise StartError(f"{path} holds more than tensors, and aserve runs no pickled code.") from error
+    except Exception as error:  # Damaged files fail in many ways.
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise StartError(f"{path} cannot be read: {cause}.") from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise StartError(f"{path} must hold only tensors by name, as save_pretrained writes them.")
+    return dict.fromkeys(tensors, lambda name: tensors[name].detach())

@@ -1,0 +1,112 @@
+"""Process groups on a store of aserve's own. torch.distributed's default group is left to the host."""
+
+import os
+import socket
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aserve.engine.distributed.peers import Peers
+
+_CONNECTING = timedelta(seconds=120)  # All ranks have just met when they connect.
+_NEVER = timedelta(days=3650)  # The peers' watch decides when to give up.
+_ABORT_SECONDS = 5.0
+_WARM_UP_SIZES = (1, 1 << 14, 1 << 22)  # NCCL sets up each of its algorithms at first use, and picks them by size.
+
+
+class Collectives:
+    """A `Link` over one of torch's back ends."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        c10d = dist.distributed_c10d
+        self._sum, self._gather, self._broadcast = (
+            c10d.AllreduceOptions(),
+            c10d.AllgatherOptions(),
+            c10d.BroadcastOptions(),
+        )
+        for options in (self._sum, self._gather, self._broadcast):
+            options.asyncOp = False  # So NCCL works on the caller's stream.
+            options.timeout = _NEVER
+
+    def __getstate__(self) -> None:
+        """torch.compile pickles whatever a block refers to, and never uses the copy."""
+
+    def sum(self, x: Tensor) -> None:
+        _finish(self._backend.allreduce([x], self._sum))
+
+    def gather(self, out: Tensor, x: Tensor) -> None:
+        _finish(self._backend._allgather_base(out, x, self._gather))
+
+    def broadcast(self, x: Tensor) -> None:
+        _finish(self.start_broadcast(x))
+
+    def start_broadcast(self, x: Tensor) -> Any:
+        return self._backend.broadcast([x], self._broadcast)
+
+
+class Connections:
+    def __init__(self, peers: Peers, device: torch.device) -> None:
+        """Every rank calls it at the same point of its start."""
+        self._nccl: Any = None
+        self._store = _open_store(peers)
+        self.control = Collectives(self._gloo(peers, "control"))
+        if uses_nccl(device):
+            options: Any = dist.ProcessGroupNCCL.Options()
+            options._timeout = _NEVER  # Its own watchdog would kill the process, and with it any host.
+            place = (dist.PrefixStore("data", self._store), peers.rank, peers.settings.tp_size)
+            self._nccl = dist.ProcessGroupNCCL(*place, options)
+        self.data = Collectives(self._nccl or self._gloo(peers, "data"))
+
+    def warm_up(self, device: torch.device, ranks: int) -> None:
+        """NCCL takes its memory now, before the free memory is measured."""
+        for size in _WARM_UP_SIZES if self._nccl else ():
+            x = torch.zeros(size, device=device)
+            self.data.sum(x)
+            self.data.broadcast(x)
+            self.data.gather(x.new_empty(ranks * size), x)
+            torch.cuda.current_stream().synchronize()
+
+    def abort(self) -> None:
+        """Frees a stream that waits for a dead rank. NCCL then waits until the graphs that use it are gone."""
+        backend, self._nccl = self._nccl, None
+        if backend is not None:
+            thread = threading.Thread(target=backend.abort, name="aserve-nccl-abort", daemon=True)
+            thread.start()
+            thread.join(_ABORT_SECONDS)
+
+    def _gloo(self, peers: Peers, name: str) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] if peers.settings.nnodes > 1 else ""
+        options = gloo._Options()
+        # By itself gloo takes the address of the machine's name, which the other nodes often cannot reach.
+        options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(peers.host)]
+        options._timeout, options._threads = _CONNECTING, 1
+        return gloo(dist.PrefixStore(name, self._store), peers.rank, peers.settings.tp_size, options)
+
+
+def uses_nccl(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _open_store(peers: Peers) -> Any:
+    if peers.rank:
+        host, port = peers.exchange(None)[0]
+        return dist.TCPStore(host, port, timeout=_CONNECTING)
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((peers.host, 0), family=socket.AF_INET6 if ":" in peers.host else socket.AF_INET)
+    host, port = listener.getsockname()[:2]
+    store = dist.TCPStore(
+        host, port, is_master=True, timeout=_CONNECTING, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    peers.exchange([host, port])
+    return store
+
+
+def _finish(work: Any) -> None:
+    if work is not None:
+        work.wait()

@@ -1,0 +1,57 @@
+"""Every rank but the first: it runs the steps that rank 0 plans."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from aserve.checkpoint.folder import Checkpoint
+from aserve.engine.distributed.member import Member, describe_failure, share_cores
+from aserve.engine.distributed.peers import Ended, Spoke
+from aserve.engine.distributed.steps import StandIns, receive
+from aserve.engine.in_flight import Flight
+from aserve.engine.plan import Plan
+from aserve.engine.startup.device import on_device
+from aserve.engine.startup.resolve import resolve_plan
+from aserve.engine.startup.start import start_runner
+from aserve.errors import StartError
+from aserve.models.registry import open_checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def follow(peers: Spoke, ready: Callable[[], None]) -> None:
+    """Returns when the cluster has ended."""
+    settings = peers.settings
+    try:
+        with suppress(Ended), torch.no_grad():
+            checkpoint = open_checkpoint(settings.model, settings.revision)
+            plan = resolve_plan(settings, checkpoint, peers.rank)
+            share_cores(plan, settings.ranks_per_node)
+            with on_device(plan.limits.device):
+                _run(Member(peers), plan, checkpoint, ready)
+    except Exception as error:
+        if not peers.explains(error):
+            if not isinstance(error, StartError):
+                logger.exception("The engine failed.")
+            peers.wait_connected()
+            peers.blame(peers.rank, describe_failure(error))
+
+
+def _run(member: Member, plan: Plan, checkpoint: Checkpoint, ready: Callable[[], None]) -> None:
+    peers = member.peers
+    plan = member.join(plan, checkpoint)
+    runner, _ = start_runner(peers.settings, checkpoint, plan, peers.check, peers.exchange)
+    member.await_others()
+    ready()
+    assert member.connections is not None
+    control, sequences = member.connections.control, StandIns()
+    previous: Flight | None = None
+    while True:
+        flight = runner.launch(sequences.decode(receive(control)))
+        if flight.logits is not None:
+            runner.sample_late(flight)
+        if previous:
+            previous.lane.wait()  # The next step takes its lane.
+        previous = flight

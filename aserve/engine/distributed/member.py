@@ -1,0 +1,69 @@
+"""What every rank does between resolving its plan and loading its weights."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from aserve.checkpoint.folder import Checkpoint, read_json
+from aserve.engine.distributed.collectives import Connections
+from aserve.engine.distributed.peers import Peers, first_difference, rank_name
+from aserve.engine.plan import Plan
+from aserve.errors import StartError
+from aserve.layers.parallel import thread_link
+
+_OF_THE_COPY = {"_name_or_path", "transformers_version"}
+
+
+class Member:
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self.connections: Connections | None = None
+
+    def join(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
+        """On the engine's thread and stream. Returns the plan with a link, and with rank 0's choices."""
+        peers, device = self.peers, plan.limits.device
+        draft = plan.speculation and plan.speculation.draft
+        self._require_same(
+            _config(checkpoint, "the model")
+            | (_config(draft.checkpoint, "the draft") if draft else {})
+            | {"torch's version": str(torch.__version__), "the kind of device": device.type}
+            | {"the format of the weights": plan.weight_format}
+        )
+        seed, graph_sizes = peers.exchange([plan.seed, plan.wanted_graph_sizes])[0]
+        self.connections = connections = Connections(peers, device)
+        connections.warm_up(device, plan.group.size)
+        thread_link.set(connections.data)
+        group = replace(plan.group, link=connections.data)
+        return replace(plan, seed=seed, wanted_graph_sizes=tuple(graph_sizes), group=group)
+
+    def await_others(self) -> None:
+        """Once this rank is warm."""
+        self.peers.exchange(None)
+        self.peers.serving = True
+
+    def _require_same(self, facts: Mapping[str, Any]) -> None:
+        first, *others = self.peers.exchange(facts)
+        for rank, theirs in enumerate(others, 1):
+            if difference := first_difference(first, theirs, rank_name(self.peers.settings, rank)):
+                self.peers.end(difference)
+                self.peers.check()
+
+
+def share_cores(plan: Plan, ranks_per_node: int) -> None:
+    """Ranks that each took all of a CPU's cores would spend their time waiting for one another."""
+    if plan.limits.device.type == "cpu" and ranks_per_node > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // ranks_per_node, 1))
+
+
+def describe_failure(error: Exception) -> str:
+    """To follow a rank's name."""
+    text = " ".join(str(error).split())
+    return f"cannot start: {text}" if isinstance(error, StartError) else f"has failed: {type(error).__name__}: {text}"
+
+
+def _config(checkpoint: Checkpoint, owner: str) -> dict[str, Any]:
+    stored = read_json(checkpoint.folder / "config.json")
+    return {f"{name} of {owner}'s config": value for name, value in stored.items() if name not in _OF_THE_COPY}

@@ -1,0 +1,58 @@
+"""A step between its launch and its results."""
+
+import time
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import Batch
+from aserve.engine.logprobs import Scores
+from aserve.scheduling.sequence import Sequence
+from aserve.scheduling.step import StepPlan
+
+
+class Lane:
+    """The host memory and the events of one step in flight. Two lanes take turns."""
+
+    def __init__(self, device: torch.device, input_size: int, max_samples: int) -> None:
+        on_gpu = device.type == "cuda"
+        self.inputs = torch.zeros(input_size, dtype=torch.int32, pin_memory=on_gpu)
+        self.results = torch.zeros((max_samples, 2), dtype=torch.int32, pin_memory=on_gpu)
+        self.tokens = self.results.numpy()[:, 0]
+        self.logprobs = self.results.numpy().view("float32")[:, 1]
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if on_gpu else None
+        self._stream = torch.cuda.current_stream() if on_gpu else None
+        self._times = [0.0, 0.0]
+
+    def mark_start(self) -> None:
+        self._mark(0)
+
+    def mark_end(self) -> None:
+        self._mark(1)
+
+    def wait(self) -> float:
+        """Returns the seconds that the step took on the device."""
+        if self._events is None:
+            return self._times[1] - self._times[0]
+        start, end = self._events
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    def _mark(self, index: int) -> None:
+        if self._events is None:
+            self._times[index] = time.perf_counter()
+        else:
+            self._events[index].record(self._stream)
+
+
+@dataclass(slots=True)
+class Flight:
+    plan: StepPlan
+    lane: Lane
+    batch: Batch
+    logits: Tensor | None = None  # Set while sampling waits for the tokens of the step before.
+    errors: dict[int, str] = field(default_factory=dict)  # By sample.
+    alternatives: list[tuple[list[int], Scores]] = field(default_factory=list)  # Likewise.
+    upcoming: Tensor | None = None  # With speculation: by row, the newest token and the drafts after it.
+    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)

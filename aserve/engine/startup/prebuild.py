@@ -1,0 +1,29 @@
+"""Builds a model's FlashInfer kernels ahead of its first start. The config is enough, and no GPU is needed."""
+
+from aserve.attention.choice import possible_libraries
+from aserve.attention.flashinfer.backend import unsupported
+from aserve.attention.flashinfer.builds import build_libraries, target_capabilities
+from aserve.checkpoint.folder import Checkpoint
+from aserve.engine.plan import describe_layers
+from aserve.engine.startup.resolve import resolve_context_length, resolve_dtype
+from aserve.errors import StartError
+from aserve.models.loader import outline_model
+from aserve.settings.engine import EngineSettings
+
+
+def build_kernels(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
+    """Returns a line for each kind of attention layer."""
+    capabilities = target_capabilities()
+    if not capabilities:
+        raise StartError("There is no GPU to build for; name one, as in FLASHINFER_CUDA_ARCH_LIST='9.0a' for an H100.")
+    dtype = resolve_dtype(settings, checkpoint, on_gpu=True)
+    outline, _ = outline_model(checkpoint, dtype, resolve_context_length(settings, checkpoint))
+    wanted = {spec: set().union(*(possible_libraries(spec, one) for one in capabilities)) for spec in outline.specs}
+    build_libraries(set().union(*wanted.values()), capabilities)
+    return [
+        f"{describe_layers(spec)}: built {', '.join(sorted(map(str, libraries)))}."
+        if libraries
+        else f"{describe_layers(spec)}: nothing of FlashInfer to build, because "
+        f"{unsupported(spec) or 'the GPU is too old'}."
+        for spec, libraries in wanted.items()
+    ]

@@ -1,0 +1,179 @@
+"""Resolves settings, checkpoint and machine into what will run, before any weight is read."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from aserve.attention.base import Limits
+from aserve.attention.choice import choose_backend
+from aserve.checkpoint.folder import Checkpoint
+from aserve.engine.plan import Plan, most_samples
+from aserve.engine.speculation.config import Speculation, resolve_speculation
+from aserve.errors import StartError
+from aserve.layers.parallel import Group, IndivisibleError
+from aserve.layers.quant.formats import Quantization
+from aserve.layers.rope import trained_context
+from aserve.models.decoder import Decoder
+from aserve.models.drafts.loader import outline_draft
+from aserve.models.loader import checkpoint_quantization, outline_model
+from aserve.models.registry import find_family
+from aserve.settings.engine import EngineSettings
+
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+_LAUNCH_WORK = 400 << 30  # Tokens times a layer's bytes: what a GPU gets through while Python launches that layer.
+_MIN_GRAPH_TOKENS, _MAX_GRAPH_TOKENS = 2560, 8192
+_MAX_STEP_TOKENS = 1 << 16  # Buffers grow with a step, and a longer one is no faster.
+_MAX_REQUESTS = 4096
+
+
+def resolve_plan(
+    settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0, device: torch.device | None = None
+) -> Plan:
+    """`device` is one to plan for although this machine lacks it."""
+    _refuse_contradictions(settings)
+    find_family(checkpoint.config)
+    device = device or _device(settings.device, rank % settings.ranks_per_node)
+    on_gpu = device.type == "cuda"
+    dtype = resolve_dtype(settings, checkpoint, on_gpu)
+    context_length = resolve_context_length(settings, checkpoint)
+    max_requests = settings.max_running_requests or (512 if on_gpu else 64)
+    if max_requests > _MAX_REQUESTS:
+        raise StartError(f"--max-running-requests is at most {_MAX_REQUESTS}; further requests wait in the queue.")
+    if settings.page_size.bit_count() != 1:
+        raise StartError(f"--page-size must be a power of two, not {settings.page_size}.")
+    if settings.chunked_prefill_size == 0:
+        raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
+    budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
+    budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
+
+    quantization = checkpoint_quantization(checkpoint, settings.quantization)
+    speculation, group = resolve_speculation(settings, checkpoint, max_requests), Group(rank, settings.tp_size)
+    limits = Limits(device, settings.page_size, max_requests, context_length, speculation.steps if speculation else 0)
+    outline_for = partial(_outline, checkpoint, dtype, context_length, quantization, speculation)
+    try:
+        outline, weight_bytes, draft_bytes = outline_for(group)
+    except IndivisibleError as error:
+        heads = checkpoint.config.num_attention_heads
+        sizes = [str(size) for size in range(1, heads + 1) if heads % size == 0 and _divides(outline_for, size)]
+        raise StartError(f"--tp {group.size} does not fit, because {error}; use one of {', '.join(sizes)}.") from None
+    samples, narrow = most_samples(limits, speculation), _narrow_cache(settings, device)
+    specs = [replace(spec, narrow_cache=narrow) for spec in outline.specs]
+    attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
+    graphs = on_gpu and not settings.disable_cuda_graph
+    decode_graphs = graphs and not settings.disable_decode_cuda_graph
+    prefill_graphs = graphs and not settings.disable_prefill_cuda_graph
+    # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
+    graph_tokens = _LAUNCH_WORK * len(outline.blocks) // weight_bytes // 256 * 256
+    graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
+    width = limits.drafts + 1  # The flags count requests, and each draft is a decode.
+    return Plan(
+        limits=limits,
+        dtype=dtype,
+        seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
+        weight_bytes=weight_bytes + draft_bytes,
+        token_bytes=sum(specs[cache.group].token_bytes for cache in outline.caches),
+        prefill_budget=budget,
+        attention=attention,
+        wanted_graph_sizes=(
+            min((settings.cuda_graph_max_bs or samples) * width, samples) if decode_graphs else 0,
+            min(graph_tokens, budget + samples) if prefill_graphs else 0,
+        ),
+        compile_size=min(_compiled_requests(settings, limits.device) * width, samples),
+        speculation=speculation,
+        draft_bytes=draft_bytes,
+        weight_format=quantization.format.name if quantization else None,
+        group=group,
+    )
+
+
+def _outline(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    context_length: int,
+    quantization: Quantization | None,
+    speculation: Speculation | None,
+    group: Group,
+) -> tuple[Decoder, int, int]:
+    """The model, the bytes of its weights, and those of its draft's."""
+    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization, group)
+    draft = speculation and speculation.draft
+    return outline, weight_bytes, outline_draft(draft, outline, checkpoint, context_length) if draft else 0
+
+
+def _divides(outline_for: Callable[[Group], object], ranks: int) -> bool:
+    try:
+        outline_for(Group(0, ranks))
+    except IndivisibleError:
+        return False
+    return True
+
+
+def _narrow_cache(settings: EngineSettings, device: torch.device) -> bool:
+    if settings.kv_cache_dtype == "auto":
+        return False
+    if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartError(f"{torch.cuda.get_device_name(device)} has no 8-bit floats; drop --kv-cache-dtype.")
+    return True
+
+
+def _refuse_contradictions(settings: EngineSettings) -> None:
+    wishes = {
+        "--attention-backend flashinfer": settings.attention_backend == "flashinfer",
+        "--enable-flashinfer-mla": settings.enable_flashinfer_mla,
+    }
+    for flag, given in wishes.items():
+        if given and settings.disable_flashinfer:
+            raise StartError(f"{flag} contradicts --disable-flashinfer; drop one of them.")
+
+
+def _compiled_requests(settings: EngineSettings, device: torch.device) -> int:
+    if not settings.enable_torch_compile:
+        return 0
+    if device.type == "cpu" and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise StartError(f"--enable-torch-compile needs {compiler} on the CPU; install it, set CXX, or drop the flag.")
+    return settings.torch_compile_max_bs
+
+
+def _device(name: str, offset: int) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if name != "auto" and (kind != "cuda" or not (number or "0").isdecimal()):
+        raise StartError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}.")
+    index = int(number or 0) + offset
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        raise StartError(f"PyTorch finds no GPU {index} on this machine; use --device cpu or another GPU.")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartError(
+            f"{torch.cuda.get_device_name(index)} is older than the A100, the oldest GPU that aserve's kernels run on; "
+            "use --device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool) -> torch.dtype:
+    if settings.dtype != "auto":
+        return _DTYPES[settings.dtype]
+    if not on_gpu:
+        return torch.float32  # Most CPUs only emulate 16-bit products.
+    return torch.float16 if str(checkpoint.config.dtype).removeprefix("torch.") == "float16" else torch.bfloat16
+
+
+def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
+    trained = trained_context(checkpoint.config)
+    if settings.context_length is not None and settings.context_length > trained:
+        raise StartError(
+            f"--context-length {settings.context_length} exceeds the model's {trained} positions; lower it."
+        )
+    return settings.context_length or trained

@@ -1,0 +1,163 @@
+"""From a plan to a warm runner: weights, the measured peak, the pool, then graphs."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import torch
+
+from aserve.attention.choice import proven_backend
+from aserve.checkpoint.folder import Checkpoint
+from aserve.engine.distributed.agreement import Exchange, alone, common_backend, common_budget
+from aserve.engine.graphs import decode_sizes, prefill_sizes
+from aserve.engine.plan import Plan, describe_layers
+from aserve.engine.runner import Runner
+from aserve.engine.speculation.runner import SpeculativeRunner
+from aserve.engine.startup.memory import Budget, check_weights_fit, divide_memory, free_bytes
+from aserve.errors import StartError
+from aserve.models.decoder import Decoder
+from aserve.models.drafts.loader import load_draft
+from aserve.models.drafts.models import DraftModel
+from aserve.models.loader import load_model
+from aserve.scheduling.draft_length import Pacer
+from aserve.scheduling.step import MAX_CHUNKS
+from aserve.settings.engine import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+# As shares of a step of one decode: a drafting pass beyond reading its weights, and each further token of a step.
+_DRAFT_OVERHEAD = 0.02
+_TOKEN_COST = {"cuda": 0.004, "cpu": 0.08}
+
+
+def start_runner(
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    check_cancelled: Callable[[], None],
+    exchange: Exchange = alone,
+) -> tuple[Runner, Budget]:
+    device = plan.limits.device
+    for line in plan.lines():
+        logger.info("%s", line)
+    check_weights_fit(plan, _free_after_collecting(device, settings))
+    _prove_attention(plan, exchange)
+    began = time.monotonic()
+    free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
+    model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
+    loaded = time.monotonic()
+    weights, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0
+    try:
+        runner = SpeculativeRunner(plan, model, draft) if plan.speculation else Runner(plan, model)
+        if device.type == "cuda":
+            runner.allocate_cache(0)
+            # The allocator keeps what a step took, so what it holds afterwards tells the peak.
+            runner.rehearse(plan.max_samples, plan.prefill_budget, particular=True)
+            peak = max(torch.cuda.memory_reserved(device) - held - weights, 0)
+            # Read again, since other processes may have taken or returned memory meanwhile.
+            free = free_bytes(device, settings.ranks_per_node) + weights + peak
+        budget = common_budget(divide_memory(settings, plan, free, weights, peak), exchange)
+        runner.allocate_cache(budget.pages)
+        runner.compile_blocks(check_cancelled)
+        runner.capture_graphs(check_cancelled)
+        _warm_eager_steps(runner, plan, check_cancelled)
+    except torch.OutOfMemoryError:
+        raise StartError(
+            "The GPU's memory ran out while warming up; lower --mem-fraction-static, --chunked-prefill-size or "
+            "--max-running-requests."
+        ) from None
+    logger.info(
+        "Memory: of %(free).1f GiB free, %(weights).1f for weights, %(steps).1f for steps and %(kv_pool).1f for a KV "
+        "pool of %(tokens)d tokens.",
+        {**budget.describe(), "tokens": budget.pages * plan.limits.page_size},
+    )
+    logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
+    return runner, budget
+
+
+def make_pacer(settings: EngineSettings, plan: Plan) -> Pacer | None:
+    if plan.speculation is None:
+        return None
+    draft_cost = plan.draft_bytes / (plan.weight_bytes - plan.draft_bytes) + _DRAFT_OVERHEAD
+    adaptive = not settings.disable_speculative_backoff
+    return Pacer(
+        plan.speculation.steps,
+        plan.speculation.max_requests,
+        draft_cost,
+        _TOKEN_COST[plan.limits.device.type],
+        adaptive,
+        plan.speculation.reach,
+    )
+
+
+def _load_weights(
+    settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
+) -> tuple[Decoder, DraftModel | None]:
+    device, context_length = plan.limits.device, plan.limits.context_length
+    draft = plan.speculation.draft if plan.speculation else None
+    try:
+        model = load_model(
+            checkpoint,
+            device=device,
+            dtype=plan.dtype,
+            context_length=context_length,
+            load_format=settings.load_format,
+            quantization=settings.quantization,
+            seed=plan.seed,
+            weight_bytes=plan.weight_bytes - plan.draft_bytes,
+            check_cancelled=check_cancelled,
+            group=plan.group,
+        )
+        if draft is None:
+            return model, None
+        return model, load_draft(draft, model, checkpoint, context_length, settings.load_format, plan.seed)
+    except torch.OutOfMemoryError:  # Weights that fit may not while one is converted, or beside another process.
+        raise StartError(
+            f"The memory of {device} ran out while loading the weights; stop what else uses it, or use a smaller "
+            "model or more GPUs (--tp)."
+        ) from None
+
+
+def _prove_attention(plan: Plan, exchange: Exchange) -> None:
+    """Before the weights load, because a fallback changes which steps are captured, and so the memory budget."""
+    for spec, choice in plan.attention.items():
+        proven = proven_backend(choice, spec, plan.limits, MAX_CHUNKS)
+        proven = plan.attention[spec] = common_backend(proven, spec, plan.limits, exchange)
+        if proven != choice:
+            logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
+
+
+def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], None]) -> None:
+    """Sizes that no graph covers may use kernel variants of their own, and none may compile once traffic flows."""
+    if plan.limits.device.type == "cpu":
+        runner.rehearse(1, 2)
+        return
+    runner.rehearse_scoring()
+    for size in decode_sizes(plan.max_samples):
+        if size > plan.decode_graph_size:
+            check_cancelled()
+            runner.rehearse(size, 0)
+    if not plan.prefill_graph_size:
+        for size in prefill_sizes(min(plan.prefill_budget, 2048)):
+            check_cancelled()
+            runner.rehearse(0, size)
+    if latent := [choice for spec, choice in plan.attention.items() if spec.latent]:
+        # Such prompts are expanded, and decodes beside them take our own kernels even where FlashInfer has the others.
+        beyond_graphs = min(plan.prefill_graph_size + 64, plan.prefill_budget)
+        for size in {min(4**power, plan.max_samples) for power in range(8)} if latent[0].decodes else {1}:
+            check_cancelled()
+            runner.rehearse(size, beyond_graphs)
+
+
+def _free_after_collecting(device: torch.device, settings: EngineSettings) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return free_bytes(device, settings.ranks_per_node)
+
+
+def _held_after_collecting(device: torch.device) -> int:
+    """By this process alone, whereas the driver's count of free memory moves with every process on the GPU."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)

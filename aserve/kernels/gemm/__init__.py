@@ -1,0 +1,1 @@
+"""Linear layers, in float and in W8A8."""

@@ -1,0 +1,1 @@
+"""One short file for each family: how its config becomes layers."""

@@ -1,0 +1,53 @@
+"""Gemma-2: a norm on both sides of each branch, alternating windows, and soft caps on scores and logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aserve.attention.base import Batch
+from aserve.layers.attention import Attention
+from aserve.layers.mlp import GatedMLP
+from aserve.layers.norm import RMSNorm
+from aserve.layers.rope import rotary_angles
+from aserve.layers.scope import Scope
+from aserve.models.decoder import Decoder
+from aserve.models.families.llama import layer_window
+
+_NORM_OFFSET = 1.0  # Gemma stores each gain less one.
+
+
+class SandwichBlock:
+    def __init__(self, scope: Scope, config: Any, angles: Tensor, window: int | None) -> None:
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(scope / f"{name}_layernorm", config.hidden_size, config.rms_norm_eps, _NORM_OFFSET)
+
+        self.attention = Attention(
+            scope / "self_attn",
+            config,
+            angles,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            scale=config.query_pre_attn_scalar**-0.5,
+            window=window,
+            softcap=config.attn_logit_softcapping,
+        )
+        self.mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_activation)
+        self.before_attention, self.after_attention = norm("input"), norm("post_attention")
+        self.before_mlp, self.after_mlp = norm("pre_feedforward"), norm("post_feedforward")
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        hidden = self.after_attention(self.attention(hidden, batch, self.before_attention), residual=hidden)
+        return self.after_mlp(self.mlp(hidden, self.before_mlp), residual=hidden)
+
+
+def gemma2(scope: Scope, config: Any) -> Decoder:
+    angles = rotary_angles(scope, config, config.head_dim)
+    return Decoder(
+        scope,
+        config,
+        lambda scope, index: SandwichBlock(scope, config, angles, layer_window(config, index)),
+        norm_offset=_NORM_OFFSET,
+        embed_scale=torch.tensor(config.hidden_size**0.5, dtype=scope.dtype).item(),  # Rounded, as in training.
+        logit_softcap=config.final_logit_softcapping,
+    )

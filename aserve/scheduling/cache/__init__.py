@@ -1,0 +1,1 @@
+"""Which request holds which pages of the KV pool, and which prefixes they keep."""
