@@ -12,8 +12,8 @@ from aserve.api.parsing.messages import read_conversation
 from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
 from aserve.tokenization.chat_template import ChatTemplate
 from tests.api.models import STORY, TOKENIZER, cue
+from tests.api.replies.replies import parse
 from tests.api.serving import serving
-from tests.parsers.replies import parse
 
 USER = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "clock")]

@@ -26,10 +26,10 @@ from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.api.serving import serving
 from tests.command import ROOT
+from tests.engine.distributed.cluster import Cluster
+from tests.engine.speculation.pairs import assert_same
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import HTTP_SETTINGS, assert_serves_over_http
-from tests.ranks.cluster import Cluster
-from tests.speculation.pairs import assert_same
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
 
 # Windowed and full layers, or dense and routed ones.

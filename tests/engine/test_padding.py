@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from aserve.engine.startup import start
+from tests.engine.speculation.pairs import assert_same
 from tests.harness import Harness, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, save_wide_model
 from tests.models.shapes import TRUE_SHAPES
-from tests.speculation.pairs import assert_same
 from tests.tiny import save_tiny_model
 
 PADDING = 0  # The token that padding rows hold.

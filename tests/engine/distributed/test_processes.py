@@ -10,10 +10,10 @@ import torch
 import aserve
 from tests.api.models import save_tokenizer
 from tests.api.serving import Client
+from tests.engine.distributed.cluster import children, cpu_seconds, free_port, launched, rounding_by_rank
+from tests.engine.speculation.pairs import make_pair
 from tests.harness import random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
-from tests.ranks.cluster import children, cpu_seconds, free_port, launched, rounding_by_rank
-from tests.speculation.pairs import make_pair
 from tests.tiny import oracle_logprobs, save_tiny_model
 
 R1_LINE = (

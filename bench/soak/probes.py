@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from typing import NamedTuple
 
-from bench.soak_traffic import Body, Traffic, check
+from bench.soak.traffic import Body, Traffic, check
 
 _WATCHED = list(range(10, 42))  # The logprobs of many tokens average rounding out; a single one would not.
 _PAGE = slice(16, 32)

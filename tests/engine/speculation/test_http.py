@@ -7,7 +7,7 @@ import pytest
 
 from tests.api.models import VOCAB_SIZE, save_tokenizer
 from tests.api.serving import Client, serving_in_thread
-from tests.speculation.pairs import ALGORITHMS, RECIPES, make_pair
+from tests.engine.speculation.pairs import ALGORITHMS, RECIPES, make_pair
 
 SCHEMA = {
     "type": "object",

@@ -19,9 +19,9 @@ from aserve.engine.distributed.peers import Spoke
 from aserve.engine.startup import start
 from aserve.errors import EngineError, StartError
 from bench.rank_share import R1
+from tests.engine.distributed.cluster import Cluster, free_port
 from tests.harness import assert_matches_oracle, random_prompts
 from tests.models.checks import edit_config
-from tests.ranks.cluster import Cluster, free_port
 from tests.tiny import save_tiny_model
 
 

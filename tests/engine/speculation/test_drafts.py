@@ -7,8 +7,8 @@ import torch
 
 from aserve.engine.speculation.drafters import ModelDrafter
 from aserve.kernels import sampling
+from tests.engine.speculation.pairs import RECIPES, make_pair
 from tests.harness import random_prompts
-from tests.speculation.pairs import RECIPES, make_pair
 from tests.tiny import oracle_logprobs
 
 CASES = {

@@ -4,8 +4,8 @@ import pytest
 import triton
 
 from aserve.messages import Scoring
+from tests.engine.speculation.pairs import RECIPES, accepted, assert_same, make_pair
 from tests.harness import random_prompts
-from tests.speculation.pairs import RECIPES, accepted, assert_same, make_pair
 
 pytestmark = pytest.mark.gpu
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tests.engine.speculation.heads import Eagle, Eagle3, NextN
 from tests.harness import Harness
-from tests.speculation.heads import Eagle, Eagle3, NextN
 from tests.tiny import save_tiny_model
 
 FAVOURITES = (100, 101)

@@ -1,6 +1,6 @@
 """Checks the 8-bit kernels against the reference, and times candidate tilings beside bf16 under CUDA graphs.
 
-    python -m bench.tune_quant
+    python -m bench.tune.quant
 
 A time includes quantizing the input. A cell is `rows,outputs,depth,warps,stages,splits=microseconds`; the first is
 today's choice, and ! marks a wrong result. The winners belong in `row_tiling` and `choose_tiling` of
@@ -31,7 +31,7 @@ from aserve.kernels.moe import w8a8_experts as scaled_experts
 from aserve.kernels.moe.experts import mix_experts
 from aserve.kernels.moe.routing import reference_route
 from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, WeightFormat
-from bench.tune_moe import EXPERTS, HIDDEN, ROUTING, WIDTH, attempt, error, microseconds, normal
+from bench.tune.moe import EXPERTS, HIDDEN, ROUTING, WIDTH, attempt, error, microseconds, normal
 
 PROJECTIONS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}  # Llama-8B.
 COPIES = 8  # Of each matrix, so that none is still in L2 when its turn comes again.

@@ -1,6 +1,6 @@
 """Checks the expert and latent kernels at DeepSeek-V2-Lite's shapes, and times candidate tilings under CUDA graphs.
 
-    python -m bench.tune_moe
+    python -m bench.tune.moe
 
 The winners belong in aserve/kernels/experts.py. A time marked with ! came with a wrong result.
 """

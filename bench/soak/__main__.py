@@ -1,7 +1,7 @@
 """Soak a server that has a small KV pool in mixed traffic, and check for crashes, hangs, leaks and wrong answers.
 
-    python -m bench.soak --model $(python -m bench.soak_model tiny)
-    python -m bench.soak --model $(python -m bench.soak_model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
+    python -m bench.soak --model $(python -m bench.soak.model tiny)
+    python -m bench.soak --model $(python -m bench.soak.model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
 
 For speculation, add `-- --speculative-algorithm NGRAM --disable-speculative-backoff --max-running-requests 64`.
 Dummy weights are refused, because they give every prompt the same logprobs. Soak trained weights in float32: in
@@ -22,9 +22,9 @@ import aiohttp
 import uvloop
 
 from bench.server import BenchError, Server, gpu_mebibytes, is_healthy, launch, parse_arguments
-from bench.soak_probes import Probes
-from bench.soak_slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
-from bench.soak_traffic import Traffic, check
+from bench.soak.probes import Probes
+from bench.soak.slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
+from bench.soak.traffic import Traffic, check
 
 _OVERFILLS = 10
 _MOST_FAILURES = 20
@@ -155,7 +155,7 @@ def main() -> int:
     summary = __doc__.splitlines()[0]
     parser = argparse.ArgumentParser(description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--model", required=True, help="a folder or hub name; `python -m bench.soak_model` writes a random one")
+    add("--model", required=True, help="a folder or hub name; `python -m bench.soak.model` writes a random one")
     add("--requests", type=int, default=5000, help="how many to send")
     add("--concurrency", type=int, default=32, help="clients at once")
     add("--pool", type=int, default=1024, help="tokens in the KV pool; at most the model's context")

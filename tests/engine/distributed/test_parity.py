@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from aserve.engine.distributed.steps import StandIns
 from aserve.messages import Abort, Scoring
+from tests.engine.distributed.cluster import Cluster, rounding_by_rank
+from tests.engine.speculation.pairs import ALGORITHMS, RECIPES, accepted, assert_same, make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
-from tests.ranks.cluster import Cluster, rounding_by_rank
-from tests.speculation.pairs import ALGORITHMS, RECIPES, accepted, assert_same, make_pair
 from tests.tiny import FAMILIES, oracle_logprobs, save_tiny_model
 
 CPU = {"device": "cpu", "random_seed": 5}

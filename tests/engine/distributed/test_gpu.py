@@ -10,9 +10,9 @@ from aserve.engine.distributed.collectives import Collectives
 from aserve.messages import Scoring
 from aserve.settings.engine import EngineSettings
 from bench.rank_share import R1
+from tests.engine.distributed.cluster import Cluster
+from tests.engine.speculation.pairs import accepted, assert_same, make_pair
 from tests.harness import Harness, random_prompts
-from tests.ranks.cluster import Cluster
-from tests.speculation.pairs import accepted, assert_same, make_pair
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.gpu

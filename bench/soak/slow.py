@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from bench.soak_traffic import Traffic, check
+from bench.soak.traffic import Traffic, check
 
 PATIENCE_SECONDS = 4
 """The server's --slow-client-timeout."""

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from aserve.errors import StartError
+from tests.engine.speculation.pairs import accepted
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import edit_config
-from tests.speculation.pairs import accepted
 from tests.tiny import save_tiny_model
 
 

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.speculation.pairs import RECIPES, make_pair
+from tests.engine.speculation.pairs import RECIPES, make_pair
 
 
 @pytest.fixture(scope="package")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from aserve.messages import Abort, Scoring
+from tests.engine.speculation.pairs import ALGORITHMS, FAVOURITES, RECIPES, accepted, assert_same, make_pair
 from tests.harness import assert_matches_oracle, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint
-from tests.speculation.pairs import ALGORITHMS, FAVOURITES, RECIPES, accepted, assert_same, make_pair
 from tests.tiny import oracle_logprobs
 
 ON_CPU = {"device": "cpu"}

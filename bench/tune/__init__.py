@@ -1,0 +1,1 @@
+"""Searches for the kernels' tile sizes."""
