@@ -12,7 +12,7 @@ LOWEST_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How to pick a request's tokens. The sender has validated every value."""
 
     max_new_tokens: int
@@ -30,7 +30,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class LogprobParams:
     """Which logprobs to report beside those of the generated tokens."""
 
     top: int = 0
@@ -57,8 +57,8 @@ class Request:
 
     key: int  # Made by the server and never reused.
     prompt: Sequence[int]
-    sampling: Sampling
-    scoring: Scoring | None = None
+    sampling: SamplingParams
+    logprob_params: LogprobParams | None = None
     grammar: Grammar | None = None
 
 
@@ -82,11 +82,11 @@ class FlushCache:
 Command = Submit | Abort | FlushCache
 
 
-class TokenScore(NamedTuple):
+class TokenLogprobs(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first.
-    requested: tuple[tuple[int, float], ...] = ()  # For `Scoring.token_ids`, in their order.
+    requested: tuple[tuple[int, float], ...] = ()  # For `LogprobParams.token_ids`, in their order.
 
 
 class Prefill(NamedTuple):
@@ -94,7 +94,7 @@ class Prefill(NamedTuple):
 
     cached_tokens: int
     queue_seconds: float
-    scores: tuple[TokenScore, ...] = ()
+    logprobs: tuple[TokenLogprobs, ...] = ()
 
 
 class Finish(NamedTuple):
@@ -108,7 +108,7 @@ class Output(NamedTuple):
 
     key: int
     tokens: tuple[int, ...]  # On a "stop" the last one is the token that matched.
-    scores: tuple[TokenScore, ...] = ()  # One per token, if the request has a `Scoring`.
+    logprobs: tuple[TokenLogprobs, ...] = ()  # One per token, if the request has a `LogprobParams`.
     prefill: Prefill | None = None  # On the first output, unless the request ended before its prompt was done.
     finish: Finish | None = None
     drafted: int = 0  # Drafts that the step verified. All of `tokens` but one were among them.

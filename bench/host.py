@@ -19,9 +19,9 @@ import uvloop
 from aiohttp import web
 
 import aserve
-from aserve.engine.in_flight import Flight
-from aserve.engine.input_buffers import Shape, Staging
-from aserve.engine.startup.memory import Budget
+from aserve.engine.in_flight import InFlightStep
+from aserve.engine.input_buffers import InputBuffers, PaddedShape
+from aserve.engine.startup.memory import MemoryBudget
 from bench.load import measure
 from bench.server import connect, describe_cpu
 from bench.shapes import model_folder
@@ -36,19 +36,19 @@ class StandIn:
     """Stages each step as the runner does, and keeps the engine thread's CPU time."""
 
     def __init__(self, plan):
-        self._staging = Staging(plan)
-        self._host = torch.zeros(self._staging.size, dtype=torch.int32)
+        self._inputs = InputBuffers(plan)
+        self._host = torch.zeros(self._inputs.size, dtype=torch.int32)
         self._tokens = np.random.default_rng(0).integers(1000, 30000, 1 << 16)
         self.step_seconds = 0.0  # Also while the streams arrive, so that none ends before the last has begun.
         self.marks = []  # For each step: the thread's CPU time so far, and the requests that sample.
 
     def launch(self, step):
         count = len(step.sampled)
-        self._staging.send(step, Shape(len(step.tokens), step.decodes, 0, False), count, self._host)
+        self._inputs.send(step, PaddedShape(len(step.tokens), step.decodes, 0, False), count, self._host)
         self.marks.append((time.thread_time(), count))
         tokens = self._tokens[len(self.marks) % 4096 :]
         lane = SimpleNamespace(tokens=tokens, logprobs=np.zeros(count), wait=self._wait)
-        return Flight(step, lane, None)
+        return InFlightStep(step, lane, None)
 
     def _wait(self):
         time.sleep(self.step_seconds)
@@ -69,7 +69,7 @@ async def main():
 
     def start_runner(settings, checkpoint, plan, *_):
         devices.append(StandIn(plan))
-        return devices[0], Budget(0, 0, 0, 0, pages=1 << 16)
+        return devices[0], MemoryBudget(0, 0, 0, 0, pages=1 << 16)
 
     settings = {"device": "cpu", "max_running_requests": 2560, "chunked_prefill_size": 8192}
     runner = web.AppRunner(aserve.create_app(str(model_folder("qwen3-0.6b")), **settings), access_log=None)

@@ -25,7 +25,7 @@ import transformers
 
 from aserve.attention.flashinfer.builds import Library, build_libraries, device_capability
 from aserve.engine.startup.resolve import resolve_plan
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from aserve.models.registry import open_checkpoint
 from tests.harness import Harness, Reply, random_prompts
 from tests.models.shapes import TRUE_SHAPES
@@ -73,7 +73,7 @@ class Oracle:
         for reply in replies:
             if reply.finish.reason != "length":
                 return torch.nan, reply.finish.message
-            ours = torch.tensor([score.logprob for score in (*reply.prefill.scores, *reply.scores)])
+            ours = torch.tensor([score.logprob for score in (*reply.prefill.logprobs, *reply.logprobs)])
             exact, narrow = self._logprobs((*reply.request.prompt, *reply.tokens))[:, -len(ours) :]
             errors = (torch.stack([ours, narrow]) - exact).abs()
             parts["prompt"].append(errors[:, : -len(reply.tokens)])
@@ -100,7 +100,7 @@ class Oracle:
 def traffic(engine: Harness) -> list[Reply]:
     """Chunks beside decodes across the window's edge, a batch that shrinks to one, then hits on a shared prefix."""
     prompts = random_prompts(1, 23, 25, 72, 200)
-    scored = Scoring(prompt_start=0)
+    scored = LogprobParams(prompt_start=0)
     replies = engine.run([engine.request(prompt, 30 - 5 * index, scored) for index, prompt in enumerate(prompts)])
     return replies + engine.generate([prompts[-1][:150] + prompt for prompt in prompts[:2]], 10)
 

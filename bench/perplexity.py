@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from aserve.checkpoint.folder import find_folder
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from tests.harness import Harness
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
 from tests.tiny import oracle_logprobs
@@ -26,8 +26,8 @@ NOTABLE = 1.05
 
 def served(folder: Path, windows: list[list[int]], **settings: object) -> float:
     with Harness(folder, chunked_prefill_size=len(windows[0]), **settings) as engine:
-        replies = engine.generate(windows, 1, scoring=Scoring(prompt_start=0))
-    logprobs = [score.logprob for reply in replies for score in reply.prefill.scores]
+        replies = engine.generate(windows, 1, logprob_params=LogprobParams(prompt_start=0))
+    logprobs = [score.logprob for reply in replies for score in reply.prefill.logprobs]
     return math.exp(-sum(logprobs) / len(logprobs))
 
 

@@ -16,10 +16,10 @@ from transformers import AutoTokenizer
 
 from aserve.engine.loop import StepLoop
 from aserve.engine.startup.resolve import resolve_plan
-from aserve.engine.startup.start import make_pacer, start_runner
-from aserve.messages import Request, Sampling, Submit
+from aserve.engine.startup.start import make_draft_policy, start_runner
+from aserve.messages import Request, SamplingParams, Submit
 from aserve.models.registry import open_checkpoint
-from aserve.scheduling.step_scheduler import Planner
+from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
 from bench.server import SMALL_MODEL, ask_gpu, describe_cpu
 from bench.shapes import model_folder
@@ -71,12 +71,12 @@ class Bench:
                 if output.finish:
                     commands.put(None)
 
-        planner = Planner(
+        planner = StepScheduler(
             pages=self.budget.pages,
             page_size=self.settings.page_size,
             max_requests=1,
             prefill_budget=self.plan.prefill_budget,
-            pacer=make_pacer(self.settings, self.plan),
+            draft_policy=make_draft_policy(self.settings, self.plan),
         )
         commands.put(Submit((Request(0, prompt, sampling),)))
         StepLoop(planner, self.runner, emit, overlap=True).run(commands, lambda busy_since: None)
@@ -94,7 +94,7 @@ def measure_round(layers):
     prompt, medians = random.Random(0).choices(range(1000, 30000), k=1024), []
     for title, options in (("plain step", {}), ("round of 3 drafts", drafting)):
         bench = Bench(model_folder("llama-3.1-8b", layers), **common, **options)
-        outputs, seconds = bench.generate(prompt, Sampling(100))
+        outputs, seconds = bench.generate(prompt, SamplingParams(100))
         medians.append(statistics.median(seconds))
         accepted = sum(len(output.tokens) - 1 for output in outputs)
         drafted = sum(output.drafted for output in outputs)
@@ -114,7 +114,7 @@ def steady_shares(bench, prompt):
         return launch(step)
 
     bench.runner.launch = profiling_launch
-    bench.generate(prompt, Sampling(40))
+    bench.generate(prompt, SamplingParams(40))
     return shares[0]
 
 
@@ -128,7 +128,7 @@ def measure_real():
         for prompt in prompts:
             chat = [{"role": "user", "content": prompt}]
             tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            outputs, _ = bench.generate(tokens, Sampling(64, stop_token_ids=bench.checkpoint.eos_token_ids))
+            outputs, _ = bench.generate(tokens, SamplingParams(64, stop_token_ids=bench.checkpoint.eos_token_ids))
             verified += [len(output.tokens) for output in outputs if output.drafted]
         print(
             f"{algorithm}: {statistics.mean(verified):.2f} tokens in each of {len(verified)} verify steps", flush=True

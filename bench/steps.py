@@ -15,10 +15,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from aserve.engine.startup.resolve import resolve_plan
 from aserve.engine.startup.start import start_runner
-from aserve.messages import Request, Sampling
+from aserve.messages import Request, SamplingParams
 from aserve.models.registry import open_checkpoint
 from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step_scheduler import Planner
+from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
 
 
@@ -28,7 +28,7 @@ class Stepper:
         checkpoint = open_checkpoint(folder)
         plan = resolve_plan(settings, checkpoint)
         self.runner, budget = start_runner(settings, checkpoint, plan, lambda: None)
-        self.planner = Planner(
+        self.planner = StepScheduler(
             pages=budget.pages,
             page_size=settings.page_size,
             max_requests=plan.limits.max_requests,
@@ -39,7 +39,7 @@ class Stepper:
         for sequence in list(self.planner.running.values()):
             self.planner.finish(sequence)
         for key in range(count):
-            self.planner.add(Sequence(Request(key, random.choices(range(1000, 30000), k=length), Sampling(200))))
+            self.planner.add(Sequence(Request(key, random.choices(range(1000, 30000), k=length), SamplingParams(200))))
 
     def run(self, steps):
         """Seconds a step took, and of those the seconds spent planning and launching it."""

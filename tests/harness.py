@@ -13,10 +13,10 @@ from aserve.messages import (
     EngineFailed,
     Finish,
     FlushCache,
+    LogprobParams,
     Prefill,
     Request,
-    Sampling,
-    Scoring,
+    SamplingParams,
     StepResult,
     Submit,
 )
@@ -29,7 +29,7 @@ from tests.tiny import oracle_logprobs
 class Reply:
     request: Request
     tokens: list = field(default_factory=list)
-    scores: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
     prefill: Prefill | None = None
     finish: Finish | None = None
     steps: int = 0
@@ -76,14 +76,14 @@ class Harness:
             assert reply.finish is None, "output after the final one"
             reply.tokens += output.tokens
             reply.steps += 1
-            reply.scores += output.scores
+            reply.logprobs += output.logprobs
             reply.prefill = reply.prefill or output.prefill
             reply.finish = output.finish
         self.load = getattr(event, "load", None)
         return event
 
-    def request(self, prompt, max_new_tokens=8, scoring=Scoring(), grammar=None, **sampling):  # noqa: B008
-        return Request(next(self._keys), prompt, Sampling(max_new_tokens, **sampling), scoring, grammar)
+    def request(self, prompt, max_new_tokens=8, logprob_params=LogprobParams(), grammar=None, **sampling):  # noqa: B008
+        return Request(next(self._keys), prompt, SamplingParams(max_new_tokens, **sampling), logprob_params, grammar)
 
     def submit(self, requests):
         self.replies.update((request.key, Reply(request)) for request in requests)
@@ -121,9 +121,9 @@ def assert_matches_oracle(model, reply, tolerance=1e-3):
     first = len(request.prompt) - 1
     for position, token in enumerate(reply.tokens, first):
         assert expected[position, token] >= expected[position].max() - tolerance
-    if request.scoring.prompt_start is not None:
-        first = request.scoring.prompt_start
-    scores = [*reply.prefill.scores, *reply.scores]
+    if request.logprob_params.prompt_start is not None:
+        first = request.logprob_params.prompt_start
+    scores = [*reply.prefill.logprobs, *reply.logprobs]
     assert [score.token for score in scores] == tokens[first + 1 :]
     wanted = [expected[position, score.token].item() for position, score in enumerate(scores, first)]
     assert [score.logprob for score in scores] == pytest.approx(wanted, abs=tolerance)

@@ -97,7 +97,7 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             self._wake_some()
 
     def _file(self, lane: _Lane, output: Output, now: float) -> None:
-        key, tokens, scores, prefill, finish, drafted = output
+        key, tokens, logprobs, prefill, finish, drafted = output
         generation, decoder, stops = lane.generation, lane.decoder, lane.stops
         if prefill:
             self._count_prefill(lane, prefill, now)
@@ -123,8 +123,8 @@ class Detokenizer(Actor[Open | Close | StepResult]):
                     self._abort(Abort((key,)))
                 finish = finish or Finish("stop")
                 break
-        if scores:
-            delta.scores += scores[:count]
+        if logprobs:
+            delta.logprobs += logprobs[:count]
         if drafted:
             lane.sample.acceptance.add(drafted, count)
             self._metrics.acceptance.add(drafted, count)

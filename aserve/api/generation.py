@@ -40,7 +40,7 @@ class Generation:
         for delta in deltas:
             delta.tokens.clear()
             delta.pieces.clear()
-            delta.scores.clear()
+            delta.logprobs.clear()
             self._spare[delta.sample.index] = delta
 
     async def take(self) -> list[Delta]:

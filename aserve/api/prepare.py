@@ -13,7 +13,7 @@ from aserve.api.parsing.sampling_params import MAX_SAMPLES
 from aserve.api.types import Job, Sample
 from aserve.api.workers import Workers
 from aserve.errors import RequestError
-from aserve.messages import EngineInfo, Grammar, Request, Scoring
+from aserve.messages import EngineInfo, Grammar, LogprobParams, Request
 
 MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
@@ -26,7 +26,7 @@ class _Fitted(NamedTuple):
     prompt: Sequence[int]
     is_truncated: bool
     budget: int
-    scoring: Scoring | None
+    logprob_params: LogprobParams | None
 
 
 class RequestMaker:
@@ -47,7 +47,7 @@ class RequestMaker:
 
         samples: list[Sample] = []
         requests = []
-        for job, (prompt, is_truncated, budget, scoring) in zip(jobs, fitted, strict=True):
+        for job, (prompt, is_truncated, budget, logprob_params) in zip(jobs, fitted, strict=True):
             base, spec = job.options.sampling, job.options.grammar
             if spec:  # It ends on one of these even under ignore_eos.
                 base = replace(base, stop_token_ids=base.stop_token_ids | self._served.eos_token_ids)
@@ -56,7 +56,7 @@ class RequestMaker:
                 floor = min(base.min_new_tokens, budget)
                 sampling = replace(base, max_new_tokens=budget, min_new_tokens=floor, seed=seed)
                 grammar = grammars[spec].pop() if spec else None
-                requests.append(Request(next(self._keys), prompt, sampling, scoring, grammar))
+                requests.append(Request(next(self._keys), prompt, sampling, logprob_params, grammar))
                 rid = f"{job.rid}_{turn}" if job.options.n > 1 else job.rid
                 samples.append(Sample(len(samples), rid, job, prompt, is_truncated))
         return samples, requests
@@ -83,21 +83,23 @@ class RequestMaker:
         for job in jobs:
             tokens = self._tokenize(job)
             prompt, budget = self._fit(tokens, job.options.max_tokens, job.options.sampling.min_new_tokens)
-            scoring = job.scoring
-            per_position = (1 + scoring.top + len(scoring.token_ids)) * job.options.n if scoring else 0
-            if scoring and job.options.max_tokens is None:  # Nobody asked for the rest of the context.
+            logprob_params = job.logprob_params
+            per_position = (
+                (1 + logprob_params.top + len(logprob_params.token_ids)) * job.options.n if logprob_params else 0
+            )
+            if logprob_params and job.options.max_tokens is None:  # Nobody asked for the rest of the context.
                 budget = min(budget, max(_MAX_OUTPUT_LOGPROBS // (per_position * len(jobs)), 1))
             output_logprobs += budget * per_position
-            if scoring and scoring.prompt_start is not None:
-                positions = len(prompt) - scoring.prompt_start
+            if logprob_params and logprob_params.prompt_start is not None:
+                positions = len(prompt) - logprob_params.prompt_start
                 if positions < 0:
                     raise RequestError(f"logprob_start_len lies beyond the prompt's {len(prompt)} tokens.")
                 logprobs += positions * per_position
                 if positions <= 1:
-                    scoring = replace(scoring, prompt_start=None)
+                    logprob_params = replace(logprob_params, prompt_start=None)
             if job.repeats_prompt:
                 repeated += len(prompt) * job.options.n
-            fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, scoring))
+            fitted.append(_Fitted(prompt, len(prompt) < len(tokens), budget, logprob_params))
         if repeated > _MAX_REPEATED_TOKENS:
             raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
         if logprobs > MAX_PROMPT_LOGPROBS:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from aserve.api.grammar import GrammarSpec
-from aserve.messages import Prefill, Sampling, Scoring, TokenScore
+from aserve.messages import LogprobParams, Prefill, SamplingParams, TokenLogprobs
 from aserve.tokenization.detokenize import TextRules
 
 
@@ -14,7 +14,7 @@ class Options:
     """Checked in every way that does not depend on the prompt."""
 
     max_tokens: int | None  # None fills the context.
-    sampling: Sampling  # Its budget is set once the prompt's length is known.
+    sampling: SamplingParams  # Its budget is set once the prompt's length is known.
     text: TextRules
     grammar: GrammarSpec | None
     n: int
@@ -27,7 +27,7 @@ class Job:
     rid: str
     prompt: str | Sequence[int]
     options: Options
-    scoring: Scoring | None = None
+    logprob_params: LogprobParams | None = None
     add_special_tokens: bool = True  # A chat template writes its own.
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
 
@@ -83,7 +83,7 @@ class Delta:
     sample: Sample
     tokens: list[int]
     pieces: list[str]  # The text that each token released.
-    scores: list[TokenScore]
+    logprobs: list[TokenLogprobs]
     total: int = 0  # The sample's tokens so far, these included.
     ending: Ending | None = None
 

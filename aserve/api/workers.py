@@ -76,7 +76,9 @@ def is_heavy(deltas: Iterable[Delta]) -> bool:
 
 
 def _entries(delta: Delta) -> int:
-    sample, scoring = delta.sample, delta.sample.job.scoring
-    positions = len(delta.tokens) + (len(sample.prefill.scores) if delta.is_first else 0)
+    sample, logprob_params = delta.sample, delta.sample.job.logprob_params
+    positions = len(delta.tokens) + (len(sample.prefill.logprobs) if delta.is_first else 0)
     repeated = len(sample.prompt) if sample.job.repeats_prompt and delta.is_first else 0
-    return repeated + (positions * (1 + scoring.top + len(scoring.token_ids)) if scoring else positions)
+    return repeated + (
+        positions * (1 + logprob_params.top + len(logprob_params.token_ids)) if logprob_params else positions
+    )

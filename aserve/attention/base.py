@@ -18,21 +18,21 @@ class AttentionSpec:
 
     heads: int
     kv_heads: int
-    key_width: int
-    value_width: int
+    head_dim: int
+    v_head_dim: int
     dtype: torch.dtype
     scale: float
     window: int | None = None  # Keys that a query sees, its own included.
     softcap: float | None = None
     latent: bool = False  # The value is the start of the key, so only keys are stored.
-    narrow_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
+    fp8_kv_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        return torch.float8_e4m3fn if self.narrow_cache else self.dtype
+        return torch.float8_e4m3fn if self.fp8_kv_cache else self.dtype
 
     def cache_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
-        return (pages, 1 if self.latent else 2, self.kv_heads, page_size, self.key_width)
+        return (pages, 1 if self.latent else 2, self.kv_heads, page_size, self.head_dim)
 
     @property
     def token_bytes(self) -> int:
@@ -40,7 +40,7 @@ class AttentionSpec:
 
     def split(self, cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values, each [pages, KV heads, page size, width]."""
-        return (cache[:, 0], cache[:, 0, ..., : self.value_width]) if self.latent else cache.unbind(1)
+        return (cache[:, 0], cache[:, 0, ..., : self.v_head_dim]) if self.latent else cache.unbind(1)
 
 
 class Layout(Protocol):
@@ -76,7 +76,7 @@ class Batch:
     rows: Tensor  # Each token's row of the page table.
     page_table: Tensor
     chunk_bounds: Tensor  # Token offsets; the first is the number of decodes, and unused ones repeat the last.
-    sharing: Tensor  # Per decode: shared prefix length, and the first and the end of the decodes that share it.
+    common_prefixes: Tensor  # Per decode: shared prefix length, and the first and the end of the decodes that share it.
     max_decodes: int  # Bounds that hold for every replay of a graph, and the exact counts in an eager step.
     max_chunks: int
     captured: bool  # If so, work on the device must not depend on `layout`.

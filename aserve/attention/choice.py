@@ -20,7 +20,7 @@ FASTER_ON_PROMPTS = ("fa3",)
 _BACKENDS: dict[str, type[Backend]] = {"flashinfer": FlashInferBackend, "triton": TritonBackend, "torch": TorchBackend}
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: type[Backend]
     note: str = ""  # Why it is not the one that was asked for.
     decodes: str | None = None  # The generation of FlashInfer's kernels for this part of a step.
@@ -42,27 +42,27 @@ class Choice(NamedTuple):
 
 def choose_backend(
     settings: EngineSettings, spec: AttentionSpec, limits: Limits, faster_on_prompts: Sequence[str] = FASTER_ON_PROMPTS
-) -> Choice:
+) -> BackendChoice:
     default = TritonBackend if limits.device.type == "cuda" else TorchBackend
     name = "flashinfer" if spec.latent and settings.enable_flashinfer_mla else settings.attention_backend
     if name == "auto":
         usable = not (settings.disable_flashinfer or spec.latent or SharedBackend.refusal(spec, limits))
         built = _first_built(spec, limits, faster_on_prompts) if usable else None
-        return Choice(SharedBackend, chunks=built) if built else Choice(default)
+        return BackendChoice(SharedBackend, chunks=built) if built else BackendChoice(default)
 
     wanted = _BACKENDS[name]
-    choice, refusal = Choice(wanted), wanted.refusal(spec, limits)
+    choice, refusal = BackendChoice(wanted), wanted.refusal(spec, limits)
     if name == "flashinfer" and not refusal and limits.drafts and not spec.latent:
         refusal = "it plans decodes on the host, and only the device knows how many drafts were accepted"
     if name == "flashinfer" and not refusal:
         capability = device_capability(limits.device)
         if spec.latent:
-            choice = Choice(SharedBackend, decodes=_latent_generation(capability))
+            choice = BackendChoice(SharedBackend, decodes=_latent_generation(capability))
         else:
-            choice = Choice(wanted, decodes="fa2", chunks=_first_built(spec, limits, faster_on_prompts) or "fa2")
+            choice = BackendChoice(wanted, decodes="fa2", chunks=_first_built(spec, limits, faster_on_prompts) or "fa2")
         if not all(library.is_built(capability) for library in choice.libraries(spec)):
             refusal = missing_tool()
-    return Choice(default, f"not {name}, because {refusal}") if refusal else choice
+    return BackendChoice(default, f"not {name}, because {refusal}") if refusal else choice
 
 
 def possible_libraries(spec: AttentionSpec, capability: int) -> set[Library]:
@@ -80,7 +80,7 @@ def _first_built(spec: AttentionSpec, limits: Limits, generations: Sequence[str]
     return next((one for one in generations if Library.of(spec, one).is_built(capability)), None)
 
 
-def proven_backend(choice: Choice, spec: AttentionSpec, limits: Limits, chunk_slots: int) -> Choice:
+def proven_backend(choice: BackendChoice, spec: AttentionSpec, limits: Limits, chunk_slots: int) -> BackendChoice:
     """`choice` if it agrees with the torch back end on this shape, or else the fastest one that does."""
     if choice.backend is TorchBackend:
         return choice
@@ -94,6 +94,6 @@ def proven_backend(choice: Choice, spec: AttentionSpec, limits: Limits, chunk_sl
             fault = f"it failed with {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
         if fault is None:
             return choice
-        choice = Choice(TritonBackend, f"not flashinfer, because {fault}")
+        choice = BackendChoice(TritonBackend, f"not flashinfer, because {fault}")
     fault = check.fault(choice.create(spec, check.limits))
-    return Choice(TorchBackend, f"not {choice.backend.name}, because {fault}") if fault else choice
+    return BackendChoice(TorchBackend, f"not {choice.backend.name}, because {fault}") if fault else choice

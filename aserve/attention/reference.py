@@ -38,12 +38,12 @@ class TorchBackend(Backend):
         pieces = [self._piece(batch.page_table, runs) for runs in _similar_runs(batch)]
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
-            out = queries.new_zeros((queries.shape[0], spec.heads, spec.value_width))
+            out = queries.new_zeros((queries.shape[0], spec.heads, spec.v_head_dim))
             for piece in pieces:
-                stored = F.embedding(piece.sources, cache.view(-1, spec.key_width)).to(queries.dtype)
+                stored = F.embedding(piece.sources, cache.view(-1, spec.head_dim)).to(queries.dtype)
                 # The query heads of one KV head become extra query rows, so keys are never repeated.
                 rows = queries[piece.tokens].unflatten(2, (spec.kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-                mixed = self._mix(rows, stored[0], stored[-1, ..., : spec.value_width], piece.hidden)
+                mixed = self._mix(rows, stored[0], stored[-1, ..., : spec.v_head_dim], piece.hidden)
                 out[piece.tokens] = mixed.unflatten(2, (piece.tokens.shape[1], -1)).transpose(1, 2).flatten(2, 3)
             return out
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from aserve.attention.base import AttentionSpec, Backend, Batch, Limits, PlainLayout
 from aserve.attention.reference import TorchBackend
-from aserve.kernels.launch import ceil_div
+from aserve.kernels.launch import cdiv
 
 _PADDED_DECODES = 8
 _LONG_STEP_ROWS = 1 << 16  # Tokens times heads. A step padded to this takes the kernels of long prompts.
@@ -28,7 +28,7 @@ class SelfCheck:
         self._starts = [far, far + 19, 0, 16, edge, 0, max(edge - 9, 45)]
         self._counts = [1, 1, 1, 1, 1, 21, 18]
         self._decodes = 5
-        pages = ceil_div(far + 21, limits.page_size)
+        pages = cdiv(far + 21, limits.page_size)
         self.limits = replace(limits, max_requests=_PADDED_DECODES, context_length=pages * limits.page_size)
         self._positions = [start + i for start, n in zip(self._starts, self._counts, strict=True) for i in range(n)]
 
@@ -38,7 +38,7 @@ class SelfCheck:
         self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.cache_dtype)
         self._queries = self._draw_queries(random).to(spec.dtype)
         on_cpu = replace(self.limits, device=torch.device("cpu"))
-        reference = TorchBackend(replace(spec, dtype=torch.float32, narrow_cache=False), on_cpu)
+        reference = TorchBackend(replace(spec, dtype=torch.float32, fp8_kv_cache=False), on_cpu)
         attend = reference.bind(self._batch(len(self._starts), False, on_cpu.device))
         self._expected = attend(self._queries.float(), self._cache.float())
 
@@ -71,9 +71,9 @@ class SelfCheck:
         if spec.window:
             edges += [(edge - spec.window).clamp(min=0) for edge in edges]
         sought = torch.stack([keys[edge] for edge in edges]).sum(0)
-        queries = 2 * torch.randn((len(positions), spec.heads, spec.key_width), generator=random, device="cpu")
+        queries = 2 * torch.randn((len(positions), spec.heads, spec.head_dim), generator=random, device="cpu")
         queries[:, ::2] = sought.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, ::2]
-        return queries / (spec.scale * spec.key_width**0.5)
+        return queries / (spec.scale * spec.head_dim**0.5)
 
     def _batch(self, requests: int, captured: bool, device: torch.device, padded_to: int = _PADDED_DECODES) -> Batch:
         def tensor(values: list[int] | list[list[int]]) -> Tensor:
@@ -90,7 +90,7 @@ class SelfCheck:
             rows=tensor([*(row for row, count in zip(rows, counts, strict=True) for _ in range(count)), *padding]),
             page_table=tensor([[0] * len(pages)] + [pages] * requests),
             chunk_bounds=tensor(bounds + [tokens] * (self._chunk_slots + 1 - len(bounds))),
-            sharing=tensor([[value] * 2 + [0] * (_PADDED_DECODES - 2) for value in (shared, 0, 2)]),
+            common_prefixes=tensor([[value] * 2 + [0] * (_PADDED_DECODES - 2) for value in (shared, 0, 2)]),
             max_decodes=_PADDED_DECODES if captured else decodes,
             max_chunks=requests - decodes,
             captured=captured,

@@ -25,12 +25,12 @@ class TritonBackend(Backend):
         if batch.max_decodes:
             decode = DecodeAttention(
                 *step,
-                batch.sharing,
+                batch.common_prefixes,
                 batch.max_decodes,
                 heads=spec.heads,
                 kv_heads=spec.kv_heads,
-                key_width=spec.key_width,
-                value_width=spec.value_width,
+                head_dim=spec.head_dim,
+                v_head_dim=spec.v_head_dim,
                 latent=spec.latent,
                 dtype=spec.dtype,
                 window=spec.window,
@@ -38,7 +38,7 @@ class TritonBackend(Backend):
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             keys, values = spec.split(cache)
-            out = queries.new_empty((queries.shape[0], spec.heads, spec.value_width))
+            out = queries.new_empty((queries.shape[0], spec.heads, spec.v_head_dim))
             if decode is not None:
                 decode.run(out, queries, keys, values, spec.scale, spec.softcap)
             if max_chunks:

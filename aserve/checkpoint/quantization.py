@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from aserve.errors import StartError
-from aserve.kernels.gemm.quantize import GROUP
+from aserve.kernels.gemm.quantize import SCALE_BLOCK
 from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, Quantization, WeightFormat
 
 _BY_FLAG = {format.name: format for format in (INT8, FP8)}
@@ -62,7 +62,7 @@ def _declared(config: Any) -> Quantization | None:
 
 
 def _fp8(stored: dict[str, Any]) -> Quantization:
-    _require(stored, "", fmt=("e4m3", None), weight_block_size=([GROUP, GROUP], None))
+    _require(stored, "", fmt=("e4m3", None), weight_block_size=([SCALE_BLOCK, SCALE_BLOCK], None))
     _require(stored, "", activation_scheme=("dynamic", "static", None))
     skipped = stored.get("modules_to_not_convert") or stored.get("ignored_layers") or []
     converts = _matching([".*"], [rf"(.*\.)?{re.escape(module)}(\.|$)" for module in skipped])
@@ -93,7 +93,9 @@ def _scheme(group: dict[str, Any], place: str) -> tuple[WeightFormat, bool]:
         raise StartError(f"The checkpoint's {place}input_activations is empty, but aserve runs only W8A8 schemes.")
     _require(inputs, f"{place}input_activations.", num_bits=(8,), type=(weights["type"],), symmetric=(True, None))
     if weights["strategy"] == "block":
-        _require(weights, f"{place}weights.", block_structure=([GROUP, GROUP], f"{GROUP}x{GROUP}"))
+        _require(
+            weights, f"{place}weights.", block_structure=([SCALE_BLOCK, SCALE_BLOCK], f"{SCALE_BLOCK}x{SCALE_BLOCK}")
+        )
         return BLOCK_FP8, False
     return INT8 if integer else FP8, weights["strategy"] == "tensor"
 

@@ -10,7 +10,7 @@ from aserve.checkpoint.files import list_tensors, open_weights
 from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.quantization import is_scale
 from aserve.errors import StartError
-from aserve.layers.parallel import Cut
+from aserve.layers.parallel import Shard
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # Of trainers.
 _BARE = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")  # A model that was saved without its head has no prefix.
@@ -34,7 +34,7 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+    def read(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
         if self._generator is None:
             return
         # A router's bias would outweigh such small scores and send all tokens the same way.
@@ -59,7 +59,7 @@ class StoredWeights(ExitStack):
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
-    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+    def read(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
         if name not in self._stored_names:
             raise StartError(f"The checkpoint lacks the tensor {name}.")
         stored_name = self._stored_names[name]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.thread import EngineThread
 from aserve.errors import EngineError, StartError
-from aserve.messages import EngineFailed, EngineInfo, Event, Request, Sampling, StepResult, Submit
+from aserve.messages import EngineFailed, EngineInfo, Event, Request, SamplingParams, StepResult, Submit
 from aserve.settings.engine import EngineSettings
 
 _WARM_UP_TOKENS = 8
@@ -38,7 +38,9 @@ class Stopwatch:
     def run(self, prompts: list[list[int]], output_len: int) -> tuple[float, list[float]]:
         """The seconds in all, and the rate of each step after the last prompt."""
         began = before = time.perf_counter()
-        self.thread.send(Submit(tuple(Request(next(self._keys), prompt, Sampling(output_len)) for prompt in prompts)))
+        self.thread.send(
+            Submit(tuple(Request(next(self._keys), prompt, SamplingParams(output_len)) for prompt in prompts))
+        )
         live, rates = len(prompts), list[float]()
         while live:
             moment, step = self.next_event()

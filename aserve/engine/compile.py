@@ -41,12 +41,12 @@ _OPTIONS = {
 _attends: ContextVar[Sequence[Attend]] = ContextVar("attends")
 
 
-def _attend(queries: Tensor, cache: Tensor, group: int, value_width: int) -> Tensor:
+def _attend(queries: Tensor, cache: Tensor, group: int, v_head_dim: int) -> Tensor:
     return _attends.get()[group](queries, cache)
 
 
-def _attend_shape(queries: Tensor, cache: Tensor, group: int, value_width: int) -> Tensor:
-    return queries.new_empty((*queries.shape[:2], value_width))
+def _attend_shape(queries: Tensor, cache: Tensor, group: int, v_head_dim: int) -> Tensor:
+    return queries.new_empty((*queries.shape[:2], v_head_dim))
 
 
 torch.library.define("aserve::attend", "(Tensor queries, Tensor cache, int group, int value_width) -> Tensor")
@@ -55,12 +55,12 @@ torch.library.register_fake("aserve::attend", _attend_shape)
 
 
 class _OpaqueAttend:
-    def __init__(self, group: int, value_width: int) -> None:
+    def __init__(self, group: int, v_head_dim: int) -> None:
         self._group = group
-        self._value_width = value_width
+        self._v_head_dim = v_head_dim
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
-        return torch.ops.aserve.attend(queries, cache, self._group, self._value_width)
+        return torch.ops.aserve.attend(queries, cache, self._group, self._v_head_dim)
 
 
 def _run_block(block: Layer, hidden: Tensor, batch: Batch) -> Tensor:
@@ -75,7 +75,7 @@ class CompiledDecoder:
     def __init__(self, model: Decoder, batch: Batch, max_tokens: int, check_cancelled: Callable[[], None]) -> None:
         """`batch` is any such step."""
         began = time.monotonic()
-        self._attend = [_OpaqueAttend(group, spec.value_width) for group, spec in enumerate(model.specs)]
+        self._attend = [_OpaqueAttend(group, spec.v_head_dim) for group, spec in enumerate(model.specs)]
         example = self._example(model, batch, max_tokens)
         graphs: list[Any] = []
         self._model = copy.copy(model)

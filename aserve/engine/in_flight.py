@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch
-from aserve.engine.logprobs import Scores
+from aserve.engine.logprobs import PendingLogprobs
 from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step import StepPlan
+from aserve.scheduling.step import Step
 
 
-class Lane:
+class HostBuffers:
     """The host memory and the events of one step in flight. Two lanes take turns."""
 
     def __init__(self, device: torch.device, input_size: int, max_samples: int) -> None:
@@ -47,12 +47,12 @@ class Lane:
 
 
 @dataclass(slots=True)
-class Flight:
-    plan: StepPlan
-    lane: Lane
+class InFlightStep:
+    plan: Step
+    lane: HostBuffers
     batch: Batch
     logits: Tensor | None = None  # Set while sampling waits for the tokens of the step before.
     errors: dict[int, str] = field(default_factory=dict)  # By sample.
-    alternatives: list[tuple[list[int], Scores]] = field(default_factory=list)  # Likewise.
+    alternatives: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)  # Likewise.
     upcoming: Tensor | None = None  # With speculation: by row, the newest token and the drafts after it.
-    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
+    prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)

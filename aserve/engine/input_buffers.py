@@ -18,12 +18,12 @@ from aserve.attention.base import Batch
 from aserve.engine.plan import Plan
 from aserve.kernels import sampling
 from aserve.kernels.inputs import begin_step, edit_page_table
-from aserve.scheduling.step import MAX_CHUNKS, StepPlan
+from aserve.scheduling.step import MAX_CHUNKS, Step
 
 _MAX_EDITS = 3 * 4096  # More than these take a copy of their own.
 
 
-class Shape(NamedTuple):
+class PaddedShape(NamedTuple):
     """The sizes that a step is padded to."""
 
     tokens: int
@@ -43,13 +43,13 @@ def _aligned(count: int) -> int:
     return -(-count // 4) * 4
 
 
-class Staging:
+class InputBuffers:
     """The block on the device, and the tables that outlive a step."""
 
     def __init__(self, plan: Plan) -> None:
         limits = plan.limits
         self._origin = _aligned(plan.max_samples) * (sampling.RECORD + 1)
-        self.size = self._origin + self._offsets(Shape(plan.max_step_tokens, plan.max_samples, 0, False))[-1] + 1
+        self.size = self._origin + self._offsets(PaddedShape(plan.max_step_tokens, plan.max_samples, 0, False))[-1] + 1
         self.size += _MAX_EDITS
         self._block = torch.zeros(self.size, dtype=torch.int32, device=limits.device)
         rows = limits.max_requests + 1
@@ -59,30 +59,30 @@ class Staging:
         self._records[:, sampling.ROW] = np.arange(rows)
         self._seeds = np.random.default_rng(plan.seed)
 
-    def send(self, step: StepPlan, shape: Shape, samples: int, host: Tensor) -> None:
+    def send(self, step: Step, shape: PaddedShape, samples: int, host: Tensor) -> None:
         """`host` is a block of `size` integers that no step in flight is using."""
         block = host.numpy()
         begin = self._write_samples(block[: self._origin], step, samples)
         end = self._origin + self._write_forward(block[self._origin :], step, shape)
         self._block[begin:end].copy_(host[begin:end], non_blocking=True)
 
-    def batch(self, step: StepPlan, shape: Shape) -> Batch:
+    def batch(self, step: Step, shape: PaddedShape) -> Batch:
         block = self._block[self._origin :]
-        tokens, positions, rows, sharing, edits = self._offsets(shape)
+        tokens, positions, rows, common_prefixes, edits = self._offsets(shape)
         return Batch(
             tokens=block[tokens : tokens + shape.tokens],
             positions=block[positions : positions + shape.tokens],
             rows=block[rows : rows + shape.tokens],
             page_table=self.page_table,
             chunk_bounds=block[: MAX_CHUNKS + 1],
-            sharing=block[sharing:edits].view(3, (edits - sharing) // 3),
+            common_prefixes=block[common_prefixes:edits].view(3, (edits - common_prefixes) // 3),
             max_decodes=shape.max_decodes,
             max_chunks=shape.max_chunks,
             captured=shape.captured,
             layout=step,
         )
 
-    def begin(self, batch: Batch, shape: Shape) -> None:
+    def begin(self, batch: Batch, shape: PaddedShape) -> None:
         edits = self._block[self._origin + self._offsets(shape)[-1] :]
         begin_step(batch.tokens, batch.rows, self.last_tokens, self.page_table, edits)
 
@@ -97,13 +97,19 @@ class Staging:
         return block[offsets : offsets + count], block[records:offsets].reshape(count, sampling.RECORD)
 
     @staticmethod
-    def _offsets(shape: Shape) -> tuple[int, int, int, int, int]:
+    def _offsets(shape: PaddedShape) -> tuple[int, int, int, int, int]:
         """Of tokens, positions, rows, sharing and edits."""
         first, stride = _aligned(MAX_CHUNKS + 1), _aligned(shape.tokens)
-        sharing = first + 3 * stride
-        return first, first + stride, first + 2 * stride, sharing, sharing + 3 * _aligned(shape.max_decodes)
+        common_prefixes = first + 3 * stride
+        return (
+            first,
+            first + stride,
+            first + 2 * stride,
+            common_prefixes,
+            common_prefixes + 3 * _aligned(shape.max_decodes),
+        )
 
-    def _write_samples(self, block: NDArray[np.int32], step: StepPlan, padded: int) -> int:
+    def _write_samples(self, block: NDArray[np.int32], step: Step, padded: int) -> int:
         for sequence in step.admitted:
             chosen = sequence.request.sampling
             if sequence.seed is None:
@@ -121,8 +127,8 @@ class Staging:
         records[:count] = own if len(own) == count else own.repeat(step.sample_counts, axis=0)
         return begin
 
-    def _write_forward(self, block: NDArray[np.int32], step: StepPlan, shape: Shape) -> int:
-        tokens, positions, rows, sharing, edits = self._offsets(shape)
+    def _write_forward(self, block: NDArray[np.int32], step: Step, shape: PaddedShape) -> int:
+        tokens, positions, rows, common_prefixes, edits = self._offsets(shape)
         block[: edits + 1] = 0
         block[tokens : tokens + len(step.tokens)] = step.tokens
         offset = decodes = step.decodes
@@ -135,8 +141,8 @@ class Staging:
             block[rows + offset : rows + offset + count] = step.rows[index]
             offset += count
         block[len(step.rows) - decodes : MAX_CHUNKS + 1] = offset
-        for first, end, shared in step.sharing:
-            block[sharing:edits].reshape(3, -1)[:, first:end] = [[shared], [first], [end]]
+        for first, end, shared in step.common_prefixes:
+            block[common_prefixes:edits].reshape(3, -1)[:, first:end] = [[shared], [first], [end]]
 
         if len(step.page_edits) > _MAX_EDITS:
             edit_page_table(self.page_table, upload(step.page_edits, torch.int32, self.page_table.device))

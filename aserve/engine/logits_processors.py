@@ -22,7 +22,7 @@ _LARGEST_LOGIT = 1e30  # Still finite when divided by the lowest temperature.
 
 def samples_late(request: Request) -> bool:
     """Whether it needs more than the captured sampler does."""
-    return needs_adjustment(request) or wants_alternatives(request.scoring)
+    return needs_adjustment(request) or wants_alternatives(request.logprob_params)
 
 
 def needs_adjustment(request: Request) -> bool:

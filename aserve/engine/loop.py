@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Literal, NamedTuple, Protocol
 
-from aserve.engine.in_flight import Flight
+from aserve.engine.in_flight import InFlightStep
 from aserve.messages import (
     LOWEST_LOGPROB,
     Abort,
@@ -19,11 +19,11 @@ from aserve.messages import (
     Prefill,
     StepResult,
     Submit,
-    TokenScore,
+    TokenLogprobs,
 )
 from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step import StepPlan
-from aserve.scheduling.step_scheduler import Planner
+from aserve.scheduling.step import Step
+from aserve.scheduling.step_scheduler import StepScheduler
 
 _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have overflowed, so try --dtype bfloat16."
 _BEYOND_THE_POOL = "The prompt and its output would not fit the KV pool."
@@ -32,21 +32,21 @@ _BEYOND_THE_POOL = "The prompt and its output would not fit the KV pool."
 class _Samples(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
-    detailed: dict[int, TokenScore]
+    detailed: dict[int, TokenLogprobs]
     errors: dict[int, str]
 
-    def score(self, index: int) -> TokenScore:
-        return self.detailed.get(index) or TokenScore(self.tokens[index], max(self.logprobs[index], LOWEST_LOGPROB))
+    def score(self, index: int) -> TokenLogprobs:
+        return self.detailed.get(index) or TokenLogprobs(self.tokens[index], max(self.logprobs[index], LOWEST_LOGPROB))
 
 
 class Launcher(Protocol):
-    def launch(self, step: StepPlan) -> Flight: ...
+    def launch(self, step: Step) -> InFlightStep: ...
 
-    def sample_late(self, flight: Flight) -> None: ...
+    def sample_late(self, flight: InFlightStep) -> None: ...
 
 
 class StepLoop:
-    def __init__(self, planner: Planner, runner: Launcher, emit: Callable[[Event], None], overlap: bool) -> None:
+    def __init__(self, planner: StepScheduler, runner: Launcher, emit: Callable[[Event], None], overlap: bool) -> None:
         self._planner = planner
         self._runner = runner
         self._emit = emit
@@ -55,7 +55,7 @@ class StepLoop:
 
     def run(self, commands: "SimpleQueue[Command | None]", beat: Callable[[float | None], None]) -> None:
         """Returns on a command of None. `beat` hears when each turn begins, and None before the loop sleeps."""
-        previous: Flight | None = None
+        previous: InFlightStep | None = None
         while True:
             while not commands.empty() or not (previous or self._planner.running or self._planner.waiting):
                 beat(None)
@@ -93,11 +93,11 @@ class StepLoop:
                 planner.forget_prefixes()
             self._emit(CacheFlushed(idle))
 
-    def _collect(self, flight: Flight) -> None:
+    def _collect(self, flight: InFlightStep) -> None:
         self._busy_seconds += flight.lane.wait()
-        for sequence, scores in flight.prompt_scores:
-            sequence.prompt_scores += scores.read()
-        detailed: dict[int, TokenScore] = {}
+        for sequence, scores in flight.prompt_logprobs:
+            sequence.prompt_logprobs += scores.read()
+        detailed: dict[int, TokenLogprobs] = {}
         for indices, scores in flight.alternatives:
             detailed.update(zip(indices, scores.read(), strict=True))
 
@@ -126,7 +126,7 @@ class StepLoop:
         request, known = sequence.request, len(sequence.tokens)
         prefill, finish = None, None
         if known == sequence.prompt_length:
-            prefill = Prefill(sequence.cached_tokens, sequence.queue_seconds, tuple(sequence.prompt_scores))
+            prefill = Prefill(sequence.cached_tokens, sequence.queue_seconds, tuple(sequence.prompt_logprobs))
         for index in indices:
             if index in samples.errors:
                 finish = self._finish(sequence, "error", samples.errors[index])
@@ -138,7 +138,7 @@ class StepLoop:
             if finish:
                 break
         tokens = tuple(sequence.tokens[known:])
-        scores = tuple(map(samples.score, indices[: len(tokens)])) if request.scoring else ()
+        scores = tuple(map(samples.score, indices[: len(tokens)])) if request.logprob_params else ()
         return Output(request.key, tokens, scores, prefill, finish, drafted)
 
     def _append(self, sequence: Sequence, token: int) -> Finish | None:

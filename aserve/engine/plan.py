@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from aserve.attention.base import AttentionSpec, Limits
-from aserve.attention.choice import Choice
-from aserve.engine.speculation.config import Speculation
-from aserve.layers.parallel import ALONE, Group
+from aserve.attention.choice import BackendChoice
+from aserve.engine.speculation.config import SpeculativeConfig
+from aserve.layers.parallel import SINGLE_RANK, TPGroup
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,15 @@ class Plan:
     weight_bytes: int
     token_bytes: int  # Of KV, over all layers.
     prefill_budget: int
-    attention: dict[AttentionSpec, Choice]  # In the order of the cache groups. The self-check may replace a choice.
+    attention: dict[
+        AttentionSpec, BackendChoice
+    ]  # In the order of the cache groups. The self-check may replace a choice.
     wanted_graph_sizes: tuple[int, int]  # For decodes and for steps with chunks, if the back ends allow.
     compile_size: int  # The largest decode step that runs compiled; 0 for none.
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
     draft_bytes: int = 0  # Counted in `weight_bytes` too.
     weight_format: str | None = None  # None for float weights.
-    group: Group = ALONE  # All sizes are those of one rank.
+    group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
 
     @property
     def decode_graph_size(self) -> int:
@@ -87,14 +89,14 @@ class Plan:
 
 
 def describe_layers(spec: AttentionSpec) -> str:
-    shape = f"{spec.heads} heads of {spec.key_width} over {spec.kv_heads} KV"
+    shape = f"{spec.heads} heads of {spec.head_dim} over {spec.kv_heads} KV"
     if spec.latent:
-        shape = f"{spec.heads} heads over a latent of {spec.value_width}+{spec.key_width - spec.value_width}"
+        shape = f"{spec.heads} heads over a latent of {spec.v_head_dim}+{spec.head_dim - spec.v_head_dim}"
     options = {"window": spec.window, "softcap": spec.softcap}
     shape += "".join(f", {name} {value:g}" for name, value in options.items() if value)
-    return f"{shape}, 8-bit cache" if spec.narrow_cache else shape
+    return f"{shape}, 8-bit cache" if spec.fp8_kv_cache else shape
 
 
-def most_samples(limits: Limits, speculation: Speculation | None) -> int:
+def most_samples(limits: Limits, speculation: SpeculativeConfig | None) -> int:
     """In one step, and so also the most decodes."""
     return limits.max_requests + (speculation.max_requests * speculation.steps if speculation else 0)

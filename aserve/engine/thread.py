@@ -16,10 +16,10 @@ from aserve.engine.loop import StepLoop
 from aserve.engine.plan import Plan
 from aserve.engine.startup.device import on_device
 from aserve.engine.startup.resolve import resolve_plan
-from aserve.engine.startup.start import make_pacer, start_runner
+from aserve.engine.startup.start import make_draft_policy, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
-from aserve.scheduling.step_scheduler import Planner
+from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class EngineThread:
         exchange = leader.peers.exchange if leader else alone
         runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange)
         launcher = leader.lead(runner) if leader else runner
-        planner = Planner(
+        planner = StepScheduler(
             pages=budget.pages,
             page_size=limits.page_size,
             max_requests=limits.max_requests,
@@ -108,7 +108,7 @@ class EngineThread:
             mixed_tokens=_MIXED_TOKENS if settings.chunked_prefill_size is None else None,
             split_prompts=settings.chunked_prefill_size != -1,
             reuse_prefixes=not settings.disable_radix_cache,
-            pacer=make_pacer(settings, plan),
+            draft_policy=make_draft_policy(settings, plan),
         )
         pool_tokens = budget.pages * limits.page_size
         pool_tokens = min(pool_tokens, settings.max_total_tokens or pool_tokens)

@@ -23,7 +23,9 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
     try:
         await response.prepare(request)
         is_plain = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
-        write = _write_if_light if any(job.scoring or job.repeats_prompt for job in call.jobs) else _write_directly
+        write = (
+            _write_if_light if any(job.logprob_params or job.repeats_prompt for job in call.jobs) else _write_directly
+        )
         while True:
             try:
                 events = await workers.word(partial(_events, call), await generation.take())

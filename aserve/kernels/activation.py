@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import await_inputs, ceil_div, chained, opaque, release_next
+from aserve.kernels.launch import cdiv, custom_op, pdl_launch_dependents, pdl_options, pdl_wait
 
 _BLOCK = 1024
 
@@ -16,10 +16,10 @@ def reference_gate(x: Tensor, activation: str) -> Tensor:
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
-@opaque("out")
+@custom_op("out")
 def triton_gate(out: Tensor, x: Tensor, activation: str) -> None:
     rows, width = out.shape
-    _gate[(rows * ceil_div(width, _BLOCK),)](out, x, width, _BLOCK, activation, **chained(x.device))
+    _gate[(rows * cdiv(width, _BLOCK),)](out, x, width, _BLOCK, activation, **pdl_options(x.device))
 
 
 @triton.jit
@@ -37,14 +37,14 @@ def _gate(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     gate = tl.load(x + row * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * WIDTH + WIDTH + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, activate(gate, ACTIVATION) * up, inside)

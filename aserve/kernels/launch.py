@@ -31,24 +31,24 @@ def chip(device: torch.device) -> Chip:
     return Chip(driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
-def chained(device: torch.device) -> dict[str, Any]:
+def pdl_options(device: torch.device) -> dict[str, Any]:
     """Launch arguments that let a kernel start while the one before it still runs, where the chip can.
 
-    Such a kernel takes `CHAINED`, and each of its programs must call `await_inputs` before it writes anything or reads
+    Such a kernel takes `PDL`, and each of its programs must call `pdl_wait` before it writes anything or reads
     an activation. Weights and the step's layout may be read earlier.
     """
-    return {"CHAINED": True, "launch_pdl": True} if chip(device).capability >= 90 else {"CHAINED": False}
+    return {"PDL": True, "launch_pdl": True} if chip(device).capability >= 90 else {"PDL": False}
 
 
 @triton.jit
-def release_next(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_wait()
 
 
@@ -69,16 +69,16 @@ def prefetch_rows(starts: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 
 # Triton's own versions of these two cost microseconds when called from Python.
-def ceil_div(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def power_of_two(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     """The smallest that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 
-def opaque(*written: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+def custom_op(*written: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Makes a function that only writes into the named arguments a custom op while torch.compile traces it."""
 
     def decorate(function: Callable[P, None]) -> Callable[P, None]:

@@ -5,21 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import power_of_two
+from aserve.kernels.launch import next_power_of_2
 
 _LONGEST_MATCH = 6
 _BLOCK = 2048
 
 
-def look_up(drafts: Tensor, history: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor) -> None:
+def ngram_lookup(drafts: Tensor, history: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor) -> None:
     """Fills `drafts` [requests, count]. `history` [pages, page size] holds each one's tokens up to its position.
 
     A match that runs into the present repeats; without any match, the last token does.
     """
-    (triton_look_up if drafts.is_cuda else reference_look_up)(drafts, history, page_table, rows, positions)
+    (triton_ngram_lookup if drafts.is_cuda else reference_ngram_lookup)(drafts, history, page_table, rows, positions)
 
 
-def reference_look_up(drafts: Tensor, history: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor) -> None:
+def reference_ngram_lookup(
+    drafts: Tensor, history: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor
+) -> None:
     for out, row, last in zip(drafts, rows.tolist(), positions.tolist(), strict=True):
         tokens = history[page_table[row, : last // history.shape[1] + 1]].flatten()[: last + 1]
         ends = torch.arange(last, device=drafts.device)
@@ -31,11 +33,11 @@ def reference_look_up(drafts: Tensor, history: Tensor, page_table: Tensor, rows:
         out.copy_(tokens[source + torch.arange(len(out), device=drafts.device) % (last + 1 - source)])
 
 
-def triton_look_up(drafts: Tensor, history: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor) -> None:
+def triton_ngram_lookup(drafts: Tensor, history: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor) -> None:
     requests, count = drafts.shape
-    _look_up[(requests,)](
+    _ngram_lookup[(requests,)](
         *(drafts, history, page_table, rows, positions, page_table.stride(0)),
-        *(history.shape[1], count, power_of_two(count), _LONGEST_MATCH, _BLOCK),
+        *(history.shape[1], count, next_power_of_2(count), _LONGEST_MATCH, _BLOCK),
         num_warps=8,
     )
 
@@ -46,7 +48,7 @@ def _token_at(history: tl.tensor, pages: tl.tensor, position: tl.tensor, PAGE_SI
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _look_up(
+def _ngram_lookup(
     drafts: tl.tensor,
     history: tl.tensor,
     page_table: tl.tensor,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import await_inputs, chained, opaque, power_of_two, release_next
+from aserve.kernels.launch import custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
@@ -22,12 +22,14 @@ def reference_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor |
     return (normed if residual is None else normed + residual).to(x.dtype)
 
 
-@opaque("out")
+@custom_op("out")
 def triton_rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float, accumulate: bool) -> None:
     rows, width = x.shape
-    block = power_of_two(width)
+    block = next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[(rows,)](out, x, weight, eps, x.stride(0), width, block, accumulate, num_warps=warps, **chained(x.device))
+    _rms_norm[(rows,)](
+        out, x, weight, eps, x.stride(0), width, block, accumulate, num_warps=warps, **pdl_options(x.device)
+    )
 
 
 @triton.jit
@@ -40,16 +42,16 @@ def _rms_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gain = tl.load(weight + column, inside, 0.0)
-    await_inputs(CHAINED)
+    norm_weight = tl.load(weight + column, inside, 0.0)
+    pdl_wait(PDL)
     value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gain
+    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * norm_weight
     if ACCUMULATE:
         value += tl.load(out + row * WIDTH + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, value, inside)

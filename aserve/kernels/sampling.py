@@ -17,7 +17,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aserve.kernels.launch import await_inputs, ceil_div, chained, power_of_two, release_next
+from aserve.kernels.launch import cdiv, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 # A row's record. The first two fields change with the step; `encode_settings` gives the rest.
 ROW, POSITION, SETTINGS = 0, 1, 2
@@ -74,9 +74,9 @@ def _reference_noise(low: int, high: int, position: int, size: int) -> Tensor:
 
 def triton_sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records: Tensor) -> None:
     rows, vocabulary = logits.shape
-    blocks = ceil_div(vocabulary, _BLOCK)
+    blocks = cdiv(vocabulary, _BLOCK)
     summaries = logits.new_empty((rows, 4, blocks))
-    options = chained(logits.device)
+    options = pdl_options(logits.device)
     _summarize[(blocks, rows)](summaries, logits, records, vocabulary, _BLOCK, num_warps=8, **options)
     _choose[(rows,)](
         results,
@@ -86,7 +86,7 @@ def triton_sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records:
         records,
         vocabulary,
         _BLOCK,
-        power_of_two(blocks),
+        next_power_of_2(blocks),
         num_warps=16,
         **options,
     )
@@ -130,15 +130,15 @@ def _summarize(
     records: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     record = records + row * _RECORD
     temperature = _setting(record, 2)
     sharpness = 1.0 / tl.where(temperature > 0, temperature, 1.0)
     token = block * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     logit = tl.load(logits + row.to(tl.int64) * VOCABULARY + token, token < VOCABULARY, float("-inf"))
     peak = tl.maximum(tl.max(logit), -1e32)
     scores = logit
@@ -162,7 +162,7 @@ def _choose(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     record = records + row * _RECORD
@@ -178,7 +178,7 @@ def _choose(
     block = tl.arange(0, BLOCKS)
     summary = summaries + row * 4 * blocks + block
 
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     peaks = tl.load(summary, block < blocks, -1e32)
     peak = tl.max(peaks)
     total = tl.sum(tl.load(summary + blocks, block < blocks, 0.0) * tl.exp((peaks - peak) * sharpness))

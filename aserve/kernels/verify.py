@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels import sampling
-from aserve.kernels.launch import ceil_div, power_of_two
+from aserve.kernels.launch import cdiv, next_power_of_2
 
 REQUEST = 5  # Integers for each request: row, first sample, samples, the first one's token, and one for the caller.
 _REQUEST, _RECORD = tl.constexpr(REQUEST), tl.constexpr(sampling.RECORD)
@@ -34,7 +34,7 @@ def reference_place_drafts(
 def triton_place_drafts(
     tokens: Tensor, positions: Tensor, rows: Tensor, upcoming: Tensor, next_positions: Tensor
 ) -> None:
-    grid = (ceil_div(len(tokens), _BLOCK),)
+    grid = (cdiv(len(tokens), _BLOCK),)
     _place_drafts[grid](tokens, positions, rows, upcoming, next_positions, len(tokens), upcoming.shape[1], _BLOCK)
 
 
@@ -81,7 +81,7 @@ def reference_accept(requests: Tensor, step: tuple[Tensor, ...], kept: tuple[Ten
 
 def triton_accept(requests: Tensor, step: tuple[Tensor, ...], kept: tuple[Tensor, ...]) -> None:
     width = kept[0].shape[1]
-    _accept[(len(requests),)](requests, *step, *kept, width, power_of_two(width), num_warps=1)
+    _accept[(len(requests),)](requests, *step, *kept, width, next_power_of_2(width), num_warps=1)
 
 
 @triton.jit

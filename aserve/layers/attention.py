@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec, Batch
-from aserve.kernels.attention.rope import rotate_and_store
+from aserve.kernels.attention.rope import rope_and_cache
 from aserve.layers.linear import Linear
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
 
 
-def head_width(config: Any) -> int:
+def get_head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -21,7 +21,7 @@ class Attention:
         self,
         scope: Scope,
         config: Any,
-        angles: Tensor,
+        cos_sin_cache: Tensor,
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
@@ -32,7 +32,7 @@ class Attention:
         softcap: float | None = None,
         inputs: int | None = None,
     ) -> None:
-        heads, width = config.num_attention_heads, head_width(config)
+        heads, width = config.num_attention_heads, get_head_dim(config)
         self.group = scope.group
         queries = scope.group.cut(heads, "attention heads", width)
         keys = scope.group.cut_or_repeat(config.num_key_value_heads or heads, "key-value heads", width)
@@ -40,11 +40,13 @@ class Attention:
         parts = {"qkv_proj": queries + keys + keys} if fused else {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.qkv = Linear(scope, inputs or config.hidden_size, parts, qkv_bias)
         self.output = Linear(scope, queries, {"o_proj": config.hidden_size}, output_bias)
-        self.angles = angles
+        self.cos_sin_cache = cos_sin_cache
         self.eps = config.rms_norm_eps
-        self.gains = None
+        self.norm_weights = None
         if head_norms:
-            self.gains = torch.stack([RMSNorm(scope / name, width, self.eps).gain for name in ("q_norm", "k_norm")])
+            self.norm_weights = torch.stack(
+                [RMSNorm(scope / name, width, self.eps).norm_weight for name in ("q_norm", "k_norm")]
+            )
         if window is not None and window >= scope.context_length:
             window = None
         spec = AttentionSpec(heads, kv_heads, width, width, scope.dtype, scale or width**-0.5, window, softcap)
@@ -54,8 +56,15 @@ class Attention:
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
         storage = self.cache.storage
-        queries = rotate_and_store(
-            self.qkv(x, norm), storage, batch.page_table, batch.rows, batch.positions, self.angles, self.gains, self.eps
+        queries = rope_and_cache(
+            self.qkv(x, norm),
+            storage,
+            batch.page_table,
+            batch.rows,
+            batch.positions,
+            self.cos_sin_cache,
+            self.norm_weights,
+            self.eps,
         )
         mixed = batch.attend[self.cache.group](queries, storage)
         return self.group.sum(self.output(mixed.flatten(1), residual=self.group.once(residual), scale=scale))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.kernels.gemm.linear import project
+from aserve.kernels.gemm.linear import fused_linear
 from aserve.layers.norm import RMSNorm
 from aserve.layers.quant.matrix import read_float
 from aserve.layers.scope import Scope
@@ -57,8 +57,8 @@ class Vocabulary:
     def logits(self, hidden: Tensor, norm: RMSNorm | None) -> Tensor:
         """In float32: rounding logits to 16 bits would cost more accuracy than all the layers before."""
         scale = self.logit_scale / (self.logit_softcap or 1.0)
-        gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
-        logits = project(hidden, self.head, gain=gain, eps=eps, scale=scale, dtype=torch.float32)
+        norm_weight, eps = (None, 0.0) if norm is None else (norm.norm_weight, norm.eps)
+        logits = fused_linear(hidden, self.head, norm_weight=norm_weight, eps=eps, scale=scale, dtype=torch.float32)
         if self.logit_softcap is not None:
             logits.tanh_().mul_(self.logit_softcap)
         return self.group.join_columns(logits, self.size)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec, Batch
-from aserve.kernels.attention.mla import expand_values, store_latents
+from aserve.kernels.attention.mla import expand_values, mla_rope_and_cache
 from aserve.layers.linear import Linear
-from aserve.layers.mla_prefill import Expansion
+from aserve.layers.mla_prefill import MHAPrefill
 from aserve.layers.norm import RMSNorm
-from aserve.layers.parallel import Cut
+from aserve.layers.parallel import Shard
 from aserve.layers.quant.matrix import read_float
-from aserve.layers.rope import rotary_angles, yarn_score_scale
+from aserve.layers.rope import rope_cache, yarn_score_scale
 from aserve.layers.scope import Scope
 
 _LATENT_EPS = 1e-6  # The models' own code ignores the config's epsilon for the two inner norms.
@@ -27,19 +27,19 @@ class LatentHeads:
         scale = (config.qk_nope_head_dim + rotary) ** -0.5 * yarn_score_scale(config)
         count = scope.group.cut(config.num_attention_heads, "attention heads").size
         self.spec = AttentionSpec(count, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
-        self.angles = rotary_angles(scope, config, rotary)
+        self.cos_sin_cache = rope_cache(scope, config, rotary)
         self.interleaved = interleaved
 
 
-class LatentAttention:
+class MLAAttention:
     def __init__(self, scope: Scope, config: Any, heads: LatentHeads) -> None:
-        def by_heads(width: int) -> Cut:
+        def by_heads(width: int) -> Shard:
             return scope.group.cut(config.num_attention_heads, "attention heads", width)
 
         hidden, count, bias = config.hidden_size, heads.spec.heads, config.attention_bias
         rank, query_rank, plain = config.kv_lora_rank, config.q_lora_rank, config.qk_nope_head_dim
         queries = by_heads(plain + config.qk_rope_head_dim)
-        latent = {"kv_a_proj_with_mqa": heads.spec.key_width}
+        latent = {"kv_a_proj_with_mqa": heads.spec.head_dim}
         self.query_up: Linear | None = None
         if query_rank:
             self.down = Linear(scope, hidden, {"q_a_proj": query_rank, **latent}, bias)
@@ -52,7 +52,7 @@ class LatentAttention:
                 scope.read_into("kv_a_proj_with_mqa.bias", self.down.bias[queries.size :])
         self.latent_norm = RMSNorm(scope / "kv_a_layernorm", rank, _LATENT_EPS)
         up = read_float(scope, "kv_b_proj.weight", by_heads(plain + config.v_head_dim), rank).view(count, -1, rank)
-        self.key_up, self.value_up = up[:, :plain].contiguous(), up[:, plain:].contiguous()
+        self.w_uk, self.w_uv = up[:, :plain].contiguous(), up[:, plain:].contiguous()
         self.output = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden}, bias)
         self.heads = heads
         self.group = scope.group
@@ -63,35 +63,37 @@ class LatentAttention:
     ) -> Tensor:
         spec, storage = self.heads.spec, self.cache.storage
         both = self.down(x, norm)
-        queries, latents = both[:, : -spec.key_width], both[:, -spec.key_width :]
+        queries, latents = both[:, : -spec.head_dim], both[:, -spec.head_dim :]
         if self.query_up is not None:
             queries = self.query_up(queries, self.query_norm)
         queries = queries.unflatten(1, (spec.heads, -1))
 
         expansion = self._expansion(batch) if batch.max_chunks and not batch.captured else None
         if expansion is None:
-            absorbed = self._store(queries, latents, batch, self.key_up)
-            mixed = expand_values(batch.attend[self.cache.group](absorbed, storage), self.value_up)
+            absorbed = self._store(queries, latents, batch, self.w_uk)
+            mixed = expand_values(batch.attend[self.cache.group](absorbed, storage), self.w_uv)
         else:
             rotated = self._store(queries, latents, batch, None)
-            mixed = expansion.attend_chunks(rotated, storage, self.key_up, self.value_up)
+            mixed = expansion.attend_chunks(rotated, storage, self.w_uk, self.w_uv)
             if decodes := batch.layout.decodes:
-                absorbed = self._store(queries[:decodes], latents[:decodes], batch, self.key_up)
-                mixed[:decodes] = expand_values(expansion.attend_decodes(absorbed, storage), self.value_up)
+                absorbed = self._store(queries[:decodes], latents[:decodes], batch, self.w_uk)
+                mixed[:decodes] = expand_values(expansion.attend_decodes(absorbed, storage), self.w_uv)
         return self.group.sum(self.output(mixed.flatten(1), residual=self.group.once(residual), scale=scale))
 
-    def _store(self, queries: Tensor, latents: Tensor, batch: Batch, key_up: Tensor | None) -> Tensor:
+    def _store(self, queries: Tensor, latents: Tensor, batch: Batch, w_uk: Tensor | None) -> Tensor:
         """For the first tokens of the step, as many as are given."""
         tokens, heads, norm = latents.shape[0], self.heads, self.latent_norm
         place = (self.cache.storage, batch.page_table, batch.rows[:tokens], batch.positions[:tokens])
-        return store_latents(queries, latents, key_up, *place, heads.angles, norm.gain, norm.eps, heads.interleaved)
+        return mla_rope_and_cache(
+            queries, latents, w_uk, *place, heads.cos_sin_cache, norm.norm_weight, norm.eps, heads.interleaved
+        )
 
-    def _expansion(self, batch: Batch) -> Expansion | None:
+    def _expansion(self, batch: Batch) -> MHAPrefill | None:
         """The first layer decides for each eager step with chunks."""
         if self.heads not in batch.memo:
             page_size = self.cache.storage.shape[3]
-            expansion = Expansion(
-                replace(batch, memo={}), self.heads.spec, page_size, self.key_up.shape[1], self.value_up.shape[1]
+            expansion = MHAPrefill(
+                replace(batch, memo={}), self.heads.spec, page_size, self.w_uk.shape[1], self.w_uv.shape[1]
             )
             batch.memo[self.heads] = None
             if expansion.pays():

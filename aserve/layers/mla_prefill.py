@@ -11,7 +11,7 @@ from aserve.attention.base import Attend, AttentionSpec, Batch, Limits, PlainLay
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
 from aserve.kernels.attention.prefill import prefill_attention
-from aserve.kernels.launch import ceil_div
+from aserve.kernels.launch import cdiv
 
 _MIN_TOKENS = 32  # Fewer do not repay the extra launches.
 _WORKSPACE_BYTES = 512 << 20
@@ -31,18 +31,18 @@ class _Chunk:
         return self.start + self.count
 
 
-class Expansion:
+class MHAPrefill:
     """One eager step's chunks, whose contexts are laid end to end in a workspace. All layers share it."""
 
-    def __init__(self, batch: Batch, spec: AttentionSpec, page_size: int, plain_width: int, value_width: int) -> None:
+    def __init__(self, batch: Batch, spec: AttentionSpec, page_size: int, plain_width: int, v_head_dim: int) -> None:
         layout, decodes = batch.layout, batch.layout.decodes
         self._batch, self._spec, self._page_size = batch, spec, page_size
-        self._plain_width, self._value_width = plain_width, value_width
-        self._key_width = plain_width + spec.key_width - spec.value_width
+        self._plain_width, self._v_head_dim = plain_width, v_head_dim
+        self._head_dim = plain_width + spec.head_dim - spec.v_head_dim
         fields = (accumulate(layout.counts, initial=0), layout.rows, layout.starts, layout.counts)
         self._chunks = list(map(_Chunk, *fields))[decodes:]
-        self._first_pages = list(accumulate((ceil_div(chunk.keys, page_size) for chunk in self._chunks), initial=0))
-        self._widths = (spec.key_width, spec.heads * self._key_width, spec.heads * value_width)
+        self._first_pages = list(accumulate((cdiv(chunk.keys, page_size) for chunk in self._chunks), initial=0))
+        self._widths = (spec.head_dim, spec.heads * self._head_dim, spec.heads * v_head_dim)
         keys = _WORKSPACE_BYTES // (sum(self._widths) * spec.dtype.itemsize) // 256 * 256
         self._capacity = min(max(keys, _MIN_KEYS), _MAX_KEYS)
 
@@ -54,9 +54,9 @@ class Expansion:
         if self._first_pages[-1] * self._page_size > self._capacity:
             return False
         pairs = sum(chunk.count * (chunk.start + chunk.count / 2) for chunk in chunks)
-        saved = pairs * (spec.key_width + spec.value_width - self._key_width - self._value_width)
+        saved = pairs * (spec.head_dim + spec.v_head_dim - self._head_dim - self._v_head_dim)
         # Either way each new token is projected once. Only expansion projects the cached ones.
-        spent = sum(chunk.start for chunk in chunks) * spec.value_width * (self._plain_width + self._value_width)
+        spent = sum(chunk.start for chunk in chunks) * spec.v_head_dim * (self._plain_width + self._v_head_dim)
         return saved > spent
 
     def prepare(self) -> None:
@@ -65,7 +65,7 @@ class Expansion:
         owned = []
         for chunk, first in zip(self._chunks, self._first_pages, strict=False):
             self._rows[chunk.token : chunk.token + chunk.count].fill_(first)
-            owned.append(batch.page_table[chunk.row, : ceil_div(chunk.keys, self._page_size)])
+            owned.append(batch.page_table[chunk.row, : cdiv(chunk.keys, self._page_size)])
         self._pages = torch.cat(owned)
         counting = torch.arange(2 * pages, dtype=batch.page_table.dtype, device=batch.rows.device)
         self._page_table = counting.unfold(0, pages, 1)  # Row i counts up from page i.
@@ -81,24 +81,24 @@ class Expansion:
         decodes = PlainLayout(count, layout.rows[:count], layout.starts[:count], layout.counts[:count], layout.pages)
         return backend.bind(replace(batch, max_chunks=0, layout=decodes))
 
-    def attend_chunks(self, queries: Tensor, cache: Tensor, key_up: Tensor, value_up: Tensor) -> Tensor:
+    def attend_chunks(self, queries: Tensor, cache: Tensor, w_uk: Tensor, w_uv: Tensor) -> Tensor:
         """[tokens, heads, value width], with the decodes' rows left unfilled."""
-        keys, values = self._expand(cache, key_up, value_up)
-        out = queries.new_empty((*queries.shape[:2], self._value_width))
+        keys, values = self._expand(cache, w_uk, w_uv)
+        out = queries.new_empty((*queries.shape[:2], self._v_head_dim))
         (self._triton_attend if queries.is_cuda else self._reference_attend)(out, queries, keys, values)
         return out
 
-    def _expand(self, cache: Tensor, key_up: Tensor, value_up: Tensor) -> tuple[Tensor, Tensor]:
-        heads, rank, count = self._spec.heads, self._spec.value_width, len(self._pages) * self._page_size
+    def _expand(self, cache: Tensor, w_uk: Tensor, w_uv: Tensor) -> tuple[Tensor, Tensor]:
+        heads, rank, count = self._spec.heads, self._spec.v_head_dim, len(self._pages) * self._page_size
         # Always the same size, so that the memory which the warm-up measures is enough for any cached prefix.
-        workspace = key_up.new_empty(self._capacity * sum(self._widths))
+        workspace = w_uk.new_empty(self._capacity * sum(self._widths))
         parts = workspace.split([self._capacity * width for width in self._widths])
         latents, keys, values = (part.view(self._capacity, -1)[:count] for part in parts)
         keys, values = keys.unflatten(1, (heads, -1)), values.unflatten(1, (heads, -1))
         latents.view(-1, *cache.shape[1:]).copy_(cache.index_select(0, self._pages))
         for_each_head = latents[:, :rank].expand(heads, -1, -1)
-        torch.bmm(for_each_head, key_up.mT, out=keys[..., : self._plain_width].transpose(0, 1))
-        torch.bmm(for_each_head, value_up.mT, out=values.transpose(0, 1))
+        torch.bmm(for_each_head, w_uk.mT, out=keys[..., : self._plain_width].transpose(0, 1))
+        torch.bmm(for_each_head, w_uv.mT, out=values.transpose(0, 1))
         keys[..., self._plain_width :] = latents[:, None, rank:]
         return keys, values
 

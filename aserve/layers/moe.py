@@ -7,10 +7,10 @@ from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.errors import StartError
-from aserve.kernels.gemm.quantize import GROUP
-from aserve.kernels.moe.experts import mix_experts
+from aserve.kernels.gemm.quantize import SCALE_BLOCK
+from aserve.kernels.moe.experts import fused_experts
 from aserve.kernels.moe.routing import Routing, route
-from aserve.kernels.moe.w8a8_experts import mix_scaled_experts
+from aserve.kernels.moe.w8a8_experts import w8a8_experts
 from aserve.layers.mlp import GatedMLP, kernel_activation
 from aserve.layers.norm import RMSNorm
 from aserve.layers.quant.formats import WeightFormat
@@ -20,7 +20,7 @@ from aserve.layers.scope import Scope
 _FUSED = ("experts.gate_up_proj", "experts.down_proj")
 
 
-class MixtureOfExperts:
+class FusedMoE:
     def __init__(
         self,
         scope: Scope,
@@ -46,7 +46,7 @@ class MixtureOfExperts:
         shared_names = [f"shared_experts.{name}.weight" for name in names]
         self.shared_mlp = None
         if routing.shared:
-            splits_a_block = format is not None and format.blocked and routing.shared > 1 and own.size % GROUP
+            splits_a_block = format is not None and format.blocked and routing.shared > 1 and own.size % SCALE_BLOCK
             if splits_a_block or common_format(scope, shared_names) != format:
                 self.shared_mlp = GatedMLP(scope / "shared_experts", hidden, routing.shared * width, activation)
                 routing = routing._replace(shared=0)
@@ -70,13 +70,13 @@ class MixtureOfExperts:
     def __call__(
         self, x: Tensor, batch: Batch, norm: RMSNorm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        normed, chosen, weights = route(x, norm.gain, norm.eps, self.router, self.bias, batch.rows, self.routing)
+        normed, chosen, weights = route(x, norm.norm_weight, norm.eps, self.router, self.bias, batch.rows, self.routing)
         rest = (self.routing.shared, self.activation, self.group.once(residual), scale)
         if self.gate_up_scales is None or self.down_scales is None:
-            out = mix_experts(normed, chosen, weights, self.gate_up, self.down, *rest)
+            out = fused_experts(normed, chosen, weights, self.gate_up, self.down, *rest)
         else:
             gate_up, down = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
-            out = mix_scaled_experts(normed, chosen, weights, gate_up, down, *rest)
+            out = w8a8_experts(normed, chosen, weights, gate_up, down, *rest)
         return self.group.sum(out if self.shared_mlp is None else self.shared_mlp.partial_sum(normed, None, out, scale))
 
 

@@ -9,8 +9,8 @@ class RMSNorm:
     """Most norms are never called: they are handed to the `Linear` after them, which fuses them."""
 
     def __init__(self, scope: Scope, width: int, eps: float, offset: float = 0.0) -> None:
-        self.gain = scope.read("weight", width, dtype=torch.float32).add_(offset)
+        self.norm_weight = scope.read("weight", width, dtype=torch.float32).add_(offset)
         self.eps = eps
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return rms_norm(x, self.gain, self.eps, residual)
+        return rms_norm(x, self.norm_weight, self.eps, residual)

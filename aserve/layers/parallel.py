@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.errors import StartError
-from aserve.kernels.launch import ceil_div, opaque
+from aserve.kernels.launch import cdiv, custom_op
 
 ROWS, COLUMNS = -2, -1
 _ROW_ALIGNMENT = 8  # cuBLAS is slower on products whose width is no multiple of it.
@@ -18,7 +18,7 @@ class IndivisibleError(StartError):
     """The model cannot be split among this many ranks. The message is a clause."""
 
 
-class Link(Protocol):
+class Communicator(Protocol):
     """Collectives on contiguous tensors. They work in place, and on a GPU they are queued on the current stream."""
 
     def sum(self, x: Tensor) -> None: ...
@@ -30,17 +30,17 @@ class Link(Protocol):
         """From rank 0."""
 
 
-thread_link: ContextVar[Link] = ContextVar("thread_link")
+thread_communicator: ContextVar[Communicator] = ContextVar("thread_communicator")
 """How compiled blocks find their link, which cannot be an operator's argument. Each engine sets it on its thread."""
 
 
-@opaque("x")
+@custom_op("x")
 def sum_over_ranks(x: Tensor) -> None:
-    thread_link.get().sum(x)
+    thread_communicator.get().sum(x)
 
 
 @dataclass(frozen=True)
-class Cut:
+class Shard:
     """The spans that a rank keeps of one dimension of a stored tensor, which has `whole` entries there."""
 
     whole: int
@@ -48,8 +48,8 @@ class Cut:
     dim: int = ROWS
 
     @classmethod
-    def of(cls, size: "int | Cut") -> "Cut":
-        return size if isinstance(size, Cut) else cls(size, (range(size),))
+    def of(cls, size: "int | Shard") -> "Shard":
+        return size if isinstance(size, Shard) else cls(size, (range(size),))
 
     @property
     def sizes(self) -> list[int]:
@@ -60,42 +60,42 @@ class Cut:
         return sum(self.sizes)
 
     @property
-    def columns(self) -> "Cut":
+    def columns(self) -> "Shard":
         return replace(self, dim=COLUMNS)
 
-    def __add__(self, other: "Cut") -> "Cut":
+    def __add__(self, other: "Shard") -> "Shard":
         """For two tensors that are stored as one."""
         whole = self.whole + other.whole
         if self.size + other.size == whole:
-            return Cut.of(whole)
-        return Cut(whole, (*self.spans, *(range(self.whole + s.start, self.whole + s.stop) for s in other.spans)))
+            return Shard.of(whole)
+        return Shard(whole, (*self.spans, *(range(self.whole + s.start, self.whole + s.stop) for s in other.spans)))
 
 
 @dataclass(frozen=True)
-class Group:
+class TPGroup:
     """The ranks that hold one model between them. Without a link, a rank does its own share and nothing else."""
 
     rank: int = 0
     size: int = 1
-    link: Link | None = None
+    link: Communicator | None = None
 
-    def cut(self, count: int, what: str, width: int = 1) -> Cut:
+    def cut(self, count: int, what: str, width: int = 1) -> Shard:
         """An equal share of `count` things, each `width` wide."""
         if count % self.size:
             raise IndivisibleError(f"{count} {what} do not divide among {self.size} ranks")
         own = count // self.size * width
-        return Cut(count * width, (range(self.rank * own, (self.rank + 1) * own),))
+        return Shard(count * width, (range(self.rank * own, (self.rank + 1) * own),))
 
-    def cut_or_repeat(self, count: int, what: str, width: int) -> Cut:
+    def cut_or_repeat(self, count: int, what: str, width: int) -> Shard:
         """Where there are fewer things than ranks, neighbouring ranks hold the same one."""
         if self.size % count:
             return self.cut(count, what, width)
-        return Group(self.rank * count // self.size, count).cut(count, what, width)
+        return TPGroup(self.rank * count // self.size, count).cut(count, what, width)
 
-    def padded_share(self, count: int) -> tuple[Cut, int]:
+    def padded_share(self, count: int) -> tuple[Shard, int]:
         """For a vocabulary: this rank's rows, and the number that every rank pads them to."""
-        own = count if self.size == 1 else ceil_div(count, self.size * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        return Cut(count, (range(min(self.rank * own, count), min((self.rank + 1) * own, count)),)), own
+        own = count if self.size == 1 else cdiv(count, self.size * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return Shard(count, (range(min(self.rank * own, count), min((self.rank + 1) * own, count)),)), own
 
     def once(self, addend: Tensor | None) -> Tensor | None:
         """For a residual or a bias, which only one rank may add before the sum."""
@@ -125,4 +125,4 @@ class Group:
         return parts.view(self.size, *x.shape).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
 
-ALONE = Group()
+SINGLE_RANK = TPGroup()

@@ -28,12 +28,12 @@ def yarn_score_scale(config: Any) -> float:
     return _yarn_magnitude(_stretch(config), rope["mscale_all_dim"]) ** 2
 
 
-def rotary_angles(scope: Scope, config: Any, head_width: int) -> Tensor:
+def rope_cache(scope: Scope, config: Any, get_head_dim: int) -> Tensor:
     """[positions, rotated width] in float32: cosines, then sines."""
     rope = config.rope_parameters
-    width = int(head_width * (rope.get("partial_rotary_factor") or 1.0))
-    if width % 2 or not 0 < width <= head_width:
-        raise StartError(f"The config would rotate {width} of a head's {head_width} values, but RoPE turns pairs.")
+    width = int(get_head_dim * (rope.get("partial_rotary_factor") or 1.0))
+    if width % 2 or not 0 < width <= get_head_dim:
+        raise StartError(f"The config would rotate {width} of a head's {get_head_dim} values, but RoPE turns pairs.")
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
     magnitude = 1.0
     match rope.get("rope_type", "default"):
@@ -54,8 +54,8 @@ def rotary_angles(scope: Scope, config: Any, head_width: int) -> Tensor:
     if scope.device.type == "meta":  # Arithmetic there would import torch's compiler, which takes seconds.
         return scope.empty(scope.context_length, width, dtype=torch.float32)
     positions = torch.arange(scope.context_length, dtype=torch.float32, device=scope.device)
-    angles = torch.outer(positions, frequencies.to(scope.device))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(magnitude)
+    cos_sin_cache = torch.outer(positions, frequencies.to(scope.device))
+    return torch.cat([cos_sin_cache.cos(), cos_sin_cache.sin()], dim=1).mul_(magnitude)
 
 
 def _original_context(config: Any) -> int:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec
-from aserve.layers.parallel import ALONE, Cut, Group
+from aserve.layers.parallel import SINGLE_RANK, Shard, TPGroup
 from aserve.layers.quant.formats import Quantization
 
 
 class Weights(Protocol):
     def has(self, name: str) -> bool: ...
 
-    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+    def read(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
         """Fills `out` with the tensor or its `cut`. Raises StartError if it is missing or has another shape."""
 
 
@@ -36,7 +36,7 @@ class Scope:
     prefix: str = ""
     caches: list[LayerCache] = field(default_factory=list)
     quantization: Quantization | None = None
-    group: Group = ALONE
+    group: TPGroup = SINGLE_RANK
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -47,10 +47,10 @@ class Scope:
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
-    def read_into(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+    def read_into(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
         self.weights.read(self.prefix + name, out, cut)
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None, cut: Cut | None = None) -> Tensor:
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None, cut: Shard | None = None) -> Tensor:
         out = self.empty(*shape, dtype=dtype)
         self.read_into(name, out, cut)
         return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from aserve.attention.base import AttentionSpec, Batch
 from aserve.layers.embedding import Vocabulary
-from aserve.layers.moe import MixtureOfExperts
+from aserve.layers.moe import FusedMoE
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
 
@@ -34,7 +34,7 @@ class Block:
         scope: Scope,
         config: Any,
         attention: Mixer,
-        mlp: FeedForward | MixtureOfExperts,
+        mlp: FeedForward | FusedMoE,
         branch_scale: float = 1.0,
     ) -> None:
         self.attention = attention
@@ -45,7 +45,7 @@ class Block:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden = self.attention(hidden, batch, self.attention_norm, hidden, self.branch_scale)
-        if isinstance(self.mlp, MixtureOfExperts):
+        if isinstance(self.mlp, FusedMoE):
             return self.mlp(hidden, batch, self.mlp_norm, hidden, self.branch_scale)
         return self.mlp(hidden, self.mlp_norm, hidden, self.branch_scale)
 

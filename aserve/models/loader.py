@@ -12,7 +12,7 @@ from tqdm import tqdm
 from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.quantization import find_quantization, is_scale
 from aserve.checkpoint.tensors import RandomWeights, StoredWeights, stored_names
-from aserve.layers.parallel import ALONE, Cut, Group
+from aserve.layers.parallel import SINGLE_RANK, Shard, TPGroup
 from aserve.layers.quant.formats import Quantization
 from aserve.layers.scope import Scope, Weights
 from aserve.models.decoder import Decoder
@@ -29,7 +29,7 @@ class _Counted:
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 
-    def read(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
+    def read(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
         self._weights.read(name, out, cut)
         self._report(out.nbytes)
 
@@ -65,7 +65,7 @@ def outline_model(
     dtype: torch.dtype,
     context_length: int,
     quantization: Quantization | None = None,
-    group: Group = ALONE,
+    group: TPGroup = SINGLE_RANK,
 ) -> tuple[Decoder, int]:
     """The model with tensors that take no memory, and the bytes that its weights will take."""
     quantization = quantization or checkpoint_quantization(checkpoint)
@@ -85,7 +85,7 @@ def load_model(
     weight_bytes: int,
     check_cancelled: Callable[[], None],
     quantization: str | None = None,
-    group: Group = ALONE,
+    group: TPGroup = SINGLE_RANK,
 ) -> Decoder:
     family = find_family(checkpoint.config)
     if load_format == "dummy":

@@ -23,9 +23,9 @@ def group_by_prefix(
         groups.setdefault((pages[depth - 1], depth), []).append(sequence)
 
     ordered: list[Sequence] = []
-    sharing = []
+    common_prefixes = []
     for (_, depth), members in groups.items():
         if len(members) > 1:
-            sharing.append((len(ordered), len(ordered) + len(members), depth * page_size))
+            common_prefixes.append((len(ordered), len(ordered) + len(members), depth * page_size))
         ordered += members
-    return ordered + alone, sharing
+    return ordered + alone, common_prefixes

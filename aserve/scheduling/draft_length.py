@@ -6,7 +6,7 @@ _MEMORY = 0.97  # Per verifying step.
 _PROBE_INTERVAL = 32  # Steps without drafts before trying again, since the text may have become easier.
 
 
-class Pacer:
+class DraftLengthPolicy:
     def __init__(
         self,
         steps: int,

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from aserve.messages import Request, TokenScore
+from aserve.messages import Request, TokenLogprobs
 
 
 class Sequence:
@@ -31,9 +31,9 @@ class Sequence:
         self.decoding = False  # Its chunks are all planned, so the device holds its next token.
         self.computed = 0  # Positions whose KV is written once every launched step has run, at most.
 
-        prompt_start = request.scoring.prompt_start if request.scoring else None
+        prompt_start = request.logprob_params.prompt_start if request.logprob_params else None
         self.next_to_score = self.max_length if prompt_start is None else prompt_start
-        self.prompt_scores: list[TokenScore] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
 
         self.arrived_at = time.monotonic()
         self.queue_seconds = 0.0

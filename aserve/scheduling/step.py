@@ -20,7 +20,7 @@ class PromptSlice(NamedTuple):
 
 
 @dataclass(slots=True)
-class StepPlan:
+class Step:
     """One step. There are no phases: each request adds `counts[i]` tokens, and a decode is a count of one."""
 
     decodes: int = 0  # They come first. A request that verifies drafts has one more for each.
@@ -29,7 +29,7 @@ class StepPlan:
     counts: list[int] = field(default_factory=list)
     pages: list[list[int]] = field(default_factory=list)
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    sharing: list[tuple[int, int, int]] = field(default_factory=list)  # First decode, end, shared tokens.
+    common_prefixes: list[tuple[int, int, int]] = field(default_factory=list)  # First decode, end, shared tokens.
 
     admitted: list[Sequence] = field(default_factory=list)
     page_edits: list[int] = field(default_factory=list)  # Flat triples of row, index and page.

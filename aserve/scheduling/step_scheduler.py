@@ -10,14 +10,14 @@ from collections import OrderedDict
 from aserve.scheduling.cache.pages import PagePool
 from aserve.scheduling.cache.radix import RadixTree
 from aserve.scheduling.common_prefix import group_by_prefix
-from aserve.scheduling.draft_length import Pacer
+from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step import MAX_CHUNKS, PENDING, PromptSlice, StepPlan
+from aserve.scheduling.step import MAX_CHUNKS, PENDING, PromptSlice, Step
 
 _HEADROOM_TOKENS = 64  # Admission leaves each running request this much to grow, so that it is not undone at once.
 
 
-class Planner:
+class StepScheduler:
     def __init__(
         self,
         *,
@@ -28,13 +28,15 @@ class Planner:
         mixed_tokens: int | None = None,
         split_prompts: bool = True,
         reuse_prefixes: bool = True,
-        pacer: Pacer | None = None,
+        draft_policy: DraftLengthPolicy | None = None,
     ) -> None:
         """`mixed_tokens` bounds a step that holds decodes, and so how long prompts can hold up a stream."""
         self._mixed_tokens = mixed_tokens
-        self._pacer = pacer
-        self._lookahead = pacer.steps if pacer else 0  # Positions past a step's own that drafting writes to.
-        self._reach = pacer.reach if pacer else 0
+        self._draft_policy = draft_policy
+        self._lookahead = (
+            draft_policy.steps if draft_policy else 0
+        )  # Positions past a step's own that drafting writes to.
+        self._reach = draft_policy.reach if draft_policy else 0
         self._drafts = 0  # How many the last step made.
         self._page_size = page_size
         self._prefill_budget = prefill_budget
@@ -76,12 +78,12 @@ class Planner:
             sequence.may_share = False
 
     def record_drafts(self, accepted: int, rejected: int) -> None:
-        if self._pacer:
-            self._pacer.record(accepted, rejected)
+        if self._draft_policy:
+            self._draft_policy.record(accepted, rejected)
 
-    def plan(self) -> StepPlan | None:
-        plan = StepPlan()
-        if self._pacer and not self._pacer.allows(len(self.running)):
+    def plan(self) -> Step | None:
+        plan = Step()
+        if self._draft_policy and not self._draft_policy.allows(len(self.running)):
             self._drafts = 0
         decodes, prefills = self._sort_running(plan)
         (self._add_verifying if self._drafts else self._add_decodes)(plan, decodes)
@@ -94,12 +96,12 @@ class Planner:
             self._admit(plan, budget)
         if not plan.rows:
             return None
-        if self._pacer:
+        if self._draft_policy:
             in_reach = any(len(sequence.tokens) < self._reach for sequence in self.running.values())
-            plan.drafts = self._drafts = self._pacer.drafts_for(len(self.running)) if in_reach else 0
+            plan.drafts = self._drafts = self._draft_policy.drafts_for(len(self.running)) if in_reach else 0
         return plan
 
-    def _sort_running(self, plan: StepPlan) -> tuple[list[Sequence], list[Sequence]]:
+    def _sort_running(self, plan: Step) -> tuple[list[Sequence], list[Sequence]]:
         """Those that decode, with room for their next tokens, and those still in their prompt."""
         decodes, prefills = [], []
         ahead = 1 + self._drafts + self._lookahead
@@ -114,7 +116,7 @@ class Planner:
                 decodes.append(sequence)
         return decodes, prefills
 
-    def _grow(self, plan: StepPlan, sequence: Sequence, ahead: int) -> bool:
+    def _grow(self, plan: Step, sequence: Sequence, ahead: int) -> bool:
         """Retracts the youngest until pages are free. The oldest always advances, since it fits the pool alone."""
         while len(sequence.pages) < self._pages_until(sequence, sequence.computed + ahead):
             if self.pool.available:
@@ -130,16 +132,16 @@ class Planner:
         self._announce_pages(plan, sequence)
         return True
 
-    def _announce_pages(self, plan: StepPlan, sequence: Sequence) -> None:
+    def _announce_pages(self, plan: Step, sequence: Sequence) -> None:
         for index in range(sequence.announced_pages, len(sequence.pages)):
             plan.page_edits += (sequence.row, index, sequence.pages[index])
         sequence.announced_pages = len(sequence.pages)
 
-    def _add_decodes(self, plan: StepPlan, decodes: list[Sequence]) -> None:
+    def _add_decodes(self, plan: Step, decodes: list[Sequence]) -> None:
         if decodes != self._grouped_decodes:
             self._grouped_decodes = decodes
             self._grouping = group_by_prefix(decodes, self.pool.holders, self._page_size)
-        decodes, plan.sharing = self._grouping
+        decodes, plan.common_prefixes = self._grouping
         plan.decodes = len(decodes)
         plan.rows = [sequence.row for sequence in decodes]
         plan.starts = [sequence.computed for sequence in decodes]
@@ -153,14 +155,14 @@ class Planner:
             sequence.computed += 1
             sequence.in_flight += 1
 
-    def _add_verifying(self, plan: StepPlan, decodes: list[Sequence]) -> None:
+    def _add_verifying(self, plan: Step, decodes: list[Sequence]) -> None:
         """Each draft is a decode of its own. Their `starts` assume that the step in flight accepts everything."""
         self._grouped_decodes, self._grouping = [], ([], [])
         for sequence in decodes:
             room = min(sequence.max_length, self._reach) - len(sequence.tokens) - sequence.in_flight
             count = max(min(1 + self._drafts, room), 1)
             if count > 1:
-                plan.sharing.append((plan.decodes, plan.decodes + count, len(sequence.tokens) - 1))
+                plan.common_prefixes.append((plan.decodes, plan.decodes + count, len(sequence.tokens) - 1))
             plan.decodes += count
             plan.rows += [sequence.row] * count
             plan.starts += range(sequence.computed, sequence.computed + count)
@@ -173,7 +175,7 @@ class Planner:
             sequence.in_flight += count
         plan.sample_offsets = list(range(plan.decodes))
 
-    def _admit(self, plan: StepPlan, budget: int) -> None:
+    def _admit(self, plan: Step, budget: int) -> None:
         """First come, first served: nothing passes a request that does not fit yet, so none starves."""
         if not self._free_rows:
             return
@@ -193,7 +195,7 @@ class Planner:
             self._start(plan, sequence, cached, pages)
             budget -= self._add_chunk(plan, sequence, budget)
 
-    def _start(self, plan: StepPlan, sequence: Sequence, cached: list[int], pages: int) -> None:
+    def _start(self, plan: Step, sequence: Sequence, cached: list[int], pages: int) -> None:
         """All of a prompt's pages are taken at once, so a chunked prompt never waits for memory."""
         self.running[sequence.request.key] = self.waiting.pop(sequence.request.key)
         self.pool.hold(cached)
@@ -208,7 +210,7 @@ class Planner:
         sequence.announced_pages = 0
         self._announce_pages(plan, sequence)
 
-    def _add_chunk(self, plan: StepPlan, sequence: Sequence, budget: int) -> int:
+    def _add_chunk(self, plan: Step, sequence: Sequence, budget: int) -> int:
         start, offset = sequence.computed, len(plan.tokens)
         end = sequence.computed = min(len(sequence.tokens), start + budget)
         plan.rows.append(sequence.row)

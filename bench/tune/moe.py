@@ -76,8 +76,8 @@ class Step:
 
     def __init__(self, tokens: int) -> None:
         rows = torch.ones(tokens, dtype=torch.int32, device="cuda")
-        gain = torch.ones(HIDDEN, device="cuda")
-        self.router_inputs = (normal(tokens, HIDDEN), gain, 1e-6, normal(EXPERTS, HIDDEN), None, rows, ROUTING)
+        norm_weight = torch.ones(HIDDEN, device="cuda")
+        self.router_inputs = (normal(tokens, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, rows, ROUTING)
         self.x, self.chosen, self.weights = reference_route(*self.router_inputs)
         self.groups = experts.list_members(self.chosen, EXPERTS + ROUTING.shared)
         self.gated, self.results = normal(self.chosen.numel(), WIDTH), normal(self.chosen.numel(), HIDDEN)
@@ -85,7 +85,7 @@ class Step:
     @functools.cached_property
     def wanted(self) -> Tensor:
         out, inputs = torch.empty_like(self.x), (self.x, self.chosen, self.weights, *layer_weights(0))
-        experts.reference_mix_experts(out, *inputs, ROUTING.shared, "silu", False, 1.0)
+        experts.reference_fused_experts(out, *inputs, ROUTING.shared, "silu", False, 1.0)
         return out
 
     def gate_up(self, tiling: Tiling, copy: int) -> None:
@@ -113,7 +113,7 @@ class Step:
         return f"{times[0]:.1f}+{times[1]:.1f}{mark}"
 
     def layer(self, copy: int) -> Tensor:
-        return experts.mix_experts(*route(*self.router_inputs), *layer_weights(copy), ROUTING.shared, "silu")
+        return experts.fused_experts(*route(*self.router_inputs), *layer_weights(copy), ROUTING.shared, "silu")
 
     def time_layer(self) -> str:
         agreed = (route(*self.router_inputs)[1] == self.chosen).all(1)
@@ -138,13 +138,13 @@ def time_latents(tokens: int) -> str:
     up, cache = normal(HEADS, PLAIN, RANK), normal(256, 1, 1, 16, RANK + ROTARY)
     step = (page_table, positions * 0, positions, normal(tokens, ROTARY).float(), normal(RANK).float(), 1e-6, True)
     wanted_queries, wanted_cache = normal(tokens, HEADS, RANK + ROTARY), cache.clone()
-    latent.reference_store_latents(wanted_queries, raw, latents, up, wanted_cache, *step)
+    latent.reference_mla_rope_and_cache(wanted_queries, raw, latents, up, wanted_cache, *step)
     errors = (
-        error(latent.store_latents(raw, latents, up, cache, *step), wanted_queries),
+        error(latent.mla_rope_and_cache(raw, latents, up, cache, *step), wanted_queries),
         error(cache[0, 0, 0, 0], wanted_cache[0, 0, 0, 0]),
         error(latent.expand_values(mixed, up), latent.reference_expand_values(mixed, up)),
     )
-    store = microseconds(lambda _: latent.store_latents(raw, latents, up, cache, *step))
+    store = microseconds(lambda _: latent.mla_rope_and_cache(raw, latents, up, cache, *step))
     values = microseconds(lambda _: latent.expand_values(mixed, up))
     return f"store {store:.1f} us, values {values:.1f} (weights in L2); errors " + " ".join(f"{e:.4f}" for e in errors)
 

@@ -22,13 +22,13 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.gemm import w8a8_linear as scaled_linear
-from aserve.kernels.gemm.linear import project
+from aserve.kernels.gemm.linear import fused_linear
 from aserve.kernels.gemm.quantize import LARGEST_CODE, triton_quantize
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.gemm.w8a8_matmul import Operand
 from aserve.kernels.launch import chip
 from aserve.kernels.moe import w8a8_experts as scaled_experts
-from aserve.kernels.moe.experts import mix_experts
+from aserve.kernels.moe.experts import fused_experts
 from aserve.kernels.moe.routing import reference_route
 from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, WeightFormat
 from bench.tune.moe import EXPERTS, HIDDEN, ROUTING, WIDTH, attempt, error, microseconds, normal
@@ -82,30 +82,36 @@ def inputs(name: str, rows: int) -> tuple[Tensor, ...]:
     if name != "experts":
         depth = PROJECTIONS[name][1]
         return normal(rows, 2 * depth if name == "down" else depth) * depth**0.5, torch.ones(depth, device="cuda")
-    real, gain = torch.ones(rows, dtype=torch.int32, device="cuda"), torch.ones(HIDDEN, device="cuda")
-    return reference_route(normal(rows, HIDDEN), gain, 1e-6, normal(EXPERTS, HIDDEN), None, real, ROUTING)
+    real, norm_weight = torch.ones(rows, dtype=torch.int32, device="cuda"), torch.ones(HIDDEN, device="cuda")
+    return reference_route(normal(rows, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, real, ROUTING)
 
 
 def run_experts(rows: int, format: WeightFormat | None, reference: bool, out: Tensor, copy: int) -> None:
     total = EXPERTS + ROUTING.shared
     pair = matrix(format, copy % 4, total, 2 * WIDTH, HIDDEN), matrix(format, copy % 4, total, HIDDEN, WIDTH)
     if format is None:
-        mix_experts(*inputs("experts", rows), *pair, ROUTING.shared, "silu", out)
+        fused_experts(*inputs("experts", rows), *pair, ROUTING.shared, "silu", out)
         return
-    mix = scaled_experts.reference_mix_scaled_experts if reference else scaled_experts.triton_mix_scaled_experts
+    mix = scaled_experts.reference_w8a8_experts if reference else scaled_experts.triton_w8a8_experts
     mix(out, *inputs("experts", rows), [*pair[0], *pair[1]], ROUTING.shared, "silu", True, 1.0)
 
 
 def run_linear(name: str, rows: int, format: WeightFormat | None, reference: bool, out: Tensor, copy: int) -> None:
     """As in a layer: bf16 pays for the gate in gate_up, and 8-bit formats in down."""
-    (x, gain), weight, accumulate = inputs(name, rows), matrix(format, copy, *PROJECTIONS[name]), name in ("o", "down")
-    gain = None if accumulate else gain
+    (x, norm_weight), weight, accumulate = (
+        inputs(name, rows),
+        matrix(format, copy, *PROJECTIONS[name]),
+        name in ("o", "down"),
+    )
+    norm_weight = None if accumulate else norm_weight
     if format is None:
         activation, residual = "silu" if name == "gate_up" else None, out if accumulate else None
-        project(x[:, : weight.shape[1]], weight, gain=gain, eps=1e-6, activation=activation, residual=residual)
+        fused_linear(
+            x[:, : weight.shape[1]], weight, norm_weight=norm_weight, eps=1e-6, activation=activation, residual=residual
+        )
         return
-    run = scaled_linear.reference_project_scaled if reference else scaled_linear.triton_project_scaled
-    run(out, x, *weight, None, gain, 1e-6, "silu" if name == "down" else None, accumulate, 1.0)
+    run = scaled_linear.reference_w8a8_linear if reference else scaled_linear.triton_w8a8_linear
+    run(out, x, *weight, None, norm_weight, 1e-6, "silu" if name == "down" else None, accumulate, 1.0)
 
 
 def bind(name: str, rows: int, format: WeightFormat | None, reference: bool = False) -> tuple[Callable, Tensor]:

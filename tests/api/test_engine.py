@@ -11,7 +11,7 @@ import pytest
 from pytest import approx
 
 import aserve
-from aserve.engine.runner import Runner
+from aserve.engine.runner import ModelRunner
 from tests.api.models import EOS, STORY, TOKENIZER, script_ids
 from tests.api.serving import eventually, small
 from tests.tiny import oracle_logprobs
@@ -28,7 +28,7 @@ async def engine(scripted_folder):
 
 def live_parts():
     gc.collect()
-    runners = sum(type(thing) is Runner for thing in gc.get_objects())
+    runners = sum(type(thing) is ModelRunner for thing in gc.get_objects())
     return runners, sum(thread.name == "aserve-engine" for thread in threading.enumerate())
 
 

@@ -15,7 +15,7 @@ from aiohttp import web
 
 import aserve
 from aserve.api.grammar import GrammarCompiler
-from aserve.engine.runner import Runner
+from aserve.engine.runner import ModelRunner
 from tests.api.gate import Gate
 from tests.api.models import STORY
 from tests.api.serving import ENDLESS, Client, eventually, hosting, parse_events, serving, serving_in_thread, small
@@ -127,7 +127,7 @@ async def test_a_client_that_leaves_between_the_chunks_of_its_prompt(scripted):
 
 
 async def test_a_client_that_leaves_while_it_is_retracted(strict, monkeypatch):
-    gate = Gate(monkeypatch, Runner, "launch")  # So that the older one has not grown when the younger arrives.
+    gate = Gate(monkeypatch, ModelRunner, "launch")  # So that the older one has not grown when the younger arrives.
     async with aborting(strict, 2):
         older = asyncio.create_task(strict.open_stream({**ENDLESS, "max_tokens": POOL - 8}))
         await gate.reached()

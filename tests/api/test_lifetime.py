@@ -12,7 +12,7 @@ import pytest
 from aiohttp import ClientSession, HttpVersion10, HttpVersion11, web
 
 import aserve
-from aserve.engine.runner import Runner
+from aserve.engine.runner import ModelRunner
 from aserve.tokenization.tokenizer import Tokenizer
 from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER
@@ -53,8 +53,8 @@ async def test_chats_go_on_while_many_huge_texts_are_tokenized_whole(scripted, m
 
 
 async def test_a_prefill_of_many_steps_stays_healthy_without_a_token(tiny, monkeypatch):
-    launch = Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda *arguments: time.sleep(0.2) or launch(*arguments))
+    launch = ModelRunner.launch
+    monkeypatch.setattr(ModelRunner, "launch", lambda *arguments: time.sleep(0.2) or launch(*arguments))
     monkeypatch.setattr("aserve.actors.service._CPU_STALL_SECONDS", 2.5)  # Less than the 16 chunks take together.
     request = asyncio.create_task(tiny.complete(prompt=[77] * 511, max_tokens=1))
     while not request.done():
@@ -91,13 +91,13 @@ async def test_a_failed_engine_fails_its_requests_and_tells_the_host(scripted_fo
         stream = await client.open_stream()
         whole = asyncio.create_task(client.refusal("/v1/completions", ENDLESS, status=503))
         await client.until_load(2)
-        gate = Gate(monkeypatch, Runner, "launch")
+        gate = Gate(monkeypatch, ModelRunner, "launch")
         cause, launch = {
             "dead": ("division by zero", lambda *arguments: 1 / 0),
             "panicked": ("SystemExit", lambda *arguments: sys.exit()),  # Like a Rust panic, it is no Exception.
-            "frozen": ("frozen", Runner.launch),
+            "frozen": ("frozen", ModelRunner.launch),
         }[fault]
-        monkeypatch.setattr(Runner, "launch", launch)
+        monkeypatch.setattr(ModelRunner, "launch", launch)
         with pytest.raises(aserve.EngineError, match=cause):
             await client.engine.wait_closed()
         assert cause in await whole
@@ -110,7 +110,7 @@ async def test_a_failed_engine_fails_its_requests_and_tells_the_host(scripted_fo
 
 async def test_a_long_step_is_unhealthy_until_it_ends(scripted, monkeypatch):
     monkeypatch.setattr("aserve.actors.service._CPU_STALL_SECONDS", 0.2)
-    gate = Gate(monkeypatch, Runner, "launch")
+    gate = Gate(monkeypatch, ModelRunner, "launch")
     reply = asyncio.create_task(scripted.text(prompt="<story>"))
     await gate.reached()
     await asyncio.sleep(0.3)

@@ -6,7 +6,7 @@ import json
 import pytest
 from pytest import approx
 
-from aserve.engine.logprobs import SLICE_ROWS, Scores
+from aserve.engine.logprobs import SLICE_ROWS, PendingLogprobs
 from tests.api.models import EOS, OTHER_EOS, STORY, TOKENIZER, script_ids
 from tests.api.serving import serving
 from tests.tiny import oracle_logprobs
@@ -135,10 +135,10 @@ async def test_echo_scores_the_prompt_alike_cold_and_cached(tiny, oracle, budget
 
 
 async def test_a_prompt_that_fills_context_and_pool_is_scored_in_slices(random_folder, oracle, monkeypatch):
-    rows, start = [], Scores.__init__
+    rows, start = [], PendingLogprobs.__init__
     prompt = (PROMPT * 7)[:512]
     async with serving(random_folder, max_total_tokens=512, chunked_prefill_size=-1) as client:
-        monkeypatch.setattr(Scores, "__init__", lambda *given: rows.append(len(given[1])) or start(*given))
+        monkeypatch.setattr(PendingLogprobs, "__init__", lambda *given: rows.append(len(given[1])) or start(*given))
         (choice,) = (await client.complete(prompt=prompt, echo=True, logprobs=1, max_tokens=0))["choices"]
     expected = oracle_logprobs(oracle, prompt)[range(511), prompt[1:]]
     assert choice["logprobs"]["token_logprobs"][1:] == close(expected.tolist())

@@ -68,8 +68,8 @@ def test_with_drafts_only_the_latent_kernel_serves_decodes(hopper):
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
-        (replace(PAGED, key_width=96, value_width=96), "no kernel for head_dim 96"),
-        (replace(LATENT, key_width=288, value_width=256), "not for 256+32"),
+        (replace(PAGED, head_dim=96, v_head_dim=96), "no kernel for head_dim 96"),
+        (replace(LATENT, head_dim=288, v_head_dim=256), "not for 256+32"),
         (replace(PAGED, dtype=torch.float32), "no float32 kernels"),
     ],
 )

@@ -13,7 +13,7 @@ from aserve.attention.flashinfer.backend import FlashInferBackend
 from aserve.attention.flashinfer.builds import Library, build_libraries, device_capability, runs_on
 from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
@@ -96,7 +96,7 @@ def logprob_errors(model, replies):
         tokens = [*reply.request.prompt, *reply.tokens]
         expected = oracle_logprobs(model, tokens)
         errors += [
-            s.logprob - expected[i, s.token].item() for i, s in enumerate([*reply.prefill.scores, *reply.scores])
+            s.logprob - expected[i, s.token].item() for i, s in enumerate([*reply.prefill.logprobs, *reply.logprobs])
         ]
     return torch.tensor(errors).abs()
 
@@ -106,7 +106,7 @@ def run_traffic(folder, model, **settings):
     with Harness(folder, dtype="bfloat16", chunked_prefill_size=96, **settings) as engine:
         prompts = random_prompts(1, 15, 16, 17, 130, 300, 33)
         lengths = itertools.count(40, -5)
-        replies = engine.run([engine.request(p, next(lengths), Scoring(prompt_start=0)) for p in prompts])
+        replies = engine.run([engine.request(p, next(lengths), LogprobParams(prompt_start=0)) for p in prompts])
         assert all(reply.finish.reason == "length" for reply in replies)
         return engine.info.plan, logprob_errors(model, replies)
 

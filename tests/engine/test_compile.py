@@ -17,7 +17,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import clear_caches
 
 from aserve.engine.compile import CompiledDecoder
-from aserve.engine.runner import Runner
+from aserve.engine.runner import ModelRunner
 from aserve.engine.startup import start
 from aserve.engine.startup.resolve import resolve_plan
 from aserve.errors import StartError
@@ -90,7 +90,7 @@ def compile_for_a_gpu(monkeypatch):
             weight_bytes=plan.weight_bytes,
             check_cancelled=lambda: None,
         )
-        runner = Runner(plan, model)
+        runner = ModelRunner(plan, model)
         runner.allocate_cache(5)
         runner.compile_blocks(lambda: None)
         return sources
@@ -106,7 +106,7 @@ def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a
     assert len(sources) == KINDS.get(family, 1)
     for source in sources:
         code = "\n".join(line for line in source.splitlines() if not line.lstrip().startswith("#"))
-        assert {"triton_project", "attend"} <= set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
+        assert {"triton_fused_linear", "attend"} <= set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
         assert not re.findall(r"\w*_fused\w*|extern_kernels\.\w+|torch\.ops\.aten\.\w+|\.copy_\(", code)
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import triton
 
-from aserve.engine.runner import Runner
+from aserve.engine.runner import ModelRunner
 from aserve.engine.startup.memory import GIB
 from aserve.errors import StartError
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from tests.harness import Harness, random_prompts
 from tests.tiny import oracle_logprobs, save_tiny_model
 
@@ -46,7 +46,7 @@ def errors(model, replies):
         tokens = [*reply.request.prompt, *reply.tokens]
         places = (torch.arange(len(reply.request.prompt) - 1, len(tokens) - 1), torch.tensor(reply.tokens))
         exact = oracle_logprobs(model, tokens)[places]
-        ours.append(torch.tensor([score.logprob for score in reply.scores]) - exact)
+        ours.append(torch.tensor([score.logprob for score in reply.logprobs]) - exact)
         theirs.append(oracle_logprobs(narrow, tokens)[places] - exact)
     return torch.cat(ours).abs(), torch.cat(theirs).abs()
 
@@ -81,7 +81,7 @@ def test_graphs_equal_eager_steps_even_with_nan_in_free_memory(checkpoint, monke
         captured = mixed_traffic(engine)
     for expected, actual in zip(eager, captured, strict=True):
         assert actual.tokens == expected.tokens
-        assert [s.logprob for s in actual.scores] == pytest.approx([s.logprob for s in expected.scores], abs=1e-4)
+        assert [s.logprob for s in actual.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)
 
 
 def test_no_kernel_compiles_once_traffic_flows(checkpoint, monkeypatch):
@@ -91,7 +91,9 @@ def test_no_kernel_compiles_once_traffic_flows(checkpoint, monkeypatch):
         mixed_traffic(engine)
         for count in (1, 3, 17, 33):
             prompts = random_prompts(*range(2, 2 + count), seed=count)
-            engine.generate(prompts, 3, temperature=0.7, top_p=0.9, presence_penalty=1.0, scoring=Scoring(2, (), 0))
+            engine.generate(
+                prompts, 3, temperature=0.7, top_p=0.9, presence_penalty=1.0, logprob_params=LogprobParams(2, (), 0)
+            )
     assert not compiled
 
 
@@ -132,7 +134,7 @@ def test_memory_that_runs_out_while_the_weights_load_is_one_sentence(tmp_path):
 @pytest.mark.parametrize("taken_gib", [10, -10])
 def test_what_another_process_takes_or_returns_during_the_start_is_not_ours(tmp_path, monkeypatch, taken_gib):
     save_tiny_model(tmp_path, "llama", max_position_embeddings=16384, **SHAPE)
-    allocate_cache, total = Runner.allocate_cache, torch.cuda.mem_get_info()[1]
+    allocate_cache, total = ModelRunner.allocate_cache, torch.cuda.mem_get_info()[1]
 
     def budget(change):
         gc.collect()
@@ -149,7 +151,7 @@ def test_what_another_process_takes_or_returns_during_the_start_is_not_ours(tmp_
             allocate_cache(runner, pages)
 
         monkeypatch.setattr(torch.cuda, "mem_get_info", driver)
-        monkeypatch.setattr(Runner, "allocate_cache", allocate_beside_a_neighbour)
+        monkeypatch.setattr(ModelRunner, "allocate_cache", allocate_beside_a_neighbour)
         with Harness(tmp_path, attention_backend="triton", **SETTINGS) as engine:
             return engine.info.memory
 

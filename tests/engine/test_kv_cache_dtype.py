@@ -10,9 +10,9 @@ from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
 from aserve.engine.startup.memory import GIB, divide_memory
 from aserve.engine.startup.resolve import resolve_plan
-from aserve.kernels.attention.mla import reference_store_latents, triton_store_latents
-from aserve.kernels.attention.rope import reference_rotate_and_store, triton_rotate_and_store
-from aserve.messages import Scoring
+from aserve.kernels.attention.mla import reference_mla_rope_and_cache, triton_mla_rope_and_cache
+from aserve.kernels.attention.rope import reference_rope_and_cache, triton_rope_and_cache
+from aserve.messages import LogprobParams
 from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
@@ -32,10 +32,10 @@ class RoundingCache(DynamicCache):
 def scored(folder, **settings):
     """The tokens and logprobs of a prompt in two chunks, and of decodes after it."""
     with Harness(folder, kv_cache_dtype="fp8_e4m3", chunked_prefill_size=40, **settings) as engine:
-        (reply,) = engine.generate(random_prompts(50), 10, scoring=Scoring(prompt_start=0))
+        (reply,) = engine.generate(random_prompts(50), 10, logprob_params=LogprobParams(prompt_start=0))
         assert all("8-bit cache" in layers["layers"] for layers in engine.info.plan["attention"])
         assert not any(layers["fallback"] for layers in engine.info.plan["attention"])
-    logprobs = [score.logprob for score in (*reply.prefill.scores, *reply.scores)]
+    logprobs = [score.logprob for score in (*reply.prefill.logprobs, *reply.logprobs)]
     return [*reply.request.prompt, *reply.tokens], torch.tensor(logprobs)
 
 
@@ -66,13 +66,13 @@ def check_attention(spec, **step):
     batch, queries, cache, limits = make_step(spec, **step)
     cache = cache.to(FP8)
     expected = TorchBackend(replace(spec, dtype=torch.float32), limits).bind(batch)(queries.float(), cache.float())
-    actual = TritonBackend(replace(spec, narrow_cache=True), limits).bind(batch)(queries, cache)
+    actual = TritonBackend(replace(spec, fp8_kv_cache=True), limits).bind(batch)(queries, cache)
     assert_close(actual, expected, spec.dtype)
 
 
 @pytest.mark.parametrize("name", ["grouped", "latent"])
 def test_attention_kernels(name):
-    check_attention(SMALL[name], decodes=[0, 70, 75], sharing=[(1, 3, 64)], chunks=[(0, 5), (40, 9)])
+    check_attention(SMALL[name], decodes=[0, 70, 75], common_prefixes=[(1, 3, 64)], chunks=[(0, 5), (40, 9)])
 
 
 @pytest.mark.gpu
@@ -80,7 +80,7 @@ def test_attention_kernels(name):
 def test_attention_kernels_at_true_shapes(name):
     spec = replace(TRUE[name], dtype=torch.bfloat16)
     check_attention(spec, decodes=[3000])
-    check_attention(spec, decodes=[0, 699, 700, 2100], sharing=[(1, 4, 640)], chunks=[(0, 500), (650, 333)])
+    check_attention(spec, decodes=[0, 699, 700, 2100], common_prefixes=[(1, 4, 640)], chunks=[(0, 500), (650, 333)])
 
 
 @pytest.mark.gpu  # The interpreter neither rounds to even nor saturates.
@@ -90,11 +90,15 @@ def test_writes_round_and_saturate(latent, dtype):
     integers = torch.arange(16, dtype=torch.int32, device=DEVICE)
     place = (torch.ones((1, 1), dtype=torch.int32, device=DEVICE), integers * 0, integers, randn(16, 32))
     if latent:
-        inputs, gain = (randn(16, 2, 64, dtype=dtype), randn(16, 96, dtype=dtype), None), randn(64, scale=300.0)
-        stores, shape, rest = (reference_store_latents, triton_store_latents), (1, 1, 16, 96), (gain, 1e-6, True)
+        inputs, norm_weight = (randn(16, 2, 64, dtype=dtype), randn(16, 96, dtype=dtype), None), randn(64, scale=300.0)
+        stores, shape, rest = (
+            (reference_mla_rope_and_cache, triton_mla_rope_and_cache),
+            (1, 1, 16, 96),
+            (norm_weight, 1e-6, True),
+        )
     else:
         inputs = (randn(16, 4 * 64, dtype=dtype, scale=300.0),)
-        stores, shape, rest = (reference_rotate_and_store, triton_rotate_and_store), (2, 1, 16, 64), (None, 0.0)
+        stores, shape, rest = (reference_rope_and_cache, triton_rope_and_cache), (2, 1, 16, 64), (None, 0.0)
     expected, actual = (torch.zeros((2, *shape), dtype=FP8, device=DEVICE) for _ in stores)
     for store, cache in zip(stores, (expected, actual), strict=True):
         store(randn(16, 2, 64, dtype=dtype), *inputs, cache, *place, *rest)

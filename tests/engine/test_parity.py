@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from tests.api.serving import serving
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import HTTP_SETTINGS, assert_serves_over_http
@@ -31,7 +31,7 @@ def test_every_way_of_scheduling(llama, overlap, chunking, reuse, preemption):
         disable_radix_cache=not reuse,
         max_total_tokens=304 if preemption else 4096,
     ) as engine:
-        replies = engine.generate([shared + ending for ending in endings], 160, scoring=Scoring())
+        replies = engine.generate([shared + ending for ending in endings], 160, logprob_params=LogprobParams())
         assert engine.load.used_tokens == 0
     assert any(reply.prefill.cached_tokens for reply in replies) == reuse
     assert any(reply.finish.retractions for reply in replies) == preemption

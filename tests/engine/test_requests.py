@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aserve.errors import StartError
-from aserve.messages import Abort, CacheFlushed, FlushCache, Scoring
+from aserve.messages import Abort, CacheFlushed, FlushCache, LogprobParams
 from aserve.scheduling.step import MAX_CHUNKS
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.tiny import oracle_logprobs, save_tiny_model
@@ -27,7 +27,7 @@ def test_penalties_and_bias_follow_their_definitions_through_retraction(llama, e
             counts = torch.bincount(torch.tensor(reply.tokens[:index], dtype=torch.long), minlength=len(logits))
             logits = torch.where(counts > 0, torch.where(logits > 0, logits / 1.2, logits * 1.2) - 0.5, logits)
             logits = logits + 0.3 * counts + 2.0 * (torch.arange(len(logits)) == 7)
-            assert reply.scores[index].logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-3)
+            assert reply.logprobs[index].logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-3)
         assert len(set(reply.tokens)) < len(reply.tokens)
 
 
@@ -39,7 +39,7 @@ def test_seeded_draws_do_not_depend_on_neighbours_or_retraction(llama, engine):
     (alone,) = engine.generate(prompts[-1:], 140, **options)
     assert alone.tokens == together[-1].tokens
     first = (oracle_logprobs(llama[1], prompts[-1])[-1] / 0.8).log_softmax(-1)[alone.tokens[0]]
-    assert alone.scores[0].logprob == pytest.approx(first.item(), abs=1e-3)
+    assert alone.logprobs[0].logprob == pytest.approx(first.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("failing", ["fill_mask", "advance"])
@@ -96,7 +96,7 @@ def test_a_scored_prompt_that_is_retracted_between_chunks_gets_each_score_once(l
     monkeypatch.setattr("aserve.scheduling.step_scheduler._HEADROOM_TOKENS", 0)
     with Harness(llama[0], max_total_tokens=96, chunked_prefill_size=4) as engine:
         short, long = random_prompts(4, 80)
-        replies = engine.run([engine.request(short, 30), engine.request(long, 2, Scoring(prompt_start=0))])
+        replies = engine.run([engine.request(short, 30), engine.request(long, 2, LogprobParams(prompt_start=0))])
     assert replies[1].finish.retractions
     for reply in replies:
         assert_matches_oracle(llama[1], reply)
@@ -112,7 +112,7 @@ def test_the_step_after_a_stop_is_dropped_and_its_row_and_pages_serve_the_next(l
                 stopping = engine.request(first, 8, stop_token_ids={whole.tokens[count - 1]}, **varied)
                 stopped, heir = engine.run([stopping, engine.request(prompt)])
                 assert (stopped.tokens, stopped.finish.reason) == (whole.tokens[:count], "stop")
-                assert len(stopped.scores) == count
+                assert len(stopped.logprobs) == count
                 assert_matches_oracle(llama[1], heir)
 
 

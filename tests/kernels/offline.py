@@ -43,9 +43,9 @@ def compile_instead_of_launching(capability):
 
 
 def launch_steps(folder):
-    from aserve.attention.choice import Choice
+    from aserve.attention.choice import BackendChoice
     from aserve.attention.triton import TritonBackend
-    from aserve.engine.runner import Runner
+    from aserve.engine.runner import ModelRunner
     from aserve.engine.startup.resolve import resolve_plan
     from aserve.models.loader import outline_model
     from aserve.models.registry import open_checkpoint
@@ -55,12 +55,12 @@ def launch_steps(folder):
     sizes = {"max_running_requests": 512, "chunked_prefill_size": 8192}
     plan = resolve_plan(EngineSettings(model=folder, device="cpu", dtype="bfloat16", **sizes), checkpoint)
     limits = replace(plan.limits, device=torch.device("meta"))
-    plan = replace(plan, limits=limits, attention=dict.fromkeys(plan.attention, Choice(TritonBackend)))
-    runner = Runner(plan, outline_model(checkpoint, plan.dtype, limits.context_length)[0])
+    plan = replace(plan, limits=limits, attention=dict.fromkeys(plan.attention, BackendChoice(TritonBackend)))
+    runner = ModelRunner(plan, outline_model(checkpoint, plan.dtype, limits.context_length)[0])
     runner._send_results = lambda flight: None
     runner.allocate_cache(1)
     for step in STEPS:
-        runner.rehearse(*step)
+        runner.dummy_run(*step)
 
 
 def launch_the_rest(capability):
@@ -78,14 +78,14 @@ def launch_the_rest(capability):
     row, table, real = empty(4), empty(4, 4), partial(empty, dtype=torch.bfloat16)
     verify.triton_place_drafts(row, row, row, table, row)
     verify.triton_accept(table, (table, table, row), (table, row, row, table, table))
-    lookup.look_up(empty(4, 3), empty(4, 16), table, row, row)
+    lookup.ngram_lookup(empty(4, 3), empty(4, 16), table, row, row)
     latents, floats = real(4, 1, 16, 576), empty(4, 128, dtype=torch.float32)
     step = (table, row, row)
     recent_attention.attend_recent(real(4, 8, 512), floats, row, real(4, 8, 576), (latents,) * 2, step, 0.1)
     if capability >= 89:
-        spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, narrow_cache=True)
+        spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_dtype)
-        queries = rope.rotate_and_store(real(4, 12 * 128), cache, *step, floats, None, 0.0)
+        queries = rope.rope_and_cache(real(4, 12 * 128), cache, *step, floats, None, 0.0)
         batch = Batch(row, row, row, table, empty(65), table, 2, 1, True, None)
         TritonBackend(spec, Limits(row.device, 16, 4, 64)).bind(batch)(queries, cache)
 

@@ -6,13 +6,13 @@ import random
 import torch
 
 from aserve.attention.base import Batch, Limits
-from aserve.scheduling.step import MAX_CHUNKS, StepPlan
+from aserve.scheduling.step import MAX_CHUNKS, Step
 from tests.kernels.checks import poisoned, randn
 from tests.tiny import DEVICE
 
 
-def make_step(spec, decodes=(), chunks=(), sharing=(), padding=0, page_size=16):
-    """`decodes` are positions, `chunks` are (start, count), and `sharing` is as in a StepPlan."""
+def make_step(spec, decodes=(), chunks=(), common_prefixes=(), padding=0, page_size=16):
+    """`decodes` are positions, `chunks` are (start, count), and `common_prefixes` is as in a StepPlan."""
     starts = [*decodes, *(start for start, _ in chunks)]
     counts = [1] * len(decodes) + [count for _, count in chunks]
     lengths = [start + count for start, count in zip(starts, counts, strict=True)]
@@ -20,7 +20,7 @@ def make_step(spec, decodes=(), chunks=(), sharing=(), padding=0, page_size=16):
     numbers = iter(random.Random(0).sample(range(1, sum(sizes) + 1), sum(sizes)))
     pages = [list(itertools.islice(numbers, size)) for size in sizes]
     shared = torch.zeros((3, -(-(len(decodes) + padding) // 4) * 4), dtype=torch.int32)
-    for first, end, tokens in sharing:
+    for first, end, tokens in common_prefixes:
         shared[:, first:end] = torch.tensor([[tokens], [first], [end]])
         for member in range(first, end):
             pages[member][: tokens // page_size] = pages[first][: tokens // page_size]
@@ -43,12 +43,12 @@ def make_step(spec, decodes=(), chunks=(), sharing=(), padding=0, page_size=16):
         rows=on_device([row for row, count in zip(rows, counts, strict=True) for _ in range(count)] + [0] * padding),
         page_table=table.to(DEVICE),
         chunk_bounds=on_device(bounds + bounds[-1:] * (MAX_CHUNKS + 1 - len(bounds))),
-        sharing=shared.to(DEVICE),
+        common_prefixes=shared.to(DEVICE),
         max_decodes=len(decodes) + padding,
         max_chunks=len(chunks) and len(chunks) + padding,
         captured=False,
-        layout=StepPlan(len(decodes), rows, starts, counts, pages),
+        layout=Step(len(decodes), rows, starts, counts, pages),
     )
-    queries = poisoned(sum(counts) + padding, spec.heads, spec.key_width, dtype=spec.dtype)
-    queries[: sum(counts)] = randn(sum(counts), spec.heads, spec.key_width, dtype=spec.dtype)
+    queries = poisoned(sum(counts) + padding, spec.heads, spec.head_dim, dtype=spec.dtype)
+    queries[: sum(counts)] = randn(sum(counts), spec.heads, spec.head_dim, dtype=spec.dtype)
     return batch, queries, cache, Limits(cache.device, page_size, len(pages), max(lengths))

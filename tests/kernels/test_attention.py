@@ -12,10 +12,10 @@ from tests.kernels.checks import assert_close
 from tests.kernels.steps import make_step
 
 
-def spec(heads, kv_heads, width, value_width=None, **options):
-    latent = value_width is not None
+def spec(heads, kv_heads, width, v_head_dim=None, **options):
+    latent = v_head_dim is not None
     return AttentionSpec(
-        heads, kv_heads, width, value_width or width, torch.float32, 2 * width**-0.5, latent=latent, **options
+        heads, kv_heads, width, v_head_dim or width, torch.float32, 2 * width**-0.5, latent=latent, **options
     )
 
 
@@ -59,7 +59,7 @@ def test_mixed_step_with_padding(name):
 @pytest.mark.parametrize("name", ["grouped", "odd group and width", "window and softcap", "latent"])
 def test_decodes_that_share_prefixes(name):
     decodes = [144 + 7 * index for index in range(11)] + [40, 32, 33, 5]
-    check(SMALL[name], decodes=decodes, sharing=[(0, 11, 144), (11, 14, 32)], padding=1)
+    check(SMALL[name], decodes=decodes, common_prefixes=[(0, 11, 144), (11, 14, 32)], padding=1)
 
 
 def test_step_of_padding_alone_beside_a_chunk():
@@ -75,7 +75,7 @@ def test_recent_keys_join_a_result_over_the_earlier_ones(name):
     for token, count in enumerate(seen):
         keys = cache[batch.page_table[token + 1], 0, 0].flatten(0, 1)[:count]
         scores = queries[token] @ keys.T * shape.scale
-        out[token] = scores.softmax(1) @ keys[:, : shape.value_width]
+        out[token] = scores.softmax(1) @ keys[:, : shape.v_head_dim]
         log_sums[token] = scores.logsumexp(1) / math.log(2)
     step = (batch.page_table, batch.rows, batch.positions)
     attend_recent(out, log_sums, batch.rows.new_tensor(seen), queries, shape.split(cache), step, shape.scale)
@@ -89,7 +89,12 @@ def test_true_shapes(name):
     check(shape, decodes=[5000])
     check(shape, decodes=[0, 698, 699, 700, 2100], chunks=[(0, 1000), (2048, 64), (1500, 1), (650, 333)], padding=2)
     check(shape, decodes=[17], chunks=[(0, 2700), (1500, 333)], padding=2)
-    check(shape, decodes=[1024 + 3 * index for index in range(100)], sharing=[(0, 9, 1024), (9, 60, 512)], padding=12)
+    check(
+        shape,
+        decodes=[1024 + 3 * index for index in range(100)],
+        common_prefixes=[(0, 9, 1024), (9, 60, 512)],
+        padding=12,
+    )
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ EXPECTED = {
     "_project_groups",
     "_choose",
     "_accept",
-    "_look_up",
+    "_ngram_lookup",
     "_attend_recent",
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aserve.kernels.moe.experts import Tiling, reference_mix_experts, triton_mix_experts
+from aserve.kernels.moe.experts import Tiling, reference_fused_experts, triton_fused_experts
 from aserve.kernels.moe.routing import NO_EXPERT, Routing, reference_route, triton_route
 from tests.tiny import DEVICE
 
@@ -62,8 +62,8 @@ def check_experts(tokens, hidden, width, experts, routing, dtype=torch.float32, 
     out = torch.randn_like(x)
     wanted = out.float().clone()
     rest = (routing.shared, activation, accumulate, 0.7)
-    triton_mix_experts(out, x, chosen, weights, gate_up, down, *rest)
-    reference_mix_experts(wanted, x.float(), chosen, weights, gate_up.float(), down.float(), *rest)
+    triton_fused_experts(out, x, chosen, weights, gate_up, down, *rest)
+    reference_fused_experts(wanted, x.float(), chosen, weights, gate_up.float(), down.float(), *rest)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(out.float(), wanted, atol=tolerance, rtol=tolerance)
 
@@ -105,7 +105,7 @@ def test_nan_tokens_stay_in_range_and_change_no_other_token(kind):
     def run():
         normed, chosen, weights = run_router(inputs, routing)
         out = torch.empty_like(normed)
-        triton_mix_experts(out, normed, chosen, weights, gate_up, down, routing.shared, "silu", False, 1.0)
+        triton_fused_experts(out, normed, chosen, weights, gate_up, down, routing.shared, "silu", False, 1.0)
         return out, chosen
 
     clean, _ = run()

@@ -5,9 +5,9 @@ import torch
 
 from aserve.kernels.attention.mla import (
     reference_expand_values,
-    reference_store_latents,
+    reference_mla_rope_and_cache,
     triton_expand_values,
-    triton_store_latents,
+    triton_mla_rope_and_cache,
 )
 from tests.tiny import DEVICE
 
@@ -27,18 +27,18 @@ def check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype
     torch.manual_seed(0)
     both = normal(tokens, heads * (plain + rotary) + rank + rotary, dtype=dtype)
     raw_queries, latents = both[:, : -rank - rotary].unflatten(1, (heads, -1)), both[:, -rank - rotary :]
-    key_up = normal(heads, plain, rank, dtype=dtype, scale=plain**-0.5) if absorbed else None
+    w_uk = normal(heads, plain, rank, dtype=dtype, scale=plain**-0.5) if absorbed else None
     pages = tokens // PAGE_SIZE + 2
     page_table = torch.randperm(2 * pages, dtype=torch.int32, device=DEVICE).view(2, pages)
     positions = torch.arange(3, 3 + tokens, dtype=torch.int32, device=DEVICE)
-    angles, gain = normal(tokens + 3, rotary, dtype=torch.float32), normal(rank, dtype=torch.float32)
+    cos_sin_cache, norm_weight = normal(tokens + 3, rotary, dtype=torch.float32), normal(rank, dtype=torch.float32)
 
     results = []
-    for store in (triton_store_latents, reference_store_latents):
+    for store in (triton_mla_rope_and_cache, reference_mla_rope_and_cache):
         queries = both.new_zeros((tokens, heads, (rank if absorbed else plain) + rotary))
         cache = both.new_zeros((2 * pages, 1, 1, PAGE_SIZE, rank + rotary))
         step = (page_table, positions % 2, positions)
-        store(queries, raw_queries, latents, key_up, cache, *step, angles, gain, 1e-6, interleaved)
+        store(queries, raw_queries, latents, w_uk, cache, *step, cos_sin_cache, norm_weight, 1e-6, interleaved)
         results.append((queries, cache))
     for got, wanted in zip(*results, strict=True):
         assert_close(got, wanted)
@@ -46,13 +46,13 @@ def check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype
 
 def check_values(tokens, heads, rank, width, dtype=torch.float32):
     torch.manual_seed(0)
-    mixed, value_up = (
+    mixed, w_uv = (
         normal(tokens, heads, rank, dtype=dtype),
         normal(heads, width, rank, dtype=dtype, scale=rank**-0.5),
     )
     out = mixed.new_zeros((tokens, heads, width))
-    triton_expand_values(out, mixed, value_up)
-    assert_close(out, reference_expand_values(mixed, value_up))
+    triton_expand_values(out, mixed, w_uv)
+    assert_close(out, reference_expand_values(mixed, w_uv))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aserve.kernels.gemm.linear import reference_project, triton_project
+from aserve.kernels.gemm.linear import reference_fused_linear, triton_fused_linear
 from tests.kernels.checks import assert_close, poisoned, randn
 
 FORMS = {
@@ -16,13 +16,15 @@ def check(dtype, rows, width, depth, norm=False, bias=False, activation=None, ac
     outputs = 2 * width if activation else width
     x, weight = randn(rows, depth, dtype=dtype), randn(outputs, depth, dtype=dtype, scale=depth**-0.5)
     bias = randn(outputs, dtype=dtype) if bias else None
-    gain = randn(depth) if norm else None
+    norm_weight = randn(depth) if norm else None
     out = (
         randn(rows, width, dtype=dtype) if accumulate else poisoned(rows, width, dtype=torch.float32 if wide else dtype)
     )
     wide_bias, residual = None if bias is None else bias.float(), out.float() if accumulate else None
-    expected = reference_project(x.float(), weight.float(), wide_bias, gain, 0.1, activation, residual, scale)
-    triton_project(out, x, weight, bias, gain, 0.1, activation, accumulate, scale)
+    expected = reference_fused_linear(
+        x.float(), weight.float(), wide_bias, norm_weight, 0.1, activation, residual, scale
+    )
+    triton_fused_linear(out, x, weight, bias, norm_weight, 0.1, activation, accumulate, scale)
     assert_close(out, expected, dtype)
 
 

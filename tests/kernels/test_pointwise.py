@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aserve.kernels.activation import reference_gate, triton_gate
-from aserve.kernels.attention.rope import reference_rotate_and_store, triton_rotate_and_store
+from aserve.kernels.attention.rope import reference_rope_and_cache, triton_rope_and_cache
 from aserve.kernels.inputs import reference_begin_step, triton_begin_step
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 from tests.kernels.checks import DTYPES, assert_close, poisoned, randn
@@ -12,10 +12,10 @@ from tests.tiny import DEVICE
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("width", "accumulate"), [(64, False), (2304, True)])
 def test_rms_norm(dtype, width, accumulate):
-    x, gain = randn(5, width + 16, dtype=dtype)[:, :width], randn(width)
+    x, norm_weight = randn(5, width + 16, dtype=dtype)[:, :width], randn(width)
     out = randn(5, width, dtype=dtype) if accumulate else poisoned(5, width, dtype=dtype)
-    expected = reference_rms_norm(x.float(), gain, 0.1, out.float() if accumulate else None)
-    triton_rms_norm(out, x, gain, 0.1, accumulate)
+    expected = reference_rms_norm(x.float(), norm_weight, 0.1, out.float() if accumulate else None)
+    triton_rms_norm(out, x, norm_weight, 0.1, accumulate)
     assert_close(out, expected, dtype)
 
 
@@ -38,9 +38,9 @@ def test_rotate_and_store(dtype, heads, kv_heads, width, rotated, head_norms):
     qkv, cache = randn(4, (heads + 2 * kv_heads) * width, dtype=dtype), randn(5, 2, kv_heads, 16, width, dtype=dtype)
     rest = (page_table, rows, positions, randn(32, rotated), randn(2, width) if head_norms else None, 0.1)
     expected_queries, expected_cache = randn(4, heads, width), cache.float().clone()
-    reference_rotate_and_store(expected_queries, qkv.float(), expected_cache, *rest)
+    reference_rope_and_cache(expected_queries, qkv.float(), expected_cache, *rest)
     queries = poisoned(4, heads, width, dtype=dtype)
-    triton_rotate_and_store(queries, qkv, cache, *rest)
+    triton_rope_and_cache(queries, qkv, cache, *rest)
     assert_close(queries, expected_queries, dtype)
     assert_close(cache, expected_cache, dtype)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aserve.kernels.gemm.quantize import LARGEST_CODE, dequantize, reference_quantize, triton_quantize
-from aserve.kernels.gemm.w8a8_linear import reference_project_scaled, triton_project_scaled
+from aserve.kernels.gemm.w8a8_linear import reference_w8a8_linear, triton_w8a8_linear
 from aserve.kernels.moe.routing import NO_EXPERT, Routing, reference_route
-from aserve.kernels.moe.w8a8_experts import reference_mix_scaled_experts, triton_mix_scaled_experts
+from aserve.kernels.moe.w8a8_experts import reference_w8a8_experts, triton_w8a8_experts
 from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8
 from tests.kernels.checks import assert_close, poisoned, randn
 from tests.kernels.test_experts import R1, V2_LITE, router_inputs
@@ -39,12 +39,12 @@ def random_weight(format, width, depth, experts=None):
 
 def check_linear(format, dtype, rows, width, depth, norm=False, bias=False, gate=None, accumulate=False, scale=1.0):
     x = randn(rows, (2 if gate else 1) * depth + 16, dtype=dtype)[:, :-16]
-    bias, gain = randn(width, dtype=dtype) if bias else None, randn(depth) if norm else None
+    bias, norm_weight = randn(width, dtype=dtype) if bias else None, randn(depth) if norm else None
     out = randn(rows, width, dtype=dtype) if accumulate else poisoned(rows, width, dtype=dtype)
     expected = out.float().clone()
-    arguments = (x, *random_weight(format, width, depth), bias, gain, 0.1, gate, accumulate, scale)
-    reference_project_scaled(expected, *arguments)
-    triton_project_scaled(out, *arguments)
+    arguments = (x, *random_weight(format, width, depth), bias, norm_weight, 0.1, gate, accumulate, scale)
+    reference_w8a8_linear(expected, *arguments)
+    triton_w8a8_linear(out, *arguments)
     assert_close(out, expected, dtype)
 
 
@@ -59,8 +59,8 @@ def check_experts(*shape):
     inputs = expert_inputs(*shape)
     out = torch.randn_like(inputs[0])
     expected = out.float().clone()
-    reference_mix_scaled_experts(expected, *inputs)
-    triton_mix_scaled_experts(out, *inputs)
+    reference_w8a8_experts(expected, *inputs)
+    triton_w8a8_experts(out, *inputs)
     if out.dtype == torch.float32:
         assert_close(out, expected, out.dtype)
         return
@@ -107,8 +107,8 @@ def test_nan_padding_changes_no_other_row(format):
 
     def run():
         mixed, projected = torch.zeros_like(x), x.new_empty((4, 32))
-        triton_mix_scaled_experts(mixed, x, chosen, weights, matrices, *rest)
-        triton_project_scaled(projected, x, matrices[0][0], matrices[1][0], None, None, 0.0, None, False, 1.0)
+        triton_w8a8_experts(mixed, x, chosen, weights, matrices, *rest)
+        triton_w8a8_linear(projected, x, matrices[0][0], matrices[1][0], None, None, 0.0, None, False, 1.0)
         return torch.cat([mixed, projected], 1)[:2]
 
     clean = run()

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from aserve.engine.startup.resolve import resolve_plan
 from aserve.errors import StartError
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
@@ -20,11 +20,11 @@ UP = "model.layers.1.mlp.up_proj.weight"
 def assert_agrees(folder, oracle, **settings):
     """Rounding differences flip a code now and then, which moves the rest of that request; a fault moves them all."""
     with Harness(folder, **settings) as engine:
-        replies = engine.generate(random_prompts(40, *[3] * 7), 3, scoring=Scoring(prompt_start=0))
+        replies = engine.generate(random_prompts(40, *[3] * 7), 3, logprob_params=LogprobParams(prompt_start=0))
     worst = []
     for reply in replies:
         expected = oracle_logprobs(oracle, [*reply.request.prompt, *reply.tokens])
-        scores = [*reply.prefill.scores, *reply.scores]
+        scores = [*reply.prefill.logprobs, *reply.logprobs]
         errors = torch.tensor([score.logprob - expected[index, score.token] for index, score in enumerate(scores)])
         assert errors.abs().mean() < 0.1
         worst.append(errors.abs().max())
@@ -104,8 +104,8 @@ def test_dummy_weights_take_the_format_and_the_planned_bytes(tmp_path, name):
     stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
     assert weight_bytes(tmp_path) == pytest.approx(stored, rel=0.02)
     with Harness(tmp_path, load_format="dummy") as engine:
-        (reply,) = engine.generate(random_prompts(5), 2, scoring=Scoring(prompt_start=0))
-    assert [score.logprob for score in reply.scores] == pytest.approx([-6.238] * 2, abs=0.01)  # Nearly uniform.
+        (reply,) = engine.generate(random_prompts(5), 2, logprob_params=LogprobParams(prompt_start=0))
+    assert [score.logprob for score in reply.logprobs] == pytest.approx([-6.238] * 2, abs=0.01)  # Nearly uniform.
 
 
 @pytest.mark.parametrize(("preset", "name"), [("W8A8", "compressed int8"), ("FP8_DYNAMIC", "channel fp8")])

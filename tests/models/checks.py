@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.tiny import DEVICE, oracle_logprobs
 
@@ -17,7 +17,7 @@ HTTP_SETTINGS = {
 
 def assert_serves(folder, model, lengths=(45, 7), **settings):
     with Harness(folder, **{"disable_cuda_graph": True, **settings}) as engine:
-        replies = engine.generate(random_prompts(*lengths), 3, scoring=Scoring(prompt_start=0))
+        replies = engine.generate(random_prompts(*lengths), 3, logprob_params=LogprobParams(prompt_start=0))
     for reply in replies:
         assert_matches_oracle(model, reply)
 

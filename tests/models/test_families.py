@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from aserve.kernels.gemm.linear import reference_project
+from aserve.kernels.gemm.linear import reference_fused_linear
 from aserve.kernels.moe.routing import route
-from aserve.layers.mla_prefill import Expansion
-from aserve.messages import Scoring
+from aserve.layers.mla_prefill import MHAPrefill
+from aserve.messages import LogprobParams
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
 from tests.models.shapes import TRUE_SHAPES
@@ -106,7 +106,7 @@ def test_lengths_at_the_edges_of_a_window(tmp_path, way):
         if way in ("decode", "verification"):
             replies = engine.generate(random_prompts(20, 21), 55)
         else:
-            replies = engine.generate(prompts, 1, scoring=Scoring(prompt_start=0))
+            replies = engine.generate(prompts, 1, logprob_params=LogprobParams(prompt_start=0))
         if way == "cache hits":
             replies = engine.generate(prompts, 1)
             assert [reply.prefill.cached_tokens + 1 for reply in replies] == list(lengths)
@@ -118,14 +118,14 @@ def test_lengths_at_the_edges_of_a_window(tmp_path, way):
 @pytest.fixture
 def expanded(monkeypatch):
     """Records, for each expanded step, how many decodes it held and where its chunks started."""
-    steps, prepare = [], Expansion.prepare
+    steps, prepare = [], MHAPrefill.prepare
 
     def record(self):
         layout = self._batch.layout
         steps.append((layout.decodes, layout.starts[layout.decodes :]))
         prepare(self)
 
-    monkeypatch.setattr(Expansion, "prepare", record)
+    monkeypatch.setattr(MHAPrefill, "prepare", record)
     return steps
 
 
@@ -134,7 +134,7 @@ def test_long_chunks_are_expanded_and_short_suffixes_absorbed(tmp_path, expanded
     model = save_tiny_model(tmp_path, family)
     prompts = random_prompts(5, 37, 300)
     with Harness(tmp_path, chunked_prefill_size=128, disable_cuda_graph=True) as engine:
-        replies = engine.generate(prompts, 6, scoring=Scoring(prompt_start=0))
+        replies = engine.generate(prompts, 6, logprob_params=LogprobParams(prompt_start=0))
         assert any(len(starts) > 1 for _, starts in expanded)
         assert any(decodes and starts[0] for decodes, starts in expanded)
         expanded.clear()
@@ -168,17 +168,17 @@ def test_layers_drive_the_gpu_kernels_correctly(tmp_path, expanded, monkeypatch)
         monkeypatch.context() as patch,
     ):
         patch.setattr(torch.Tensor, "is_cuda", property(lambda self: self.shape[-1:] != (512,)))  # Not the logits.
-        patch.setattr("aserve.layers.linear.project", reference_linear)
-        patch.setattr("aserve.layers.embedding.project", reference_linear)
+        patch.setattr("aserve.layers.linear.fused_linear", reference_linear)
+        patch.setattr("aserve.layers.embedding.fused_linear", reference_linear)
         replies = engine.generate(random_prompts(3, 67), 2)
     assert [bool(decodes) for decodes, _ in expanded] == [False, True]
     for reply in replies:
         assert_matches_oracle(model, reply)
 
 
-def reference_linear(x, weight, bias=None, *, gain, eps, activation=None, residual=None, scale, dtype=None):
+def reference_linear(x, weight, bias=None, *, norm_weight, eps, activation=None, residual=None, scale, dtype=None):
     """The projections have tests of their own, and are slow in the interpreter."""
-    return reference_project(x, weight, bias, gain, eps, activation, residual, scale)
+    return reference_fused_linear(x, weight, bias, norm_weight, eps, activation, residual, scale)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from aserve.engine.in_flight import Flight
+from aserve.engine.in_flight import InFlightStep
 
 PAGE, VOCABULARY, STOP, DRAFTS = 4, 5, 0, 3
 
@@ -44,7 +44,7 @@ class TrackingDevice:
                 fed.append((row, position, context))
         for row, position, context in fed:
             assert all(self.slots[self.slot(row, p)] == context[: p + 1] for p in range(position + 1))
-        for first, end, shared in step.sharing:
+        for first, end, shared in step.common_prefixes:
             assert len({tuple(self.slot(row, p) for p in range(shared)) for row, _, _ in fed[first:end]}) == 1
             assert all(shared <= position for _, position, _ in fed[first:end])
 
@@ -52,7 +52,7 @@ class TrackingDevice:
         drawn = [self.accept(list(itertools.islice(samples, count)), step.drafts) for count in step.sample_counts]
         drawn = np.array(list(itertools.chain(*drawn)), np.int32)
         lane = SimpleNamespace(wait=lambda: 0.0, tokens=drawn, logprobs=np.zeros(len(drawn)))
-        return Flight(step, lane, None, upcoming=torch.tensor(self.upcoming) if self.speculating else None)
+        return InFlightStep(step, lane, None, upcoming=torch.tensor(self.upcoming) if self.speculating else None)
 
     def accept(self, samples, drafts):
         drawn, kept = [next_token(context) for _, _, context in samples], 0

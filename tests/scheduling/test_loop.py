@@ -8,9 +8,9 @@ import random
 import pytest
 
 from aserve.engine.loop import StepLoop
-from aserve.messages import Abort, CacheFlushed, FlushCache, Request, Sampling, Submit
-from aserve.scheduling.draft_length import Pacer
-from aserve.scheduling.step_scheduler import Planner
+from aserve.messages import Abort, CacheFlushed, FlushCache, Request, SamplingParams, Submit
+from aserve.scheduling.draft_length import DraftLengthPolicy
+from aserve.scheduling.step_scheduler import StepScheduler
 from tests.scheduling.device import DRAFTS, PAGE, STOP, VOCABULARY, TrackingDevice, expected_output
 
 CHUNKINGS = [
@@ -36,13 +36,15 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
     monkeypatch.setattr("aserve.scheduling.step_scheduler._HEADROOM_TOKENS", 2 * PAGE)
     rng, speculating, overlap = random.Random(seed), seed % 2, seed % 3 > 0
     pages, rows = rng.choice([20, 40]), rng.choice([3, 8])
-    pacer = (
-        Pacer(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1, reach=25 if seed % 5 == 0 else None)
+    draft_policy = (
+        DraftLengthPolicy(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1, reach=25 if seed % 5 == 0 else None)
         if speculating
         else None
     )
     chunking = rng.choice(CHUNKINGS)
-    planner = Planner(pages=pages, page_size=PAGE, max_requests=rows, pacer=pacer, reuse_prefixes=seed != 7, **chunking)
+    planner = StepScheduler(
+        pages=pages, page_size=PAGE, max_requests=rows, draft_policy=draft_policy, reuse_prefixes=seed != 7, **chunking
+    )
     commands, requests, outputs, finishes, aborted = queue.SimpleQueue(), {}, {}, {}, set()
     texts = [[rng.randrange(VOCABULARY) for _ in range(30)] for _ in range(3)]
 
@@ -50,7 +52,7 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
         prompt = rng.choice(texts)[: rng.randint(1, 40)] + [rng.randrange(VOCABULARY)] * rng.randint(0, 3)
         stops = frozenset([STOP] if rng.random() < 0.2 else [])
         budget = rng.choice([0, 1, rng.randint(2, 36), 20 * PAGE - len(prompt)])
-        request = requests[len(requests)] = Request(len(requests), prompt, Sampling(budget, stop_token_ids=stops))
+        request = requests[len(requests)] = Request(len(requests), prompt, SamplingParams(budget, stop_token_ids=stops))
         outputs[request.key] = []
         texts.append(prompt + expected_output(request))  # Later prompts continue earlier outputs.
         commands.put(Submit((request,)))
@@ -90,9 +92,11 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
 @pytest.mark.parametrize("speculating", [False, True])
 def test_under_sustained_pressure_the_oldest_advances_and_every_admission_pays(speculating):
     """Each request needs half of the pool in the end, and eight would fit it at first."""
-    requests = [Request(key, [key % VOCABULARY] * (key + 1), Sampling(299 - key)) for key in range(12)]
-    pacer = Pacer(DRAFTS, 8, 0.05, 0.01, adaptive=False) if speculating else None
-    planner = Planner(pages=600 // PAGE, page_size=PAGE, max_requests=8, prefill_budget=512, pacer=pacer)
+    requests = [Request(key, [key % VOCABULARY] * (key + 1), SamplingParams(299 - key)) for key in range(12)]
+    draft_policy = DraftLengthPolicy(DRAFTS, 8, 0.05, 0.01, adaptive=False) if speculating else None
+    planner = StepScheduler(
+        pages=600 // PAGE, page_size=PAGE, max_requests=8, prefill_budget=512, draft_policy=draft_policy
+    )
     commands, outputs, finishes = queue.SimpleQueue(), collections.defaultdict(list), {}
     stays, landed_while_waiting, idle_steps = collections.defaultdict(int), set(), []
 

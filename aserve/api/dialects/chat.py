@@ -14,7 +14,7 @@ from aserve.api.parsing.sampling_params import read_options, read_top_logprobs
 from aserve.api.replies.turn import Span, Turn, joined
 from aserve.api.types import Delta
 from aserve.errors import RequestError
-from aserve.messages import Scoring, TokenScore
+from aserve.messages import LogprobParams, TokenLogprobs
 
 _UNSUPPORTED = {
     "chat_template": "a template in the request",
@@ -44,14 +44,16 @@ class ChatCompletions(OpenAICall):
         top = read_top_logprobs(body, "top_logprobs", served)
         if top and not body.flag("logprobs"):
             raise RequestError("top_logprobs needs logprobs to be true.")
-        scoring = Scoring(top) if body.flag("logprobs") else None
+        logprob_params = LogprobParams(top) if body.flag("logprobs") else None
         options = read_options(body, served, None, served.chat_defaults)
         use = read_tool_use(body, conversation)
-        self._turn = Turn(served, self.rid, conversation, use, options, scoring, body.flag("separate_reasoning", True))
+        self._turn = Turn(
+            served, self.rid, conversation, use, options, logprob_params, body.flag("separate_reasoning", True)
+        )
         self.jobs = [replace(self._turn.job, repeats_prompt=self.with_token_ids)]
         self._streams_reasoning = body.flag("stream_reasoning", True)
         self._held_reasoning: dict[int, str] = {}
-        self.is_bare &= scoring is None and self._streams_reasoning
+        self.is_bare &= logprob_params is None and self._streams_reasoning
 
     def reasoning_tokens(self) -> int:
         return self._turn.reasoning_tokens
@@ -63,7 +65,7 @@ class ChatCompletions(OpenAICall):
         return {
             **self.common_fields(delta),
             "message": {"role": "assistant", **message, "tool_calls": calls or None},
-            "logprobs": self._logprobs(delta.scores) if delta.sample.job.scoring else None,
+            "logprobs": self._logprobs(delta.logprobs) if delta.sample.job.logprob_params else None,
             "finish_reason": self._turn.finish_reason(delta),
         }
 
@@ -77,8 +79,8 @@ class ChatCompletions(OpenAICall):
         fields = self.common_fields(delta)
         plain = {"index": delta.sample.index, "logprobs": None, "finish_reason": None, "matched_stop": None}
         details = {name: value for name, value in fields.items() if name not in plain}
-        if delta.scores:
-            details["logprobs"] = self._logprobs(delta.scores)
+        if delta.logprobs:
+            details["logprobs"] = self._logprobs(delta.logprobs)
         if details and not changes:
             changes = [_message(None)]
         choices: list[dict[str, Any]] = [{**plain, "delta": change} for change in changes]
@@ -100,7 +102,7 @@ class ChatCompletions(OpenAICall):
         self._held_reasoning[delta.sample.index] = reasoning
         return []
 
-    def _logprobs(self, scores: Sequence[TokenScore]) -> dict[str, Any]:
+    def _logprobs(self, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
         content = [
             {**self._entry(score.token, score.logprob), "top_logprobs": [self._entry(*pair) for pair in score.top]}
             for score in scores

@@ -11,7 +11,7 @@ from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import read_options, read_prompts, read_top_logprobs
 from aserve.api.types import Delta, Job, Sample
-from aserve.messages import Scoring, TokenScore
+from aserve.messages import LogprobParams, TokenLogprobs
 from aserve.tokenization.detokenize import TextDecoder
 from aserve.tokenization.tokenizer import Tokenizer
 
@@ -31,14 +31,14 @@ class _LogprobColumns:
         tokenizer, rules = self._tokenizer, sample.job.options.text
         spelled = {token for token in tokenizer.special_ids.intersection(sample.prompt) if self._name(token) in echoed}
         self._decoder = TextDecoder(tokenizer, replace(rules, kept_tokens=frozenset(spelled)))
-        columns = self.of(sample.prompt[: 1 + len(sample.prefill.scores)], [None, *sample.prefill.scores])
+        columns = self.of(sample.prompt[: 1 + len(sample.prefill.logprobs)], [None, *sample.prefill.logprobs])
         self._decoder = TextDecoder(tokenizer, rules)
         added = max(self._offset - len(echoed), 0)  # SentencePiece puts a space before the text.
         columns["text_offset"] = [max(offset - added, 0) for offset in columns["text_offset"]]
         self._offset = len(echoed)
         return columns
 
-    def of(self, tokens: Sequence[int], scores: Sequence[TokenScore | None]) -> dict[str, list[Any]]:
+    def of(self, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> dict[str, list[Any]]:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
@@ -50,7 +50,7 @@ class _LogprobColumns:
             "text_offset": offsets,
         }
 
-    def _alternatives(self, score: TokenScore) -> dict[str, float]:
+    def _alternatives(self, score: TokenLogprobs) -> dict[str, float]:
         by_name: dict[str, float] = {}
         for token, logprob in score.top:
             by_name.setdefault(self._name(token), logprob)  # Of two tokens that read alike, the better one.
@@ -76,18 +76,27 @@ class Completions(OpenAICall):
         self._echo = body.flag("echo")
         if self._echo:
             served.need_tokenizer("echo")
-        scoring = None
+        logprob_params = None
         if body.get("logprobs", False) is not False:
             served.need_tokenizer("logprobs")
-            scoring = Scoring(read_top_logprobs(body, "logprobs", served), prompt_start=0 if self._echo else None)
+            logprob_params = LogprobParams(
+                read_top_logprobs(body, "logprobs", served), prompt_start=0 if self._echo else None
+            )
         add_special_tokens = body.flag("add_special_tokens", True)
         self.with_token_ids |= served.tokenizer is None
         repeats = self._echo or self.with_token_ids
         self.jobs = [
-            Job(f"{self.rid}_{index}" if is_batch else self.rid, prompt, options, scoring, add_special_tokens, repeats)
+            Job(
+                f"{self.rid}_{index}" if is_batch else self.rid,
+                prompt,
+                options,
+                logprob_params,
+                add_special_tokens,
+                repeats,
+            )
             for index, prompt in enumerate(prompts)
         ]
-        self.is_bare &= not (repeats or scoring)
+        self.is_bare &= not (repeats or logprob_params)
         self._columns: dict[int, _LogprobColumns] = {}
         self._decoded_prompts: dict[str, str] = {}
 
@@ -101,12 +110,12 @@ class Completions(OpenAICall):
         echoes = self._echo and delta.is_first
         echoed = self._prompt_text(sample) if echoes else ""
         choice = {"text": echoed + delta.text, **self.common_fields(delta)}
-        if sample.job.scoring:
+        if sample.job.logprob_params:
             if sample.index not in self._columns:
                 self._columns[sample.index] = _LogprobColumns(self.served.need_tokenizer("logprobs"), sample)
             columns = self._columns[sample.index]
             before = columns.of_prompt(sample, echoed) if echoes else {}
-            after = columns.of(delta.tokens, delta.scores)
+            after = columns.of(delta.tokens, delta.logprobs)
             choice["logprobs"] = {name: before.get(name, []) + column for name, column in after.items()}
         return choice
 

@@ -11,7 +11,7 @@ from aserve.api.parsing.sampling_params import read_options, read_rid, read_top_
 from aserve.api.replies.turn import Span, Turn, joined
 from aserve.api.types import Delta, Job
 from aserve.errors import RequestError
-from aserve.messages import Scoring, TokenScore
+from aserve.messages import LogprobParams, TokenLogprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +51,8 @@ class PromptCall:
                 raise invalid("prompt", "a string or token ids", prompt)
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)  # Arrays and tensors.
             prompt = pack_ids("prompt", ids, served.vocab_size)
-        options, scoring = read_options(fields, served, None), _read_scoring(fields, served)
-        self.job = Job(read_rid(fields), prompt, options, scoring, fields.flag("add_special_tokens", True))
+        options, logprob_params = read_options(fields, served, None), _read_scoring(fields, served)
+        self.job = Job(read_rid(fields), prompt, options, logprob_params, fields.flag("add_special_tokens", True))
         _refuse_the_rest(fields, self.job)
 
     def completion(self, delta: Delta) -> Completion:
@@ -64,8 +64,8 @@ class ChatCall:
         fields = Fields({**keywords, "messages": messages})
         conversation = read_conversation(fields)
         use, options = read_tool_use(fields, conversation), read_options(fields, served, None, served.chat_defaults)
-        scoring, separate = _read_scoring(fields, served), fields.flag("separate_reasoning", True)
-        self._turn = Turn(served, read_rid(fields), conversation, use, options, scoring, separate)
+        logprob_params, separate = _read_scoring(fields, served), fields.flag("separate_reasoning", True)
+        self._turn = Turn(served, read_rid(fields), conversation, use, options, logprob_params, separate)
         self.job = self._turn.job
         self._calls: list[Span] = []
         _refuse_the_rest(fields, self.job)
@@ -87,9 +87,13 @@ class ChatCall:
         )
 
 
-def _read_scoring(fields: Fields, served: Served) -> Scoring | None:
+def _read_scoring(fields: Fields, served: Served) -> LogprobParams | None:
     top, of_prompt = read_top_logprobs(fields, "top_logprobs", served), fields.flag("prompt_logprobs")
-    return Scoring(top, prompt_start=0 if of_prompt else None) if fields.flag("logprobs") or top or of_prompt else None
+    return (
+        LogprobParams(top, prompt_start=0 if of_prompt else None)
+        if fields.flag("logprobs") or top or of_prompt
+        else None
+    )
 
 
 def _refuse_the_rest(fields: Fields, job: Job) -> None:
@@ -104,10 +108,10 @@ def _facts(delta: Delta) -> dict[str, Any]:
         "token_ids": delta.tokens,
         "prompt_tokens": len(delta.sample.prompt),
         "cached_tokens": prefill.cached_tokens,
-        "logprobs": _logprobs(delta.scores),
-        "prompt_logprobs": _logprobs(prefill.scores if delta.is_first else ()),
+        "logprobs": _logprobs(delta.logprobs),
+        "prompt_logprobs": _logprobs(prefill.logprobs if delta.is_first else ()),
     }
 
 
-def _logprobs(scores: Sequence[TokenScore]) -> list[Logprob]:
+def _logprobs(scores: Sequence[TokenLogprobs]) -> list[Logprob]:
     return [Logprob(token_id=score.token, logprob=score.logprob, top=dict(score.top)) for score in scores]

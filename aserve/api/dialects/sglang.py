@@ -12,7 +12,7 @@ from aserve.api.parsing.sampling_params import UNSUPPORTED, read_options, read_p
 from aserve.api.replies.turn import ReasoningCount
 from aserve.api.types import Call, Delta, Ending, Job, Options, Sample
 from aserve.errors import RequestError
-from aserve.messages import Scoring, TokenScore
+from aserve.messages import LogprobParams, TokenLogprobs
 from aserve.tokenization.stop_patterns import StopPatterns
 
 MAX_SCORED_IDS = 1024
@@ -67,15 +67,15 @@ class Generate(Call):
         identity = id(body.get("sampling_params"))
         if identity not in self._options:
             self._options[identity] = self._read_options(body.child("sampling_params"))
-        scoring = None
+        logprob_params = None
         if body.flag("return_logprob"):
             start = body.integer("logprob_start_len", -1, low=-1)
-            scoring = Scoring(
+            logprob_params = LogprobParams(
                 top=read_top_logprobs(body, "top_logprobs_num", self._served),
                 token_ids=tuple(body.ids("token_ids_logprob", self._served.vocab_size, MAX_SCORED_IDS)),
                 prompt_start=None if start < 0 else start,
             )
-        return Job(read_rid(body), prompt, self._options[identity], scoring)
+        return Job(read_rid(body), prompt, self._options[identity], logprob_params)
 
     def _read_options(self, parameters: Fields) -> Options:
         fills_context = "max_new_tokens" in parameters.values  # Unless it has a value.
@@ -118,9 +118,9 @@ class Generate(Call):
                 meta["spec_verify_ct"] = sample.acceptance.steps
                 meta["spec_accept_rate"] = sample.acceptance.rate
                 meta["spec_accept_length"] = sample.acceptance.length
-        if scoring := sample.job.scoring:
-            inputs = self._input_logprobs(sample, scoring, delta.is_first)
-            for name, items in (inputs | self._logprobs("output", delta.scores, scoring)).items():
+        if logprob_params := sample.job.logprob_params:
+            inputs = self._input_logprobs(sample, logprob_params, delta.is_first)
+            for name, items in (inputs | self._logprobs("output", delta.logprobs, logprob_params)).items():
                 meta[name] = written.extend(name, items)
             meta["output_token_logprobs_length"] = delta.total
         reply = {"text": written.extend_text(delta.text)} if self._served.tokenizer else {}
@@ -134,20 +134,22 @@ class Generate(Call):
             self._reasoning[sample.index] = ReasoningCount(served.reply_format, served.tokenizer, sample.prompt)
         return self._reasoning[sample.index].after(delta)
 
-    def _input_logprobs(self, sample: Sample, scoring: Scoring, is_first: bool) -> dict[str, list[Any]]:
-        start = scoring.prompt_start
+    def _input_logprobs(self, sample: Sample, logprob_params: LogprobParams, is_first: bool) -> dict[str, list[Any]]:
+        start = logprob_params.prompt_start
         if not is_first or start is None or start >= len(sample.prompt):
-            return self._logprobs("input", (), scoring)
-        lists = self._logprobs("input", sample.prefill.scores, scoring)
+            return self._logprobs("input", (), logprob_params)
+        lists = self._logprobs("input", sample.prefill.logprobs, logprob_params)
         for name, items in lists.items():  # Nothing is asked about the first position.
             items.insert(0, self._triple(sample.prompt[start], None) if name == "input_token_logprobs" else None)
         return lists
 
-    def _logprobs(self, side: str, scores: Sequence[TokenScore], scoring: Scoring) -> dict[str, list[Any]]:
+    def _logprobs(
+        self, side: str, scores: Sequence[TokenLogprobs], logprob_params: LogprobParams
+    ) -> dict[str, list[Any]]:
         lists: dict[str, list[Any]] = {f"{side}_token_logprobs": [self._triple(s.token, s.logprob) for s in scores]}
-        if scoring.top:
+        if logprob_params.top:
             lists[f"{side}_top_logprobs"] = [self._triples(score.top) for score in scores]
-        if scoring.token_ids:
+        if logprob_params.token_ids:
             lists[f"{side}_token_ids_logprobs"] = [self._triples(score.requested) for score in scores]
         return lists
 

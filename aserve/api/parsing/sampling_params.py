@@ -8,7 +8,7 @@ from aserve.api.parsing.constraints import read_grammar
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
 from aserve.api.types import Options
 from aserve.errors import RequestError
-from aserve.messages import Sampling
+from aserve.messages import SamplingParams
 from aserve.tokenization.detokenize import TextRules
 from aserve.tokenization.stop_patterns import StopPatterns
 
@@ -102,7 +102,7 @@ def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | 
     return [p if isinstance(p, str) else pack_ids(name, p, served.vocab_size) for p in prompts], is_batch
 
 
-def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]) -> Sampling:
+def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]) -> SamplingParams:
     temperature = fields.number("temperature", defaults.get("temperature", 1.0), low=0)
     top_k = fields.integer("top_k", int(defaults.get("top_k", 0)), low=-1)
     top_p = fields.number("top_p", defaults.get("top_p", 1.0), 0, 1)
@@ -112,7 +112,7 @@ def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]
     if repetition_penalty == 0:
         raise fields.invalid("repetition_penalty", "above 0")
     stop_ids = fields.ids("stop_token_ids", served.vocab_size, MAX_STOP_IDS)
-    return Sampling(
+    return SamplingParams(
         max_new_tokens=0,
         min_new_tokens=fields.integer(fields.spelling("min_tokens", "min_new_tokens"), 0, low=0),
         temperature=0.0 if temperature < _GREEDY_BELOW or top_k == 1 else temperature,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from aserve.api.model import Served
 from aserve.api.replies.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyFormat, ReplyParser, ToolUse
 from aserve.api.types import Delta, Job, Options
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from aserve.tokenization.conversation import Conversation
 from aserve.tokenization.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class Turn:
         conversation: Conversation,
         use: ToolUse,
         options: Options,
-        scoring: Scoring | None = None,
+        logprob_params: LogprobParams | None = None,
         separate_reasoning: bool = True,
     ) -> None:
         self._format = served.reply_format
@@ -41,7 +41,7 @@ class Turn:
         )
         kept = served.need_tokenizer("A chat").special_ids_of(self._plan.kept_tokens)
         options = replace(options, grammar=self._plan.grammar, text=replace(options.text, kept_tokens=kept))
-        self.job = Job(rid, prompt, options, scoring, add_special_tokens=False)
+        self.job = Job(rid, prompt, options, logprob_params, add_special_tokens=False)
         self._readers: dict[int, _Reader] = {}
 
     @property

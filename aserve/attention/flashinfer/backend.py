@@ -18,14 +18,14 @@ def unsupported(spec: AttentionSpec) -> str | None:
     """Why FlashInfer cannot serve such layers on any GPU, as a clause."""
     if spec.dtype not in (torch.bfloat16, torch.float16):
         return f"it has no {str(spec.dtype).removeprefix('torch.')} kernels"
-    if spec.narrow_cache:
+    if spec.fp8_kv_cache:
         return "only our own kernels read an 8-bit cache"
     if spec.latent:
-        rank, rotary = spec.value_width, spec.key_width - spec.value_width
+        rank, rotary = spec.v_head_dim, spec.head_dim - spec.v_head_dim
         if (rank, rotary) != LATENT_WIDTHS or spec.window or spec.softcap:
             return f"its latent kernel is right for 512+64 only, not for {rank}+{rotary}"
-    elif spec.key_width not in _HEAD_WIDTHS or spec.value_width != spec.key_width:
-        return f"it has no kernel for head_dim {spec.key_width}"
+    elif spec.head_dim not in _HEAD_WIDTHS or spec.v_head_dim != spec.head_dim:
+        return f"it has no kernel for head_dim {spec.head_dim}"
     return None
 
 

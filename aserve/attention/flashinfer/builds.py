@@ -29,8 +29,8 @@ _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 class Library(NamedTuple):
     generation: str  # "fa2" runs on every GPU, "fa3" on Hopper only.
     dtype: torch.dtype
-    key_width: int
-    value_width: int
+    head_dim: int
+    v_head_dim: int
     latent: bool
     window: bool
     softcap: bool
@@ -38,11 +38,11 @@ class Library(NamedTuple):
     @classmethod
     def of(cls, spec: AttentionSpec, generation: str) -> "Library":
         options = (spec.latent, spec.window is not None, spec.softcap is not None)
-        return cls(generation, spec.dtype, spec.key_width, spec.value_width, *options)
+        return cls(generation, spec.dtype, spec.head_dim, spec.v_head_dim, *options)
 
     def __str__(self) -> str:
         options = [name for name in ("latent", "window", "softcap") if getattr(self, name)]
-        return "-".join([self.generation, str(self.dtype).removeprefix("torch."), str(self.key_width), *options])
+        return "-".join([self.generation, str(self.dtype).removeprefix("torch."), str(self.head_dim), *options])
 
     def folder(self, capability: int) -> Path:
         base = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE") or Path.home()) / ".cache" / "flashinfer"
@@ -124,14 +124,14 @@ def runs_on(generation: str, capability: int) -> bool:
 def _recipe(library: Library) -> Any:
     from flashinfer.jit.attention import modules
 
-    generation, dtype, key_width, value_width, latent, window, softcap = library
+    generation, dtype, head_dim, v_head_dim, latent, window, softcap = library
     types = (dtype, dtype, dtype, torch.int32)
     if latent:
-        return modules.gen_batch_mla_module(generation, *types, value_width, key_width - value_width, False)
+        return modules.gen_batch_mla_module(generation, *types, v_head_dim, head_dim - v_head_dim, False)
     generate = modules.gen_batch_prefill_module
     if generation == "fa2":  # From 0.7 on, the wrapper loads a smaller library than the public generator makes.
         generate = getattr(modules, "_gen_batch_prefill_primary_module", generate)
-    return generate(generation, *types, key_width, value_width, 0, window, softcap, False)
+    return generate(generation, *types, head_dim, v_head_dim, 0, window, softcap, False)
 
 
 def _build(library: Library, recipe: Any, capabilities: list[int]) -> None:

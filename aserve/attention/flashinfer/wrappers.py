@@ -15,7 +15,7 @@ from torch import Tensor
 from aserve.attention.base import AttentionSpec, Batch, Layout, Limits
 from aserve.attention.flashinfer.builds import Library, device_capability
 from aserve.kernels.attention.mla_tail import attend_recent
-from aserve.kernels.launch import ceil_div
+from aserve.kernels.launch import cdiv
 
 LATENT_WIDTHS = (512, 64)
 _SCHEDULE_BYTES = 8 << 20
@@ -53,7 +53,7 @@ class Requests(NamedTuple):
         counts, lengths, tables = zip(*entries, *[(1, 1, [0])] * padding, strict=True)
         pages, page_bounds = array("i"), [0]
         for length, table in zip(lengths, tables, strict=True):
-            pages.fromlist(table[: ceil_div(length, page_size)])
+            pages.fromlist(table[: cdiv(length, page_size)])
             page_bounds.append(len(pages))
         last = [(length - 1) % page_size + 1 for length in lengths]
         parts = (itertools.accumulate(counts, initial=0), page_bounds, pages, lengths, last)
@@ -77,7 +77,7 @@ class Kernel(ABC):
             [(torch.empty(_SCHEDULE_BYTES, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)]
         )
         requests = limits.max_requests if decoding else 0
-        count, pages = requests * (1 + limits.drafts), requests * ceil_div(limits.context_length, limits.page_size)
+        count, pages = requests * (1 + limits.drafts), requests * cdiv(limits.context_length, limits.page_size)
         sizes = (count + 1, count + 1, pages + count, count)
         self._graph_inputs = [torch.zeros(size, dtype=torch.int32, device=device) for size in sizes]
         self._wrappers: dict[int | None, Any] = {}
@@ -127,8 +127,8 @@ class PagedKernel(Kernel):
             tiles = 0
         elif self._decoding:
             tile_rows = 16 if group <= 16 else 64 if group <= 64 else 128
-            tiles = max(tiles, requests + ceil_div(requests * group, 16))
-        return 4 * spec.heads * tiles * tile_rows * (spec.value_width + 1) + (1 << 20)
+            tiles = max(tiles, requests + cdiv(requests * group, 16))
+        return 4 * spec.heads * tiles * tile_rows * (spec.v_head_dim + 1) + (1 << 20)
 
     def _wrap(self, graph_inputs: list[Tensor]) -> Any:
         from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
@@ -142,7 +142,7 @@ class PagedKernel(Kernel):
         pages = requests.pages.to(self._limits.device, non_blocking=True)  # The wrapper's own copy would block.
         self._wrapper.plan(
             *(requests.token_bounds, requests.page_bounds, pages, requests.last_page_lengths),
-            *(spec.heads, spec.kv_heads, spec.key_width, self._limits.page_size),
+            *(spec.heads, spec.kv_heads, spec.head_dim, self._limits.page_size),
             causal=not self._decoding,
             sm_scale=spec.scale,
             window_left=-1 if spec.window is None else spec.window - 1,
@@ -161,7 +161,7 @@ class LatentKernel(Kernel):
     """With drafts, only the device knows the lengths. FlashInfer then takes the settled keys, and Triton the rest."""
 
     def _partial_bytes(self, processors: int) -> int:
-        return 2 * processors * 64 * (2 * self._spec.value_width + 4) + (1 << 20)
+        return 2 * processors * 64 * (2 * self._spec.v_head_dim + 4) + (1 << 20)
 
     def _wrap(self, graph_inputs: list[Tensor]) -> Any:
         from flashinfer.mla import BatchMLAPagedAttentionWrapper
@@ -180,8 +180,8 @@ class LatentKernel(Kernel):
             kv_indices=requests.pages,
             kv_len_arr=requests.lengths,
             num_heads=spec.heads,
-            head_dim_ckv=spec.value_width,
-            head_dim_kpe=spec.key_width - spec.value_width,
+            head_dim_ckv=spec.v_head_dim,
+            head_dim_kpe=spec.head_dim - spec.v_head_dim,
             page_size=self._limits.page_size,
             causal=False,
             sm_scale=spec.scale,

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from aserve.attention.base import AttentionSpec, Limits
-from aserve.attention.choice import Choice, proven_backend
+from aserve.attention.choice import BackendChoice, proven_backend
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
-from aserve.engine.startup.memory import Budget
+from aserve.engine.startup.memory import MemoryBudget
 from aserve.scheduling.step import MAX_CHUNKS
 
 Exchange = Callable[[Any], list[Any]]
@@ -19,17 +19,17 @@ def alone(value: Any) -> list[Any]:
     return [value]
 
 
-def common_backend(choice: Choice, spec: AttentionSpec, limits: Limits, exchange: Exchange) -> Choice:
+def common_backend(choice: BackendChoice, spec: AttentionSpec, limits: Limits, exchange: Exchange) -> BackendChoice:
     """If one rank falls back, all do."""
     for fallback in (TritonBackend, TorchBackend):
         first, *others = exchange([choice.backend.name, choice.decodes, choice.chunks])
         if all(other == first for other in others):
             break
         note = choice.note or f"not {choice.backend.name}, because another rank cannot use it"
-        choice = proven_backend(Choice(fallback, note), spec, limits, MAX_CHUNKS)
+        choice = proven_backend(BackendChoice(fallback, note), spec, limits, MAX_CHUNKS)
     return choice
 
 
-def common_budget(budget: Budget, exchange: Exchange) -> Budget:
+def common_budget(budget: MemoryBudget, exchange: Exchange) -> MemoryBudget:
     pages, pool = min(exchange([budget.pages, budget.pool]))
     return replace(budget, pages=pages, pool=pool)

@@ -19,7 +19,7 @@ _WARM_UP_SIZES = (1, 1 << 14, 1 << 22)  # NCCL sets up each of its algorithms at
 
 
 class Collectives:
-    """A `Link` over one of torch's back ends."""
+    """A `Communicator` over one of torch's back ends."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend

@@ -10,7 +10,7 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.member import Member, describe_failure, share_cores
 from aserve.engine.distributed.peers import Ended, Spoke
 from aserve.engine.distributed.steps import StandIns, receive
-from aserve.engine.in_flight import Flight
+from aserve.engine.in_flight import InFlightStep
 from aserve.engine.plan import Plan
 from aserve.engine.startup.device import on_device
 from aserve.engine.startup.resolve import resolve_plan
@@ -47,7 +47,7 @@ def _run(member: Member, plan: Plan, checkpoint: Checkpoint, ready: Callable[[],
     ready()
     assert member.connections is not None
     control, sequences = member.connections.control, StandIns()
-    previous: Flight | None = None
+    previous: InFlightStep | None = None
     while True:
         flight = runner.launch(sequences.decode(receive(control)))
         if flight.logits is not None:

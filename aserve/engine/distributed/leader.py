@@ -13,7 +13,7 @@ from aserve.engine.distributed.member import Member, describe_failure, share_cor
 from aserve.engine.distributed.peers import Ended, Hub
 from aserve.engine.distributed.steps import Announcer
 from aserve.engine.plan import Plan
-from aserve.engine.runner import Runner
+from aserve.engine.runner import ModelRunner
 from aserve.errors import EngineError, StartError
 from aserve.settings.engine import EngineSettings
 
@@ -57,7 +57,7 @@ class Leader(Member):
         share_cores(plan, settings.ranks_per_node)
         return super().join(plan, checkpoint)
 
-    def lead(self, runner: Runner) -> Announcer:
+    def lead(self, runner: ModelRunner) -> Announcer:
         self.await_others()
         assert self.connections is not None
         return Announcer(runner, self.connections.control)

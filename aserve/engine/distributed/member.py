@@ -12,7 +12,7 @@ from aserve.engine.distributed.collectives import Connections
 from aserve.engine.distributed.peers import Peers, first_difference, rank_name
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
-from aserve.layers.parallel import thread_link
+from aserve.layers.parallel import thread_communicator
 
 _OF_THE_COPY = {"_name_or_path", "transformers_version"}
 
@@ -35,7 +35,7 @@ class Member:
         seed, graph_sizes = peers.exchange([plan.seed, plan.wanted_graph_sizes])[0]
         self.connections = connections = Connections(peers, device)
         connections.warm_up(device, plan.group.size)
-        thread_link.set(connections.data)
+        thread_communicator.set(connections.data)
         group = replace(plan.group, link=connections.data)
         return replace(plan, seed=seed, wanted_graph_sizes=tuple(graph_sizes), group=group)
 

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from aserve.engine.distributed.collectives import Collectives
-from aserve.engine.in_flight import Flight
+from aserve.engine.in_flight import InFlightStep
 from aserve.engine.logits_processors import samples_late
-from aserve.engine.runner import Runner
-from aserve.messages import Request, Sampling
+from aserve.engine.runner import ModelRunner
+from aserve.messages import Request, SamplingParams
 from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step import PromptSlice, StepPlan
+from aserve.scheduling.step import PromptSlice, Step
 
 _FIRST_PART = 2048  # Integers. Receivers must know a size beforehand, so longer blocks take a second broadcast.
 _ADMISSION = np.dtype(
@@ -27,11 +27,11 @@ _ADMISSION = np.dtype(
 )
 
 
-def encode(step: StepPlan) -> NDArray[np.int32]:
+def encode(step: Step) -> NDArray[np.int32]:
     """Lists of integers, each after its length. The first integer is the length of the block."""
     lists: list[Any] = [
         (step.decodes, step.drafts, step.token_after),
-        *(step.rows, step.starts, step.counts, step.tokens, list(chain(*step.sharing))),
+        *(step.rows, step.starts, step.counts, step.tokens, list(chain(*step.common_prefixes))),
         np.array(list(map(_admission, step.admitted)), _ADMISSION).view(np.int32).tolist(),
         step.page_edits,
         [sequence.row for sequence in step.sampled],
@@ -60,15 +60,15 @@ class StandIns:
     def __init__(self) -> None:
         self._by_row: dict[int, Sequence] = {}
 
-    def decode(self, block: NDArray[np.int32]) -> StepPlan:
-        scalars, rows, starts, counts, tokens, sharing, admissions, edits, *rest = _lists(block)
+    def decode(self, block: NDArray[np.int32]) -> Step:
+        scalars, rows, starts, counts, tokens, common_prefixes, admissions, edits, *rest = _lists(block)
         sampled, computed, sample_counts, sample_offsets, scored = rest
         admitted = [self._admit(*fields) for fields in np.array(admissions, np.int32).view(_ADMISSION).tolist()]
         for row, index, page in _triples(edits):
             self._by_row[row].pages[index : index + 1] = [page]
         for row, count in zip(sampled, computed, strict=True):
             self._by_row[row].computed = count
-        return StepPlan(
+        return Step(
             decodes=scalars[0],
             drafts=scalars[1],
             token_after=scalars[2],
@@ -77,7 +77,7 @@ class StandIns:
             counts=counts,
             pages=[self._by_row[row].pages for row in rows],
             tokens=array("i", tokens),
-            sharing=_triples(sharing),
+            common_prefixes=_triples(common_prefixes),
             admitted=admitted,
             page_edits=edits,
             sampled=[self._by_row[row] for row in sampled],
@@ -91,7 +91,7 @@ class StandIns:
     ) -> Sequence:
         """Ranks draw the same seeds for requests that have none, since they admit them in the same order."""
         # A minimum length without stop tokens changes no logit, but makes the runner sample late, as rank 0's does.
-        chosen = Sampling(1, late, temperature, top_k, top_p, min_p, seed if has_seed else None)
+        chosen = SamplingParams(1, late, temperature, top_k, top_p, min_p, seed if has_seed else None)
         sequence = self._by_row[row] = Sequence(Request(row, [0], chosen))
         sequence.row = row
         return sequence
@@ -121,12 +121,12 @@ def receive(control: Collectives) -> NDArray[np.int32]:
 class Announcer:
     """Rank 0's runner: it sends each step on its way, and then launches its own share."""
 
-    def __init__(self, runner: Runner, control: Collectives) -> None:
+    def __init__(self, runner: ModelRunner, control: Collectives) -> None:
         self._runner = runner
         self._control = control
         self._sending: list[Any] = []
 
-    def launch(self, step: StepPlan) -> Flight:
+    def launch(self, step: Step) -> InFlightStep:
         block = torch.from_numpy(encode(step))
         for work in self._sending:
             work.wait()
@@ -134,5 +134,5 @@ class Announcer:
         self._sending = [self._control.start_broadcast(part) for part in parts]
         return self._runner.launch(step)
 
-    def sample_late(self, flight: Flight) -> None:
+    def sample_late(self, flight: InFlightStep) -> None:
         self._runner.sample_late(flight)

@@ -22,7 +22,7 @@ _MODELS: dict[str, type[drafts.DraftModel]] = {
 
 
 @dataclass(frozen=True)
-class Speculation:
+class SpeculativeConfig:
     algorithm: str
     steps: int
     max_requests: int  # Larger batches do not draft.
@@ -39,7 +39,7 @@ class Speculation:
         return f"{text}; {self.note}" if self.note else text
 
 
-def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_requests: int) -> Speculation | None:
+def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_requests: int) -> SpeculativeConfig | None:
     algorithm, path = settings.speculative_algorithm, settings.speculative_draft_model_path
     if algorithm is None:
         if path:
@@ -65,7 +65,7 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
         draft = Draft(_MODELS[algorithm], checkpoint, settings.quantization)
     elif path:
         raise StartError("--speculative-algorithm NGRAM uses no model; drop --speculative-draft-model-path.")
-    return Speculation(algorithm, steps, min(max_requests, _MAX_REQUESTS), draft, note)
+    return SpeculativeConfig(algorithm, steps, min(max_requests, _MAX_REQUESTS), draft, note)
 
 
 def _check_prediction_layer(draft: Checkpoint, load_format: str) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from aserve.attention.base import Batch
 from aserve.engine.plan import Plan
 from aserve.kernels import sampling
-from aserve.kernels.ngram import look_up
+from aserve.kernels.ngram import ngram_lookup
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.models import DraftModel
 
@@ -46,7 +46,7 @@ class Drafter(ABC):
         raise NotImplementedError
 
 
-class LookupDrafter(Drafter):
+class NgramDrafter(Drafter):
     """Tokens are kept by page, like their KV, so a prefix from the cache brings its tokens along."""
 
     def __init__(self, page_table: Tensor, page_size: int) -> None:
@@ -63,7 +63,7 @@ class LookupDrafter(Drafter):
         rows, positions = _within_reach(tips, tips.positions)
         self._remember(rows, positions, tips.tokens)
         drafts = upcoming.new_empty((len(rows), upcoming.shape[1] - 1))
-        look_up(drafts, self._history, self._page_table, rows, positions)
+        ngram_lookup(drafts, self._history, self._page_table, rows, positions)
         upcoming[tips.rows, 1:] = drafts
 
     def _remember(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from aserve.attention.base import Batch, PlainLayout
 from aserve.engine.graphs import Graphs, decode_sizes
-from aserve.engine.in_flight import Flight
-from aserve.engine.input_buffers import Shape, upload
+from aserve.engine.in_flight import InFlightStep
+from aserve.engine.input_buffers import PaddedShape, upload
 from aserve.engine.plan import Plan
-from aserve.engine.runner import Runner
-from aserve.engine.speculation.drafters import Drafter, LookupDrafter, ModelDrafter, Tips
+from aserve.engine.runner import ModelRunner
+from aserve.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter, Tips
 from aserve.kernels import sampling, verify
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.models import DraftModel
-from aserve.scheduling.step import MAX_CHUNKS, StepPlan
+from aserve.scheduling.step import MAX_CHUNKS, Step
 
 
-class SpeculativeRunner(Runner):
+class SpeculativeModelRunner(ModelRunner):
     """After the target's forward pass and sampling come: accept, the drafter's catching up, and drafting."""
 
     def __init__(self, plan: Plan, model: Decoder, draft: DraftModel | None) -> None:
@@ -28,7 +28,7 @@ class SpeculativeRunner(Runner):
         assert plan.speculation is not None
         self._speculation = plan.speculation
         limits, integers = plan.limits, self._results.new_zeros
-        self._drafter: Drafter = LookupDrafter(self._staging.page_table, limits.page_size)
+        self._drafter: Drafter = NgramDrafter(self._inputs.page_table, limits.page_size)
         if draft is not None:
             self._drafter = ModelDrafter(plan, model, draft, self._decode_batch)
 
@@ -42,7 +42,7 @@ class SpeculativeRunner(Runner):
         self._requests = integers((limits.max_requests, verify.REQUEST))
         self._tip_table = integers((limits.max_requests, 3))
         self._tip_records = integers((limits.max_requests, sampling.RECORD))
-        self._no_sharing = integers((3, -(-limits.max_requests // 4) * 4))
+        self._no_common_prefixes = integers((3, -(-limits.max_requests // 4) * 4))
         self._accept_graphs, self._begin_graphs, self._extend_graphs = Graphs(), Graphs(), Graphs()
         self._observe_graphs = {False: Graphs(), True: Graphs()}  # By whether the step has chunks.
 
@@ -64,18 +64,18 @@ class SpeculativeRunner(Runner):
                 self._drafter.begin(self._tips(size), self._upcoming)  # So that `extend` has room for a draft.
                 yield self._extend_graphs, size, partial(self._extend, size)
 
-    def _forward(self, batch: Batch, shape: Shape) -> None:
+    def _forward(self, batch: Batch, shape: PaddedShape) -> None:
         verify.place_drafts(batch.tokens, batch.positions, batch.rows, self._upcoming, self._next_positions)
         self._positions[: shape.tokens] = batch.positions
         super()._forward(batch, shape)
 
     def _draw(self, logits: Tensor) -> None:
-        offsets, records = self._staging.samples(len(logits))
+        offsets, records = self._inputs.samples(len(logits))
         torch.add(self._positions[offsets], 1, out=records[:, sampling.POSITION])
         self._records[: len(logits)] = records
         super()._draw(logits)
 
-    def _send_results(self, flight: Flight) -> None:
+    def _send_results(self, flight: InFlightStep) -> None:
         step, batch = flight.plan, flight.batch
         requests = len(step.sampled)
         self._send_requests(step)
@@ -94,7 +94,7 @@ class SpeculativeRunner(Runner):
         flight.upcoming = self._upcoming.to("cpu", non_blocking=True, copy=True)
         super()._send_results(flight)
 
-    def _send_requests(self, step: StepPlan) -> None:
+    def _send_requests(self, step: Step) -> None:
         """A request that has ended since the launch has row 0 by now, and so counts as padding."""
         limits, table, first = self._plan.limits, [], 0
         for sequence, count in zip(step.sampled, step.sample_counts, strict=True):
@@ -133,6 +133,6 @@ class SpeculativeRunner(Runner):
         layout = PlainLayout(size, [0] * size, [0] * size, [1] * size, [[0]] * size)
         bounds = rows.new_full((MAX_CHUNKS + 1,), size)
         batch = Batch(
-            tokens, positions, rows, self._staging.page_table, bounds, self._no_sharing, size, 0, True, layout
+            tokens, positions, rows, self._inputs.page_table, bounds, self._no_common_prefixes, size, 0, True, layout
         )
         return self._bound(batch)

@@ -19,7 +19,7 @@ _SMALL_POOL_TOKENS = 256  # Where this many fit and no page does, the pages are 
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     free: int  # For the weights, the steps and the pool together.
     weights: int
     steps: int
@@ -51,7 +51,7 @@ def check_weights_fit(plan: Plan, free: int) -> None:
         )
 
 
-def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int) -> Budget:
+def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int) -> MemoryBudget:
     """`peak` is what the largest step took on top of the weights."""
     limits, fraction = plan.limits, settings.mem_fraction_static
     steps = peak
@@ -81,4 +81,4 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
             f"--mem-fraction-static {fraction} leaves less than the {steps / GIB:.1f} GiB that steps need; "
             f"use {int(100 * (free - steps - _SPARE_BYTES) / free) / 100} or less."
         )
-    return Budget(free, weights, steps, pool, pages)
+    return MemoryBudget(free, weights, steps, pool, pages)

@@ -43,6 +43,6 @@ def _estimate_peak(plan: Plan, config: Any) -> int:
     experts, ranks = getattr(config, "num_experts_per_tok", None) or 0, plan.group.size
     expert_width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     feed_forward = max(3 * config.intermediate_size // ranks, experts * (expert_width // ranks + config.hidden_size))
-    attention = max(spec.heads * (2 * spec.key_width + spec.value_width) for spec in plan.attention)
+    attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
     return activations + 3 * 4 * plan.limits.max_requests * config.vocab_size

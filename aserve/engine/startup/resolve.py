@@ -13,9 +13,9 @@ from aserve.attention.base import Limits
 from aserve.attention.choice import choose_backend
 from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.plan import Plan, most_samples
-from aserve.engine.speculation.config import Speculation, resolve_speculation
+from aserve.engine.speculation.config import SpeculativeConfig, resolve_speculation
 from aserve.errors import StartError
-from aserve.layers.parallel import Group, IndivisibleError
+from aserve.layers.parallel import IndivisibleError, TPGroup
 from aserve.layers.quant.formats import Quantization
 from aserve.layers.rope import trained_context
 from aserve.models.decoder import Decoder
@@ -58,7 +58,7 @@ def resolve_plan(
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
 
     quantization = checkpoint_quantization(checkpoint, settings.quantization)
-    speculation, group = resolve_speculation(settings, checkpoint, max_requests), Group(rank, settings.tp_size)
+    speculation, group = resolve_speculation(settings, checkpoint, max_requests), TPGroup(rank, settings.tp_size)
     limits = Limits(device, settings.page_size, max_requests, context_length, speculation.steps if speculation else 0)
     outline_for = partial(_outline, checkpoint, dtype, context_length, quantization, speculation)
     try:
@@ -67,8 +67,8 @@ def resolve_plan(
         heads = checkpoint.config.num_attention_heads
         sizes = [str(size) for size in range(1, heads + 1) if heads % size == 0 and _divides(outline_for, size)]
         raise StartError(f"--tp {group.size} does not fit, because {error}; use one of {', '.join(sizes)}.") from None
-    samples, narrow = most_samples(limits, speculation), _narrow_cache(settings, device)
-    specs = [replace(spec, narrow_cache=narrow) for spec in outline.specs]
+    samples, narrow = most_samples(limits, speculation), _uses_fp8_kv_cache(settings, device)
+    specs = [replace(spec, fp8_kv_cache=narrow) for spec in outline.specs]
     attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
     graphs = on_gpu and not settings.disable_cuda_graph
     decode_graphs = graphs and not settings.disable_decode_cuda_graph
@@ -102,8 +102,8 @@ def _outline(
     dtype: torch.dtype,
     context_length: int,
     quantization: Quantization | None,
-    speculation: Speculation | None,
-    group: Group,
+    speculation: SpeculativeConfig | None,
+    group: TPGroup,
 ) -> tuple[Decoder, int, int]:
     """The model, the bytes of its weights, and those of its draft's."""
     outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization, group)
@@ -111,15 +111,15 @@ def _outline(
     return outline, weight_bytes, outline_draft(draft, outline, checkpoint, context_length) if draft else 0
 
 
-def _divides(outline_for: Callable[[Group], object], ranks: int) -> bool:
+def _divides(outline_for: Callable[[TPGroup], object], ranks: int) -> bool:
     try:
-        outline_for(Group(0, ranks))
+        outline_for(TPGroup(0, ranks))
     except IndivisibleError:
         return False
     return True
 
 
-def _narrow_cache(settings: EngineSettings, device: torch.device) -> bool:
+def _uses_fp8_kv_cache(settings: EngineSettings, device: torch.device) -> bool:
     if settings.kv_cache_dtype == "auto":
         return False
     if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 9):

@@ -11,15 +11,15 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.agreement import Exchange, alone, common_backend, common_budget
 from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.plan import Plan, describe_layers
-from aserve.engine.runner import Runner
-from aserve.engine.speculation.runner import SpeculativeRunner
-from aserve.engine.startup.memory import Budget, check_weights_fit, divide_memory, free_bytes
+from aserve.engine.runner import ModelRunner
+from aserve.engine.speculation.runner import SpeculativeModelRunner
+from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, free_bytes
 from aserve.errors import StartError
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.loader import load_draft
 from aserve.models.drafts.models import DraftModel
 from aserve.models.loader import load_model
-from aserve.scheduling.draft_length import Pacer
+from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
 
@@ -36,7 +36,7 @@ def start_runner(
     plan: Plan,
     check_cancelled: Callable[[], None],
     exchange: Exchange = alone,
-) -> tuple[Runner, Budget]:
+) -> tuple[ModelRunner, MemoryBudget]:
     device = plan.limits.device
     for line in plan.lines():
         logger.info("%s", line)
@@ -48,11 +48,11 @@ def start_runner(
     loaded = time.monotonic()
     weights, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0
     try:
-        runner = SpeculativeRunner(plan, model, draft) if plan.speculation else Runner(plan, model)
+        runner = SpeculativeModelRunner(plan, model, draft) if plan.speculation else ModelRunner(plan, model)
         if device.type == "cuda":
             runner.allocate_cache(0)
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
-            runner.rehearse(plan.max_samples, plan.prefill_budget, particular=True)
+            runner.dummy_run(plan.max_samples, plan.prefill_budget, particular=True)
             peak = max(torch.cuda.memory_reserved(device) - held - weights, 0)
             # Read again, since other processes may have taken or returned memory meanwhile.
             free = free_bytes(device, settings.ranks_per_node) + weights + peak
@@ -75,12 +75,12 @@ def start_runner(
     return runner, budget
 
 
-def make_pacer(settings: EngineSettings, plan: Plan) -> Pacer | None:
+def make_draft_policy(settings: EngineSettings, plan: Plan) -> DraftLengthPolicy | None:
     if plan.speculation is None:
         return None
     draft_cost = plan.draft_bytes / (plan.weight_bytes - plan.draft_bytes) + _DRAFT_OVERHEAD
     adaptive = not settings.disable_speculative_backoff
-    return Pacer(
+    return DraftLengthPolicy(
         plan.speculation.steps,
         plan.speculation.max_requests,
         draft_cost,
@@ -127,26 +127,26 @@ def _prove_attention(plan: Plan, exchange: Exchange) -> None:
             logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
 
 
-def _warm_eager_steps(runner: Runner, plan: Plan, check_cancelled: Callable[[], None]) -> None:
+def _warm_eager_steps(runner: ModelRunner, plan: Plan, check_cancelled: Callable[[], None]) -> None:
     """Sizes that no graph covers may use kernel variants of their own, and none may compile once traffic flows."""
     if plan.limits.device.type == "cpu":
-        runner.rehearse(1, 2)
+        runner.dummy_run(1, 2)
         return
-    runner.rehearse_scoring()
+    runner.dummy_run_logprobs()
     for size in decode_sizes(plan.max_samples):
         if size > plan.decode_graph_size:
             check_cancelled()
-            runner.rehearse(size, 0)
+            runner.dummy_run(size, 0)
     if not plan.prefill_graph_size:
         for size in prefill_sizes(min(plan.prefill_budget, 2048)):
             check_cancelled()
-            runner.rehearse(0, size)
+            runner.dummy_run(0, size)
     if latent := [choice for spec, choice in plan.attention.items() if spec.latent]:
         # Such prompts are expanded, and decodes beside them take our own kernels even where FlashInfer has the others.
         beyond_graphs = min(plan.prefill_graph_size + 64, plan.prefill_budget)
         for size in {min(4**power, plan.max_samples) for power in range(8)} if latent[0].decodes else {1}:
             check_cancelled()
-            runner.rehearse(size, beyond_graphs)
+            runner.dummy_run(size, beyond_graphs)
 
 
 def _free_after_collecting(device: torch.device, settings: EngineSettings) -> int:

@@ -26,7 +26,16 @@ from aserve.kernels.attention.online_softmax import (
     load_part,
     locate,
 )
-from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, power_of_two, prefetch_rows, release_next
+from aserve.kernels.launch import (
+    Chip,
+    cdiv,
+    chip,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+    prefetch_rows,
+)
 
 _RECORD = tl.constexpr(8)  # Integers in a record of any table below.
 
@@ -42,7 +51,7 @@ class Tiling(NamedTuple):
 @functools.cache
 def _tiling(shape: HeadShape, group: int, element_size: int, device: Chip, alone: bool) -> Tiling:
     token_bytes = block_bytes(shape, element_size)
-    rows = max(min(power_of_two(group), 64, 32768 // element_size // shape.value_block), 16)
+    rows = max(min(next_power_of_2(group), 64, 32768 // element_size // shape.value_block), 16)
     keys = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
     if element_size > 2 or device.capability != 90:
         return Tiling(rows, keys, warps=4, stages=2, resident=3 if device.shared_bytes >= 160 << 10 else 2)
@@ -58,7 +67,8 @@ def _tiling(shape: HeadShape, group: int, element_size: int, device: Chip, alone
 class DecodeAttention:
     """The division of one step's work, made once and used by every layer of the same shape.
 
-    The first `chunk_bounds[0]` tokens are decodes; `max_decodes` bounds that count. `sharing` [3, at least that] gives
+    The first `chunk_bounds[0]` tokens are decodes; `max_decodes` bounds that count.
+    `common_prefixes` [3, at least that] gives
     each the length of the prefix that it shares, and the first and the end of the adjacent decodes that share it.
     """
 
@@ -68,13 +78,13 @@ class DecodeAttention:
         rows: Tensor,
         positions: Tensor,
         chunk_bounds: Tensor,
-        sharing: Tensor,
+        common_prefixes: Tensor,
         max_decodes: int,
         *,
         heads: int,
         kv_heads: int,
-        key_width: int,
-        value_width: int,
+        head_dim: int,
+        v_head_dim: int,
         latent: bool,
         dtype: torch.dtype,
         window: int | None,
@@ -83,30 +93,39 @@ class DecodeAttention:
         self._page_table = page_table
         self._chunk_bounds = chunk_bounds
         self._max_decodes = max_decodes
-        self._shape = head_shape(key_width, value_width, latent)
+        self._shape = head_shape(head_dim, v_head_dim, latent)
         self._group = heads // kv_heads
         self._tiling = tiling = _tiling(self._shape, self._group, dtype.itemsize, chip(device), max_decodes == 1)
         self._tile_heads = min(self._group, tiling.rows)
-        self._lanes = kv_heads * ceil_div(self._group, tiling.rows)
+        self._lanes = kv_heads * cdiv(self._group, tiling.rows)
         self._workers = max(chip(device).processors * tiling.resident // self._lanes, 1)
 
-        segments = max_decodes + ceil_div(2 * max_decodes, 3)  # At worst, three sharers fill two tiles.
+        segments = max_decodes + cdiv(2 * max_decodes, 3)  # At worst, three sharers fill two tiles.
         self._segments = rows.new_empty((segments, _RECORD.value))
         self._shares = rows.new_empty((self._workers, _RECORD.value))
         self._parts = rows.new_empty((max_decodes, _RECORD.value))
         parts = (self._workers + segments, self._lanes, tiling.rows)
-        self._part_values = rows.new_empty((*parts, value_width), dtype=torch.float32)
+        self._part_values = rows.new_empty((*parts, v_head_dim), dtype=torch.float32)
         self._part_weights = rows.new_empty(parts, dtype=torch.float32)
-        block = 64 if max_decodes <= 64 else max(power_of_two(max_decodes), 512)
+        block = 64 if max_decodes <= 64 else max(next_power_of_2(max_decodes), 512)
         _divide[(self._workers,)](
-            *(self._segments, self._shares, self._parts, rows, positions, chunk_bounds, sharing, sharing.stride(0)),
+            *(
+                self._segments,
+                self._shares,
+                self._parts,
+                rows,
+                positions,
+                chunk_bounds,
+                common_prefixes,
+                common_prefixes.stride(0),
+            ),
             *(window, tiling.rows // self._tile_heads, tiling.keys, block),
         )
 
     def run(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
     ) -> None:
-        tiling, shape, options = self._tiling, self._shape, chained(out.device)
+        tiling, shape, options = self._tiling, self._shape, pdl_options(out.device)
         _attend_share[(self._lanes, self._workers)](
             *(self._part_values, self._part_weights, queries, keys, values, self._page_table),
             *(self._segments, self._shares, scale, self._page_table.stride(0), *queries.stride()[:2]),
@@ -119,8 +138,8 @@ class DecodeAttention:
         heads = out.shape[1]
         few = 4 * self._max_decodes <= self._workers  # Few requests are each cut into many parts.
         columns = min(shape.value_block, 128)
-        slices = ceil_div(shape.value, columns)
-        tokens = min(self._max_decodes, ceil_div(24 * chip(out.device).processors, heads * slices))
+        slices = cdiv(shape.value, columns)
+        tokens = min(self._max_decodes, cdiv(24 * chip(out.device).processors, heads * slices))
         _merge[(heads, tokens, slices)](
             *(out, self._part_values, self._part_weights, self._parts, self._chunk_bounds),
             *(self._group, self._tile_heads, self._lanes, tiling.rows, shape.value, columns),
@@ -138,7 +157,7 @@ def _divide(
     rows: tl.tensor,
     positions: tl.tensor,
     chunk_bounds: tl.tensor,
-    sharing: tl.tensor,
+    common_prefixes: tl.tensor,
     sharing_stride: int,
     WINDOW: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -150,11 +169,11 @@ def _divide(
     token = tl.arange(0, BLOCK)
     real = token < count
     end = tl.load(positions + token, real, -1) + 1
-    shared = tl.load(sharing + token, real & (WINDOW is None and TILE_TOKENS > 1), 0)
+    shared = tl.load(common_prefixes + token, real & (WINDOW is None and TILE_TOKENS > 1), 0)
     begin = shared
     if WINDOW is not None:
         begin = tl.maximum(end - WINDOW, 0)
-    place = (token - tl.load(sharing + sharing_stride + token, real, 0)) % TILE_TOKENS
+    place = (token - tl.load(common_prefixes + sharing_stride + token, real, 0)) % TILE_TOKENS
     leads = (shared > 0) & (place == 0)
 
     # Own segments come first, then the shared ones. A tile's later members see its leader's running sums.
@@ -178,7 +197,7 @@ def _divide(
 
     if worker == 0:
         row = tl.load(rows + token, real, 0)
-        members = tl.minimum(tl.load(sharing + 2 * sharing_stride + token, real, 0) - token, TILE_TOKENS)
+        members = tl.minimum(tl.load(common_prefixes + 2 * sharing_stride + token, real, 0) - token, TILE_TOKENS)
         _store_record(segments + token * _RECORD, (row, begin, end, own_end - own_blocks, token, 1), real)
         record = (row, 0, shared, shared_end - shared_blocks, token, members)
         _store_record(segments + shared_segment * _RECORD, record, leads)
@@ -229,9 +248,9 @@ def _attend_share(
     VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     LATENT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     lane, worker = tl.program_id(0), tl.program_id(1)  # A lane is a KV head, or a tile of its many query heads.
     lanes_per_head = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     kv_head = lane // lanes_per_head
@@ -259,13 +278,13 @@ def _attend_share(
         )
         key = begin + tl.arange(0, KEYS)
         page = find_pages(pages, key, end, PAGE_SIZE)
-        if CHAINED:  # L2 is coherent, so it does no harm that the newest key is not written yet.
+        if PDL:  # L2 is coherent, so it does no harm that the newest key is not written yet.
             key_starts, value_starts = locate(cache, page, key, PAGE_SIZE)
             prefetch_rows(key_starts, MAIN + TAIL)
             if not LATENT:
                 prefetch_rows(value_starts, VALUE)
 
-        await_inputs(CHAINED)
+        pdl_wait(PDL)
         starts = queries + token * query_stride + (kv_head * GROUP + member) * query_head_stride
         query = (load_part(starts, wanted, MAIN, MAIN_BLOCK), load_part(starts + MAIN, wanted, TAIL, TAIL_BLOCK))
         state = empty_state(ROWS, VALUE_BLOCK)
@@ -296,7 +315,7 @@ def _attend_share(
             part_values + part[:, None] * VALUE + column, mixed / total[:, None], wanted[:, None] & (column < VALUE)
         )
         tl.store(part_weights + part, best + tl.log2(total), wanted)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
 
 @triton.jit
@@ -313,9 +332,9 @@ def _merge(
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
     PARTS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     head = tl.program_id(0)
     lane = head // GROUP * ((GROUP + TILE_HEADS - 1) // TILE_HEADS) + head % GROUP // TILE_HEADS
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
@@ -325,7 +344,7 @@ def _merge(
         count = own_parts + tl.load(record + 3)
         shared_row = tl.load(record + 4) * TILE_HEADS
 
-        await_inputs(CHAINED)
+        pdl_wait(PDL)
         mixed = tl.zeros((COLUMNS,), tl.float32)
         best = tl.full((), NO_SCORE, tl.float32)
         total = tl.zeros((), tl.float32)
@@ -343,4 +362,4 @@ def _merge(
             mixed = mixed * decay + tl.sum(weights[:, None] * value, 0)
             best, total = new_best, total * decay + tl.sum(weights)
         tl.store(out + (token * tl.num_programs(0) + head) * VALUE + column, mixed / total, column < VALUE)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)

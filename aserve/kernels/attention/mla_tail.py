@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.attention.online_softmax import attend_block, cache_strides, find_pages, head_shape, load_part
-from aserve.kernels.launch import ceil_div
+from aserve.kernels.launch import cdiv
 
 _BLOCK = tl.constexpr(16)  # Of heads and of keys.
 
@@ -25,7 +25,7 @@ def attend_recent(
     """
     (tokens, heads, width), (keys, values) = queries.shape, cache
     shape = head_shape(width, out.shape[2], latent=True)
-    _attend_recent[(tokens, ceil_div(heads, _BLOCK.value))](
+    _attend_recent[(tokens, cdiv(heads, _BLOCK.value))](
         *(out, log_sums, seen, queries, keys, *step, scale, step[0].stride(0), *queries.stride()[:2]),
         *(*cache_strides(keys, values)[:3:2], heads, keys.shape[2], *shape[:4]),
         num_stages=1,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import power_of_two
+from aserve.kernels.launch import next_power_of_2
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row which has met only masked keys stays free of NaN.
@@ -28,11 +28,11 @@ class HeadShape(NamedTuple):
     latent: bool
 
 
-def head_shape(key_width: int, value_width: int, latent: bool) -> HeadShape:
-    main = value_width if latent else min(max(1 << (key_width.bit_length() - 1), 16), key_width)
-    tail = key_width - main
-    main_block, tail_block, value_block = (max(power_of_two(width), 16) for width in (main, tail, value_width))
-    return HeadShape(main, main_block, tail, tail_block, value_width, value_block, latent)
+def head_shape(head_dim: int, v_head_dim: int, latent: bool) -> HeadShape:
+    main = v_head_dim if latent else min(max(1 << (head_dim.bit_length() - 1), 16), head_dim)
+    tail = head_dim - main
+    main_block, tail_block, value_block = (max(next_power_of_2(width), 16) for width in (main, tail, v_head_dim))
+    return HeadShape(main, main_block, tail, tail_block, v_head_dim, value_block, latent)
 
 
 def block_bytes(shape: HeadShape, element_size: int) -> int:

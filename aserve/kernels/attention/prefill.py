@@ -17,7 +17,7 @@ from aserve.kernels.attention.online_softmax import (
     head_shape,
     load_part,
 )
-from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, power_of_two, release_next
+from aserve.kernels.launch import Chip, cdiv, chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 
 class Tiling(NamedTuple):
@@ -73,24 +73,24 @@ def prefill_attention(
 
     Chunk i is the tokens from `chunk_bounds[i]` to `chunk_bounds[i + 1]`; unused bounds repeat the last one.
     """
-    tokens, heads, key_width = queries.shape
-    _, kv_heads, page_size, value_width = values.shape
-    shape = head_shape(key_width, value_width, latent)
+    tokens, heads, head_dim = queries.shape
+    _, kv_heads, page_size, v_head_dim = values.shape
+    shape = head_shape(head_dim, v_head_dim, latent)
     device = chip(queries.device)
     tiling = _tiling(shape, queries.element_size(), device, crowded=tokens * heads >= _CROWD * device.processors)
     group = heads // kv_heads
     # Rows of one token may straddle tiles, so any group size fills them.
-    tiles = ceil_div(tokens * group, tiling.rows) + max_chunks - 1
+    tiles = cdiv(tokens * group, tiling.rows) + max_chunks - 1
     _prefill_attention[(tiles * kv_heads,)](
         *(out, queries, keys, values, page_table, rows, positions, chunk_bounds, scale, page_table.stride(0)),
         *queries.stride()[:2],
         *cache_strides(keys, values),
-        *(kv_heads, group, page_size, window, softcap, len(chunk_bounds) - 1, power_of_two(len(chunk_bounds) - 1)),
+        *(kv_heads, group, page_size, window, softcap, len(chunk_bounds) - 1, next_power_of_2(len(chunk_bounds) - 1)),
         *(tiling.rows, tiling.keys, *shape),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=tiling.registers,
-        **chained(queries.device),
+        **pdl_options(queries.device),
     )
 
 
@@ -130,16 +130,16 @@ def _prefill_attention(
     VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     LATENT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     kv_head = tl.program_id(0) % KV_HEADS
     chunk = tl.arange(0, CHUNK_BLOCK)
     begins = tl.load(chunk_bounds + chunk, chunk < CHUNKS, 0)
     ends = tl.load(chunk_bounds + chunk + 1, chunk < CHUNKS, 0)
     tiles = tl.cdiv((ends - begins) * GROUP, ROWS)
     tile = tl.sum(tiles) - 1 - tl.program_id(0) // KV_HEADS  # Late tiles see the most keys, so they start first.
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     if tile < 0:
         return
     earlier = tl.cumsum(tiles) <= tile

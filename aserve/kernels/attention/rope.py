@@ -5,54 +5,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import await_inputs, ceil_div, chained, opaque, power_of_two, release_next
+from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
 _HEADS_PER_PROGRAM = 16
 
 
-def rotate_and_store(
+def rope_and_cache(
     qkv: Tensor,
     cache: Tensor,
     page_table: Tensor,
     rows: Tensor,
     positions: Tensor,
-    angles: Tensor,
-    gains: Tensor | None,
+    cos_sin_cache: Tensor,
+    norm_weights: Tensor | None,
     eps: float,
 ) -> Tensor:
     """Writes keys and values into `cache` [pages, 2, heads, page size, width] and returns the queries.
 
-    `angles` holds each position's cosines, then its sines. `gains` [2, width] are the query's and the key's norm.
+    `cos_sin_cache` holds each position's cosines, then its sines.
+    `norm_weights` [2, width] are the query's and the key's norm.
     """
     _, _, kv_heads, _, width = cache.shape
     queries = qkv.new_empty((qkv.shape[0], qkv.shape[1] // width - 2 * kv_heads, width))
-    store = triton_rotate_and_store if qkv.is_cuda else reference_rotate_and_store
-    store(queries, qkv, cache, page_table, rows, positions, angles, gains, eps)
+    store = triton_rope_and_cache if qkv.is_cuda else reference_rope_and_cache
+    store(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps)
     return queries
 
 
-def reference_rotate_and_store(
+def reference_rope_and_cache(
     queries: Tensor,
     qkv: Tensor,
     cache: Tensor,
     page_table: Tensor,
     rows: Tensor,
     positions: Tensor,
-    angles: Tensor,
-    gains: Tensor | None,
+    cos_sin_cache: Tensor,
+    norm_weights: Tensor | None,
     eps: float,
 ) -> None:
     _, _, kv_heads, _, width = cache.shape
     heads = queries.shape[1]
     turned, values = qkv.unflatten(1, (-1, width)).split([heads + kv_heads, kv_heads], dim=1)
     turned = turned.float()
-    if gains is not None:
+    if norm_weights is not None:
         parts = turned.split([heads, kv_heads], dim=1)
         turned = torch.cat(
-            [reference_rms_norm(parts[0], gains[0], eps), reference_rms_norm(parts[1], gains[1], eps)], 1
+            [reference_rms_norm(parts[0], norm_weights[0], eps), reference_rms_norm(parts[1], norm_weights[1], eps)], 1
         )
-    cos, sin = angles[positions, None].chunk(2, dim=-1)
+    cos, sin = cos_sin_cache[positions, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     first, second, rest = turned.split([half, half, width - 2 * half], dim=-1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(qkv.dtype)
@@ -68,26 +69,26 @@ def reference_store(cache: Tensor, page_table: Tensor, rows: Tensor, positions: 
     cache[page_table[rows, positions // cache.shape[3]], :, :, positions % cache.shape[3]] = stored
 
 
-@opaque("queries", "cache")
-def triton_rotate_and_store(
+@custom_op("queries", "cache")
+def triton_rope_and_cache(
     queries: Tensor,
     qkv: Tensor,
     cache: Tensor,
     page_table: Tensor,
     rows: Tensor,
     positions: Tensor,
-    angles: Tensor,
-    gains: Tensor | None,
+    cos_sin_cache: Tensor,
+    norm_weights: Tensor | None,
     eps: float,
 ) -> None:
     tokens, heads, width = queries.shape
     _, _, kv_heads, page_size, _ = cache.shape
-    half = angles.shape[1] // 2
-    grid = (tokens, ceil_div(heads + 2 * kv_heads, _HEADS_PER_PROGRAM))
+    half = cos_sin_cache.shape[1] // 2
+    grid = (tokens, cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM))
     _rotate_and_store[grid](
-        *(queries, qkv, cache, page_table, rows, positions, angles, gains, eps, page_table.stride(0)),
-        *(heads, kv_heads, width, page_size, half, power_of_two(half), power_of_two(width), _HEADS_PER_PROGRAM),
-        **chained(qkv.device),
+        *(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps, page_table.stride(0)),
+        *(heads, kv_heads, width, page_size, half, next_power_of_2(half), next_power_of_2(width), _HEADS_PER_PROGRAM),
+        **pdl_options(qkv.device),
     )
 
 
@@ -99,8 +100,8 @@ def _rotate_and_store(
     page_table: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
-    angles: tl.tensor,
-    gains: tl.tensor,
+    cos_sin_cache: tl.tensor,
+    norm_weights: tl.tensor,
     eps: float,
     table_stride: int,
     HEADS: tl.constexpr,
@@ -111,9 +112,9 @@ def _rotate_and_store(
     HALF_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]  # Query heads, key heads, value heads.
     column = tl.arange(0, HALF_BLOCK)[None, :]
@@ -123,21 +124,21 @@ def _rotate_and_store(
 
     position = tl.load(positions + token)
     page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
-    cos = tl.load(angles + position * 2 * HALF + column, column < HALF, 0.0)
-    sin = tl.load(angles + position * 2 * HALF + HALF + column, column < HALF, 0.0)
+    cos = tl.load(cos_sin_cache + position * 2 * HALF + column, column < HALF, 0.0)
+    sin = tl.load(cos_sin_cache + position * 2 * HALF + HALF + column, column < HALF, 0.0)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
     query = queries + (token * HEADS + head) * WIDTH
     slot = cache + ((page * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + position % PAGE_SIZE) * WIDTH
-    if gains is not None:
+    if norm_weights is not None:
         tl.static_assert(2 * HALF == WIDTH)
-        gain = gains + (head >= HEADS) * WIDTH + column
-        first_gain, second_gain = tl.load(gain, inside, 0.0), tl.load(gain + HALF, inside, 0.0)
+        norm_weight = norm_weights + (head >= HEADS) * WIDTH + column
+        first_gain, second_gain = tl.load(norm_weight, inside, 0.0), tl.load(norm_weight + HALF, inside, 0.0)
 
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     first = tl.load(source + column, inside, 0.0).to(tl.float32)
     second = tl.load(source + HALF + column, inside, 0.0).to(tl.float32)
     x, y = first, second
-    if gains is not None:
+    if norm_weights is not None:
         shrink = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / WIDTH + eps)
         x, y = x * shrink * first_gain, y * shrink * second_gain
     _store_heads(query, slot, column, tl.where(is_value, first, x * cos - y * sin), head < HEADS, inside)

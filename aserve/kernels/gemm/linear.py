@@ -12,15 +12,15 @@ from torch import Tensor
 from aserve.kernels.activation import activate, reference_gate, triton_gate
 from aserve.kernels.gemm.tiling import Tiling, one_wave
 from aserve.kernels.launch import (
-    await_inputs,
-    ceil_div,
-    chained,
+    cdiv,
     chip,
-    opaque,
-    power_of_two,
+    custom_op,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
     prefetch,
     prefetch_rows,
-    release_next,
 )
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
@@ -29,42 +29,44 @@ _SUM_BLOCK = 512
 _PREFETCHED = tl.constexpr(512)  # Columns that are sent for while the kernel before still runs.
 
 
-def project(
+def fused_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    gain: Tensor | None = None,
+    norm_weight: Tensor | None = None,
     eps: float = 0.0,
     activation: str | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`residual + scale * gate(rms_norm(x, gain, eps) @ weight.T + bias)`, less the parts that are not given.
+    """`residual + scale * gate(rms_norm(x, norm_weight, eps) @ weight.T + bias)`, less the parts that are not given.
 
     A residual is consumed: it may be updated in place. `dtype` widens the result of a plain product.
     """
     if not x.is_cuda:
-        return reference_project(x, weight, bias, gain, eps, activation, residual, scale).to(dtype or x.dtype)
+        return reference_fused_linear(x, weight, bias, norm_weight, eps, activation, residual, scale).to(
+            dtype or x.dtype
+        )
     width = weight.shape[0] // 2 if activation else weight.shape[0]
     out = x.new_empty((x.shape[0], width), dtype=dtype) if residual is None else residual
-    triton_project(out, x, weight, bias, gain, eps, activation, residual is not None, scale)
+    triton_fused_linear(out, x, weight, bias, norm_weight, eps, activation, residual is not None, scale)
     return out
 
 
-def reference_project(
+def reference_fused_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     eps: float,
     activation: str | None,
     residual: Tensor | None,
     scale: float,
 ) -> Tensor:
-    if gain is not None:
-        x = reference_rms_norm(x, gain, eps)
+    if norm_weight is not None:
+        x = reference_rms_norm(x, norm_weight, eps)
     # On many CPUs, BLAS gives few rows only one core. Inductor makes its own choice.
     if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -77,13 +79,13 @@ def reference_project(
     return y if scale == 1.0 else y * scale
 
 
-@opaque("out")
-def triton_project(
+@custom_op("out")
+def triton_fused_linear(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     eps: float,
     activation: str | None,
     accumulate: bool,
@@ -92,20 +94,20 @@ def triton_project(
     rows, depth = x.shape
     width = out.shape[1]
     tiling = _tiling(rows, width, depth, activation is not None, weight)
-    if gain is not None and rows > 1:
+    if norm_weight is not None and rows > 1:
         x, raw = x.new_empty(x.shape), x
-        triton_rms_norm(x, raw, gain, eps, False)
+        triton_rms_norm(x, raw, norm_weight, eps, False)
     if tiling is None:
         _library_project(out, x, weight, bias, activation, accumulate, scale)
         return
     shape = (width, depth, activation, accumulate, tiling.outputs, tiling.depth)
-    options = {"num_warps": tiling.warps, **chained(x.device)}
-    programs = ceil_div(width, tiling.outputs)
+    options = {"num_warps": tiling.warps, **pdl_options(x.device)}
+    programs = cdiv(width, tiling.outputs)
     if rows == 1:
-        _project_row[(programs,)](out, x, weight, bias, gain, eps, scale, *shape, tiling.stages, **options)
+        _project_row[(programs,)](out, x, weight, bias, norm_weight, eps, scale, *shape, tiling.stages, **options)
         return
     sums = x.new_empty((tiling.splits, rows, width), dtype=torch.float32) if tiling.splits > 1 else None
-    _project_rows[(ceil_div(rows, tiling.rows), programs, tiling.splits)](
+    _project_rows[(cdiv(rows, tiling.rows), programs, tiling.splits)](
         *(out, sums, x, weight, bias, scale, rows, x.stride(0), tiling.rows, tiling.splits, *shape),
         num_stages=tiling.stages,
         **options,
@@ -116,8 +118,8 @@ def triton_project(
 
 def add_splits(out: Tensor, sums: Tensor, bias: Tensor | None, accumulate: bool, scale: float) -> None:
     splits, rows, width = sums.shape
-    grid = (ceil_div(width, _SUM_BLOCK), rows)
-    _add_splits[grid](out, sums, bias, scale, width, splits, accumulate, _SUM_BLOCK, **chained(out.device))
+    grid = (cdiv(width, _SUM_BLOCK), rows)
+    _add_splits[grid](out, sums, bias, scale, width, splits, accumulate, _SUM_BLOCK, **pdl_options(out.device))
 
 
 def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> Tiling | None:
@@ -127,7 +129,7 @@ def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> T
         outputs = 2 if gated else 4
         if depth >= 4096:
             return Tiling(1, outputs, 2048, warps=8, stages=1)
-        return Tiling(1, outputs, min(max(power_of_two(depth), 8), 1024), warps=4, stages=1 if gated else 2)
+        return Tiling(1, outputs, min(max(next_power_of_2(depth), 8), 1024), warps=4, stages=1 if gated else 2)
     if rows > (128 if device.capability == 90 else 64) or weight.element_size() > 2:
         return None
     if rows <= 64:
@@ -183,7 +185,7 @@ def _project_row(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     eps: float,
     scale: float,
     WIDTH: tl.constexpr,
@@ -193,9 +195,9 @@ def _project_row(
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     source = weight_rows(tl.program_id(0) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
     column = tl.arange(0, BLOCK)[None, :]
@@ -203,10 +205,10 @@ def _project_row(
     early: tl.tuple = ()
     for start in tl.static_range(0, min(DEPTH, EARLY * BLOCK), BLOCK):
         early += (tl.load(weights + start, column < DEPTH - start, 0.0, eviction_policy="evict_first"),)
-    if CHAINED and gain is not None:  # noqa: SIM102
+    if PDL and norm_weight is not None:  # noqa: SIM102
         if tl.program_id(0) == 0:
-            prefetch(gain + tl.minimum(tl.arange(0, triton.next_power_of_2(DEPTH // 32 + 1)) * 32, DEPTH - 1))
-    await_inputs(CHAINED)
+            prefetch(norm_weight + tl.minimum(tl.arange(0, triton.next_power_of_2(DEPTH // 32 + 1)) * 32, DEPTH - 1))
+    pdl_wait(PDL)
 
     residual = tl.load(out + output, output < WIDTH, 0.0).to(tl.float32) if ACCUMULATE else 0.0
     products = tl.zeros((source.shape[0], BLOCK // 8), tl.float32)
@@ -218,11 +220,11 @@ def _project_row(
         else:
             tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
         value = tl.load(x + start + column, inside, 0.0).to(tl.float32)
-        if gain is not None:
+        if norm_weight is not None:
             squares += _add_neighbours(value * value)
-            value *= tl.load(gain + start + column, inside, 0.0)
+            value *= tl.load(norm_weight + start + column, inside, 0.0)
         products += _add_neighbours(tile.to(tl.float32) * value)
-    if gain is not None:  # The norm's divisor is one number, so it can wait until after the product.
+    if norm_weight is not None:  # The norm's divisor is one number, so it can wait until after the product.
         y = tl.sum(products, 1) * tl.rsqrt(tl.sum(squares, 1) / DEPTH + eps)
     else:
         y = tl.sum(products, 1)
@@ -252,18 +254,18 @@ def _project_rows(
     ACCUMULATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     source = weight_rows(tl.program_id(1) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
     starts = weight + source.to(tl.int64) * DEPTH
     blocks = (DEPTH + BLOCK - 1) // BLOCK
     first, last = tl.program_id(2) * blocks // SPLITS, (tl.program_id(2) + 1) * blocks // SPLITS
-    if CHAINED:
+    if PDL:
         prefetch_rows(starts + tl.maximum(tl.minimum(first * BLOCK, DEPTH - _PREFETCHED), 0), min(_PREFETCHED, DEPTH))
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     # The weights are the left operand, whose tile may be tall; the few rows fit the narrow right one.
     column = tl.arange(0, BLOCK)
@@ -300,13 +302,13 @@ def _add_splits(
     SPLITS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     places = tl.program_id(1) * WIDTH + output
     y = tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + output, output < WIDTH, 0.0).to(tl.float32)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     for split in tl.static_range(SPLITS):
         y += tl.load(sums + split * tl.num_programs(1) * WIDTH + places, output < WIDTH, 0.0)
     store_result(out + places, y * scale, output < WIDTH, ACCUMULATE)

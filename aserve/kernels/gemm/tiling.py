@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aserve.kernels.launch import Chip, ceil_div
+from aserve.kernels.launch import Chip, cdiv
 
 
 class Tiling(NamedTuple):
@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
     splits: int = 1  # Programs that share each output's sum, so that narrow matrices still fill the chip.
 
     def programs(self, rows: int, width: int) -> int:
-        return ceil_div(rows, self.rows) * ceil_div(width, self.outputs)
+        return cdiv(rows, self.rows) * cdiv(width, self.outputs)
 
     def filling(self, rows: int, width: int, row_bytes: int, device: Chip) -> "Tiling":
         """Split along the sum until every multiprocessor has a program."""

@@ -8,31 +8,31 @@ from aserve.kernels.activation import reference_gate, triton_gate
 from aserve.kernels.gemm.quantize import as_float, dequantize, reference_quantize, triton_quantize
 from aserve.kernels.gemm.tiling import Tiling, one_wave
 from aserve.kernels.gemm.w8a8_matmul import Operand, multiply_row, multiply_rows
-from aserve.kernels.launch import chip, opaque, power_of_two
+from aserve.kernels.launch import chip, custom_op, next_power_of_2
 
 _FEW_ROWS = 256  # Up to here a product is bound by reading the weights.
 
 
-def project_scaled(
+def w8a8_linear(
     x: Tensor,
     weight: Tensor,
     scales: Tensor,
     bias: Tensor | None = None,
     *,
-    gain: Tensor | None = None,
+    norm_weight: Tensor | None = None,
     eps: float = 0.0,
     input_gate: str | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """As `project`. `input_gate` is the activation of the projection before, which costs less here than there."""
-    run = triton_project_scaled if x.is_cuda else reference_project_scaled
+    """As `fused_linear`. `input_gate` is the activation of the projection before, which costs less here than there."""
+    run = triton_w8a8_linear if x.is_cuda else reference_w8a8_linear
     if activation is None:
         out = x.new_empty((x.shape[0], weight.shape[0])) if residual is None else residual
-        run(out, x, weight, scales, bias, gain, eps, input_gate, residual is not None, scale)
+        run(out, x, weight, scales, bias, norm_weight, eps, input_gate, residual is not None, scale)
         return out
-    both = project_scaled(x, weight, scales, bias, gain=gain, eps=eps, input_gate=input_gate)
+    both = w8a8_linear(x, weight, scales, bias, norm_weight=norm_weight, eps=eps, input_gate=input_gate)
     if x.is_cuda:
         triton_gate(y := x.new_empty((x.shape[0], weight.shape[0] // 2)), both, activation)
     else:
@@ -48,41 +48,41 @@ def reference_multiply(x: Operand, weight: Operand) -> Tensor:
     return F.linear(dequantize(*x), dequantize(*weight))
 
 
-@opaque("out")
-def reference_project_scaled(
+@custom_op("out")
+def reference_w8a8_linear(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
     scales: Tensor,
     bias: Tensor | None,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     eps: float,
     input_gate: str | None,
     accumulate: bool,
     scale: float,
 ) -> None:
     y = reference_multiply(
-        reference_quantize(x, weight.dtype, scales.shape[1], gain, eps, input_gate), (weight, scales)
+        reference_quantize(x, weight.dtype, scales.shape[1], norm_weight, eps, input_gate), (weight, scales)
     )
     if bias is not None:
         y += bias
     out.copy_(torch.add(out, y, alpha=scale) if accumulate else y * scale)
 
 
-@opaque("out")
-def triton_project_scaled(
+@custom_op("out")
+def triton_w8a8_linear(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
     scales: Tensor,
     bias: Tensor | None,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     eps: float,
     input_gate: str | None,
     accumulate: bool,
     scale: float,
 ) -> None:
-    quantized = triton_quantize(x, weight.dtype, scales.shape[1], gain, eps, input_gate)
+    quantized = triton_quantize(x, weight.dtype, scales.shape[1], norm_weight, eps, input_gate)
     multiply(out, quantized, (weight, scales), bias, accumulate, scale, choose_tiling(out, (weight, scales)))
 
 
@@ -104,7 +104,7 @@ def row_tiling(depth: int) -> Tiling:
     """Each thread loads 16 bytes from each of four rows."""
     if depth > 8192:
         return Tiling(1, 4, 2048, warps=4, stages=2)
-    block = min(power_of_two(depth), 4096)
+    block = min(next_power_of_2(depth), 4096)
     return Tiling(1, max(4, 2048 // block), block, warps=max(block // 512, 1))
 
 
@@ -113,7 +113,7 @@ def choose_tiling(out: Tensor, weight: Operand) -> Tiling | None:
     (width, depth), device = weight[0].shape, chip(out.device)
     if len(out) == 1 and depth % 16 == 0:
         return row_tiling(depth)
-    rows = max(power_of_two(len(out)), 32)  # Few sizes, so that warming up meets every variant.
+    rows = max(next_power_of_2(len(out)), 32)  # Few sizes, so that warming up meets every variant.
     if device.capability != 90:
         stages = 3 if device.shared_bytes >= 160 << 10 else 2
         tiling = Tiling(rows, 64, 128, warps=4, stages=4) if rows <= 64 else Tiling(128, 128, 128, 8, stages)

@@ -10,14 +10,22 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.gemm.linear import add_splits, store_result
-from aserve.kernels.gemm.quantize import GROUP, for_kernel, has_fp8, widen
+from aserve.kernels.gemm.quantize import SCALE_BLOCK, for_kernel, has_fp8, widen
 from aserve.kernels.gemm.tiling import Tiling
-from aserve.kernels.launch import await_inputs, ceil_div, chained, interpreting, power_of_two, prefetch, release_next
+from aserve.kernels.launch import (
+    cdiv,
+    interpreting,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+    prefetch,
+)
 from aserve.kernels.moe.experts import find_members
 
 Operand = tuple[Tensor, Tensor]
 
-_GROUP = tl.constexpr(GROUP)
+_GROUP = tl.constexpr(SCALE_BLOCK)
 _PREFETCHED = tl.constexpr(1024)  # Columns that are sent for while the kernel before still runs.
 _UNWIDEN = tl.constexpr(256.0 * 256.0)  # Undoes what `widen` does to both factors.
 
@@ -35,12 +43,12 @@ def multiply_row(
     """One row, or with `chosen` one for each expert that it names. The depth must be a multiple of 16."""
     width = out.shape[1]
     integer = weight[0].dtype == torch.int8
-    _multiply_row[(ceil_div(width, tiling.outputs), len(out))](
+    _multiply_row[(cdiv(width, tiling.outputs), len(out))](
         *(out, x[0].view(torch.int32), x[1], weight[0].view(torch.int32), weight[1], bias, chosen, scale),
         *(len(x[0]) > 1, *_shape(weight), accumulate, tiling.outputs, tiling.depth // 4, tiling.stages),
         *(integer, not interpreting() if integer else has_fp8(out.device)),
         num_warps=tiling.warps,
-        **chained(out.device),
+        **pdl_options(out.device),
     )
 
 
@@ -49,12 +57,12 @@ def multiply_rows(
 ) -> None:
     rows, width = out.shape
     sums = out.new_empty((tiling.splits, rows, width), dtype=torch.float32) if tiling.splits > 1 else None
-    _multiply_rows[(ceil_div(rows, tiling.rows), ceil_div(width, tiling.outputs), tiling.splits)](
+    _multiply_rows[(cdiv(rows, tiling.rows), cdiv(width, tiling.outputs), tiling.splits)](
         *(out, sums, for_kernel(x[0]), x[1], for_kernel(weight[0]), weight[1], bias, scale, rows),
         *(*_shape(weight), accumulate, tiling.splits, *_tile(weight, tiling)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **chained(out.device),
+        **pdl_options(out.device),
     )
     if sums is not None:
         add_splits(out, sums, bias, accumulate, scale)
@@ -64,12 +72,12 @@ def multiply_groups(out: Tensor, x: Operand, weight: Operand, members: Tensor, c
     """`out` has a row for each slot of each token; `x` has that too, or else one for each token."""
     (pairs, width), (experts, tokens) = out.shape, members.shape
     tiles = min(pairs // tiling.rows + experts, pairs)  # Each expert may leave one tile partly filled.
-    _multiply_groups[(tiles * ceil_div(width, tiling.outputs),)](
+    _multiply_groups[(tiles * cdiv(width, tiling.outputs),)](
         *(out, for_kernel(x[0]), x[1], for_kernel(weight[0]), weight[1], members, counts, tokens),
-        *(pairs // len(x[0]), experts, power_of_two(experts), *_shape(weight), *_tile(weight, tiling)),
+        *(pairs // len(x[0]), experts, next_power_of_2(experts), *_shape(weight), *_tile(weight, tiling)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **chained(out.device),
+        **pdl_options(out.device),
     )
 
 
@@ -79,7 +87,7 @@ def _shape(weight: Operand) -> tuple[int, int, int, int]:
 
 
 def _tile(weight: Operand, tiling: Tiling) -> tuple[int, int, int]:
-    return tiling.rows, tiling.outputs, tiling.depth if weight[1].shape[-1] == 1 else GROUP
+    return tiling.rows, tiling.outputs, tiling.depth if weight[1].shape[-1] == 1 else SCALE_BLOCK
 
 
 @triton.jit
@@ -141,10 +149,10 @@ def _multiply_row(
     EARLY: tl.constexpr,
     INTEGER: tl.constexpr,
     NATIVE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Columns are counted in words of four codes."""
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     WORDS: tl.constexpr = DEPTH // 4
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     source = tl.minimum(output, WIDTH - 1)
@@ -154,7 +162,7 @@ def _multiply_row(
         if ROW_PER_SLOT:
             x += slot * WORDS
             x_scales += slot * GROUPS
-        await_inputs(CHAINED)
+        pdl_wait(PDL)
         source += tl.maximum(tl.load(chosen + slot), 0) * WIDTH
     column = tl.arange(0, BLOCK)[None, :]
     weights = weight + source.to(tl.int64)[:, None] * WORDS + column
@@ -163,7 +171,7 @@ def _multiply_row(
         early += (tl.load(weights + start, column < WORDS - start, 0, eviction_policy="evict_first"),)
     scales += source // RUN * GROUPS
     factor = tl.load(scales) if GROUPS == 1 else 1.0
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     if GROUPS == 1:
         factor *= tl.load(x_scales)
@@ -266,18 +274,18 @@ def _multiply_rows(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     source = tl.minimum(output, WIDTH - 1)
     blocks = (DEPTH + BLOCK - 1) // BLOCK
     first, last = tl.program_id(2) * blocks // SPLITS, (tl.program_id(2) + 1) * blocks // SPLITS
-    if CHAINED:
+    if PDL:
         line = tl.minimum(first * BLOCK + tl.arange(0, _PREFETCHED // 128) * 128, DEPTH - 1)
         prefetch(weight + source.to(tl.int64)[:, None] * DEPTH + line[None, :])
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     y = _multiply_tile((x, x_scales), (weight, scales), row, row < rows, source, first, last, DEPTH, RUN, GROUPS, BLOCK)
     places = row.to(tl.int64)[:, None] * WIDTH + output[None, :]
@@ -310,13 +318,13 @@ def _multiply_groups(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     blocks = (WIDTH + OUTPUTS - 1) // OUTPUTS
     tile = tl.program_id(0) // blocks  # Neighbours share an expert, and so L2.
     output = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     expert, member = find_members(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
     if expert >= EXPERTS:
         return

@@ -16,7 +16,16 @@ from torch import Tensor
 from aserve.kernels.activation import activate, reference_gate
 from aserve.kernels.gemm.linear import store_result, weight_rows
 from aserve.kernels.gemm.tiling import Tiling
-from aserve.kernels.launch import Chip, await_inputs, ceil_div, chained, chip, opaque, power_of_two, release_next
+from aserve.kernels.launch import (
+    Chip,
+    cdiv,
+    chip,
+    custom_op,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+)
 from aserve.kernels.moe.routing import NO_EXPERT
 
 _SCAN_BLOCK = 2048
@@ -27,7 +36,7 @@ _SUM_BLOCK = 1024
 ONE_TOKEN = (Tiling(1, 2, 1024, warps=4), Tiling(1, 2, 512, warps=2))  # For `gate_up` and for `down`.
 
 
-def mix_experts(
+def fused_experts(
     x: Tensor,
     chosen: Tensor,
     weights: Tensor,
@@ -40,13 +49,13 @@ def mix_experts(
 ) -> Tensor:
     """`residual + scale * sum(weights * experts(x))` for the slots that `route` filled. The residual is consumed."""
     out = torch.empty_like(x) if residual is None else residual
-    mix = triton_mix_experts if x.is_cuda else reference_mix_experts
+    mix = triton_fused_experts if x.is_cuda else reference_fused_experts
     mix(out, x, chosen, weights, gate_up, down, shared, activation, residual is not None, scale)
     return out
 
 
-@opaque("out")
-def reference_mix_experts(
+@custom_op("out")
+def reference_fused_experts(
     out: Tensor,
     x: Tensor,
     chosen: Tensor,
@@ -66,8 +75,8 @@ def reference_mix_experts(
     out.copy_(torch.add(out, total, alpha=scale) if accumulate else total * scale)
 
 
-@opaque("out")
-def triton_mix_experts(
+@custom_op("out")
+def triton_fused_experts(
     out: Tensor,
     x: Tensor,
     chosen: Tensor,
@@ -87,7 +96,7 @@ def triton_mix_experts(
         sum_one(out, gated, chosen, down, accumulate, scale, ONE_TOKEN[1])
         return
     load = tokens * (slots - shared) // (experts - shared)
-    gate_up_tiling, down_tiling = _tilings(power_of_two(load + 1), x.element_size(), chip(x.device))
+    gate_up_tiling, down_tiling = _tilings(next_power_of_2(load + 1), x.element_size(), chip(x.device))
     members, counts = list_members(chosen, experts)
     results = x.new_empty((tokens * slots, hidden))
     project_groups(gated, x, gate_up, members, counts, activation, gate_up_tiling)
@@ -97,8 +106,8 @@ def triton_mix_experts(
 
 def sum_slots(out: Tensor, results: Tensor, weights: Tensor, accumulate: bool, scale: float) -> None:
     (tokens, slots), hidden = weights.shape, out.shape[1]
-    grid = (tokens, ceil_div(hidden, _SUM_BLOCK))
-    _sum_slots[grid](out, results, weights, scale, slots, hidden, accumulate, _SUM_BLOCK, **chained(out.device))
+    grid = (tokens, cdiv(hidden, _SUM_BLOCK))
+    _sum_slots[grid](out, results, weights, scale, slots, hidden, accumulate, _SUM_BLOCK, **pdl_options(out.device))
 
 
 @functools.cache
@@ -129,11 +138,11 @@ def gate_one(
 ) -> None:
     """Fills `gated` [slots, width] with one token's activations, already weighted."""
     (slots, width), (experts, _, hidden) = gated.shape, gate_up.shape
-    _gate_one[(ceil_div(2 * width, tiling.outputs), slots)](
+    _gate_one[(cdiv(2 * width, tiling.outputs), slots)](
         *(gated, x, chosen, weights, gate_up, experts - shared, shared, width, hidden, activation),
-        *(tiling.outputs, min(tiling.depth, power_of_two(hidden))),
+        *(tiling.outputs, min(tiling.depth, next_power_of_2(hidden))),
         num_warps=tiling.warps,
-        **chained(x.device),
+        **pdl_options(x.device),
     )
 
 
@@ -141,11 +150,11 @@ def sum_one(
     out: Tensor, gated: Tensor, chosen: Tensor, down: Tensor, accumulate: bool, scale: float, tiling: Tiling
 ) -> None:
     (slots, width), hidden = gated.shape, out.shape[1]
-    _sum_one[(ceil_div(hidden, tiling.outputs),)](
+    _sum_one[(cdiv(hidden, tiling.outputs),)](
         *(out, gated, chosen, down, scale, slots, width, hidden, accumulate),
-        *(tiling.outputs, min(tiling.depth, power_of_two(slots * width))),
+        *(tiling.outputs, min(tiling.depth, next_power_of_2(slots * width))),
         num_warps=tiling.warps,
-        **chained(out.device),
+        **pdl_options(out.device),
     )
 
 
@@ -153,7 +162,7 @@ def list_members(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """For each expert, the indices into the flattened `chosen` that name it, and how many there are."""
     tokens, slots = chosen.shape
     members, counts = chosen.new_empty((experts, tokens)), chosen.new_empty(experts)
-    _list_members[(experts,)](members, counts, chosen, tokens, slots, _SCAN_BLOCK, **chained(chosen.device))
+    _list_members[(experts,)](members, counts, chosen, tokens, slots, _SCAN_BLOCK, **pdl_options(chosen.device))
     return members, counts
 
 
@@ -163,12 +172,12 @@ def project_groups(
     """`out` has a row for each slot of each token; `x` has that too, or else one for each token."""
     (pairs, width), (experts, outputs, depth) = out.shape, weight.shape
     tiles = min(pairs // tiling.rows + experts, pairs)  # Each expert may leave one tile partly filled.
-    _project_groups[(tiles * ceil_div(outputs, tiling.outputs),)](
-        *(out, x, weight, members, counts, members.shape[1], pairs // x.shape[0], experts, power_of_two(experts)),
+    _project_groups[(tiles * cdiv(outputs, tiling.outputs),)](
+        *(out, x, weight, members, counts, members.shape[1], pairs // x.shape[0], experts, next_power_of_2(experts)),
         *(width, depth, activation, tiling.rows, tiling.outputs, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **chained(x.device),
+        **pdl_options(x.device),
     )
 
 
@@ -186,19 +195,19 @@ def _gate_one(
     ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     slot = tl.program_id(1)
     expert = ROUTED + slot  # Shared experts are known in advance, so their weights stream while the router works.
     if slot >= SHARED:
-        await_inputs(CHAINED)
+        pdl_wait(PDL)
         expert = tl.maximum(tl.load(chosen + slot), 0)
     column = tl.arange(0, BLOCK)[None, :]
     source = weight_rows(tl.program_id(0) * (OUTPUTS // 2), WIDTH, OUTPUTS // 2, True)
     starts = gate_up + expert.to(tl.int64) * (2 * WIDTH * HIDDEN) + source[:, None] * HIDDEN
     tile = tl.load(starts + column, column < HIDDEN, 0.0, eviction_policy="evict_first")
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     weight = tl.load(weights + slot)
     products = tl.zeros(tile.shape, tl.float32)
@@ -225,13 +234,13 @@ def _sum_one(
     ACCUMULATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Treats the chosen experts' rows, laid end to end, as one long row."""
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     starts = down + tl.minimum(output, HIDDEN - 1)[:, None] * WIDTH
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     products = tl.zeros((OUTPUTS, BLOCK), tl.float32)
     for start in tl.static_range(0, SLOTS * WIDTH, BLOCK):
@@ -258,11 +267,11 @@ def _list_members(
     tokens: int,
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     expert = tl.program_id(0)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     count = tl.zeros((), tl.int32)
     for start in range(0, tokens * SLOTS, BLOCK):
         pair = start + tl.arange(0, BLOCK)
@@ -300,13 +309,13 @@ def _project_groups(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     RESULTS: tl.constexpr = OUTPUTS if ACTIVATION is None else OUTPUTS // 2
     blocks = (WIDTH + RESULTS - 1) // RESULTS
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks  # Neighbours share an expert, and so L2.
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     expert, member = find_members(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
     if expert >= EXPERTS:
         return
@@ -340,13 +349,13 @@ def _sum_slots(
     WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     y = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = token * SLOTS + slot

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import await_inputs, ceil_div, chained, opaque, power_of_two, release_next
+from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
 NO_EXPERT = -1  # What padding chooses.
@@ -31,25 +31,25 @@ class Routing(NamedTuple):
 
 
 def route(
-    x: Tensor, gain: Tensor, eps: float, router: Tensor, bias: Tensor | None, rows: Tensor, routing: Routing
+    x: Tensor, norm_weight: Tensor, eps: float, router: Tensor, bias: Tensor | None, rows: Tensor, routing: Routing
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The normalised `x`, and the experts and float32 weights of each token's slots.
 
     `bias` sways the choice but not the weights. Tokens whose entry in `rows` is 0 are padding.
     """
     if not x.is_cuda:
-        return reference_route(x, gain, eps, router, bias, rows, routing)
+        return reference_route(x, norm_weight, eps, router, bias, rows, routing)
     normed = torch.empty_like(x)
     chosen = x.new_empty((x.shape[0], routing.shared + routing.top_k), dtype=torch.int32)
     weights = torch.empty_like(chosen, dtype=torch.float32)
-    triton_route(normed, chosen, weights, x, gain, eps, router, bias, rows, *routing)
+    triton_route(normed, chosen, weights, x, norm_weight, eps, router, bias, rows, *routing)
     return normed, chosen, weights
 
 
 def reference_route(
-    x: Tensor, gain: Tensor, eps: float, router: Tensor, bias: Tensor | None, rows: Tensor, routing: Routing
+    x: Tensor, norm_weight: Tensor, eps: float, router: Tensor, bias: Tensor | None, rows: Tensor, routing: Routing
 ) -> tuple[Tensor, Tensor, Tensor]:
-    normed = reference_rms_norm(x, gain, eps)
+    normed = reference_rms_norm(x, norm_weight, eps)
     logits = F.linear(normed.float(), router.float())
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     merit = scores if bias is None else scores + bias
@@ -66,13 +66,13 @@ def reference_route(
     return normed, chosen.int(), F.pad(weights * routing.scale, (routing.shared, 0), value=1.0)
 
 
-@opaque("normed", "chosen", "weights")
+@custom_op("normed", "chosen", "weights")
 def triton_route(
     normed: Tensor,
     chosen: Tensor,
     weights: Tensor,
     x: Tensor,
-    gain: Tensor,
+    norm_weight: Tensor,
     eps: float,
     router: Tensor,
     bias: Tensor | None,
@@ -86,25 +86,25 @@ def triton_route(
     kept_groups: int,
     group_leaders: int,
 ) -> None:
-    tokens, (experts, width), options = x.shape[0], router.shape, chained(x.device)
+    tokens, (experts, width), options = x.shape[0], router.shape, pdl_options(x.device)
     logits = weights.new_empty((tokens, experts))
     if tokens <= _FEW_TOKENS:
-        block = power_of_two(width)
-        _score[(ceil_div(experts, _EXPERTS_PER_PROGRAM), tokens)](
-            *(logits, normed, x, gain, router, eps, experts, width, block, _EXPERTS_PER_PROGRAM),
+        block = next_power_of_2(width)
+        _score[(cdiv(experts, _EXPERTS_PER_PROGRAM), tokens)](
+            *(logits, normed, x, norm_weight, router, eps, experts, width, block, _EXPERTS_PER_PROGRAM),
             num_warps=min(max(block // 512, 1), 16),
             **options,
         )
     else:
-        triton_rms_norm(normed, x, gain, eps, False)
+        triton_rms_norm(normed, x, norm_weight, eps, False)
         if x.is_cuda and x.element_size() == 2:
             torch.mm(normed, router.T, torch.float32, out=logits)
         else:
             torch.mm(normed.float(), router.T.float(), out=logits)
     size = experts // groups
     _choose[(tokens,)](
-        *(chosen, weights, logits, bias, rows, scale, top_k, normalize, shared, power_of_two(shared + 1), sigmoid),
-        *(groups, power_of_two(groups), size, power_of_two(size), kept_groups, group_leaders, NO_EXPERT),
+        *(chosen, weights, logits, bias, rows, scale, top_k, normalize, shared, next_power_of_2(shared + 1), sigmoid),
+        *(groups, next_power_of_2(groups), size, next_power_of_2(size), kept_groups, group_leaders, NO_EXPERT),
         num_warps=1,
         **options,
     )
@@ -115,25 +115,25 @@ def _score(
     logits: tl.tensor,
     normed: tl.tensor,
     x: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     router: tl.tensor,
     eps: float,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     token = tl.program_id(1)
     expert = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < WIDTH
     tile = tl.load(router + tl.minimum(expert, EXPERTS - 1)[:, None] * WIDTH + column, inside, 0.0)
-    gains = tl.load(gain + column, inside, 0.0)
-    await_inputs(CHAINED)
+    norm_weights = tl.load(norm_weight + column, inside, 0.0)
+    pdl_wait(PDL)
     value = tl.load(x + token * WIDTH + column, inside, 0.0).to(tl.float32)
-    value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gains).to(tile.dtype)
+    value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * norm_weights).to(tile.dtype)
     if tl.program_id(0) == 0:
         tl.store(normed + token * WIDTH + column, value, inside)
     products = tile.to(tl.float32) * value.to(tl.float32)
@@ -160,15 +160,15 @@ def _choose(
     KEPT_GROUPS: tl.constexpr,
     GROUP_LEADERS: tl.constexpr,
     NOBODY: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    pdl_launch_dependents(PDL)
     token = tl.program_id(0)
     group, member = tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
     expert = group[:, None] * SIZE + member
     exists = (group[:, None] < GROUPS) & (member < SIZE)
     real = tl.load(rows + token) != 0
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     logit = tl.load(logits + token * GROUPS * SIZE + expert, exists, float("-inf"))
     if SIGMOID:

@@ -9,12 +9,12 @@ from aserve.kernels.gemm.quantize import reference_quantize, triton_quantize
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.gemm.w8a8_linear import reference_multiply, row_tiling
 from aserve.kernels.gemm.w8a8_matmul import Operand, multiply_groups, multiply_row
-from aserve.kernels.launch import Chip, chip, opaque, power_of_two
+from aserve.kernels.launch import Chip, chip, custom_op, next_power_of_2
 from aserve.kernels.moe.experts import list_members, sum_slots
 from aserve.kernels.moe.routing import NO_EXPERT
 
 
-def mix_scaled_experts(
+def w8a8_experts(
     x: Tensor,
     chosen: Tensor,
     weights: Tensor,
@@ -25,15 +25,15 @@ def mix_scaled_experts(
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """As `mix_experts`."""
+    """As `fused_experts`."""
     out = torch.empty_like(x) if residual is None else residual
-    mix = triton_mix_scaled_experts if x.is_cuda else reference_mix_scaled_experts
+    mix = triton_w8a8_experts if x.is_cuda else reference_w8a8_experts
     mix(out, x, chosen, weights, [*gate_up, *down], shared, activation, residual is not None, scale)
     return out
 
 
-@opaque("out")
-def reference_mix_scaled_experts(
+@custom_op("out")
+def reference_w8a8_experts(
     out: Tensor,
     x: Tensor,
     chosen: Tensor,
@@ -55,8 +55,8 @@ def reference_mix_scaled_experts(
     out.copy_(torch.add(out, total, alpha=scale) if accumulate else total * scale)
 
 
-@opaque("out")
-def triton_mix_scaled_experts(
+@custom_op("out")
+def triton_w8a8_experts(
     out: Tensor,
     x: Tensor,
     chosen: Tensor,
@@ -69,7 +69,7 @@ def triton_mix_scaled_experts(
 ) -> None:
     (tokens, slots), (experts, hidden, width) = chosen.shape, matrices[2].shape
     groups = None if tokens == 1 and hidden % 16 == width % 16 == 0 else list_members(chosen, experts)
-    load = power_of_two(tokens * (slots - shared) // (experts - shared) + 1)
+    load = next_power_of_2(tokens * (slots - shared) // (experts - shared) + 1)
     for (codes, scales), gate in ((matrices[:2], None), (matrices[2:], activation)):
         quantized = triton_quantize(x, codes.dtype, scales.shape[-1], gate=gate)
         x = x.new_empty((tokens * slots, codes.shape[1]))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from aserve.kernels.gemm.quantize import GROUP
-from aserve.kernels.launch import ceil_div
+from aserve.kernels.gemm.quantize import SCALE_BLOCK
+from aserve.kernels.launch import cdiv
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class WeightFormat:
         heights = list(parts)
         if not self.blocked:
             return sum(heights), 1
-        return sum(heights) // math.gcd(GROUP, *heights), ceil_div(depth, GROUP)
+        return sum(heights) // math.gcd(SCALE_BLOCK, *heights), cdiv(depth, SCALE_BLOCK)
 
 
 INT8 = WeightFormat("w8a8_int8", torch.int8)

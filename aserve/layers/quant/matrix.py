@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aserve.kernels.gemm.quantize import GROUP, dequantize, reference_quantize
-from aserve.kernels.launch import ceil_div
-from aserve.layers.parallel import COLUMNS, ROWS, Cut, IndivisibleError
+from aserve.kernels.gemm.quantize import SCALE_BLOCK, dequantize, reference_quantize
+from aserve.kernels.launch import cdiv
+from aserve.layers.parallel import COLUMNS, ROWS, IndivisibleError, Shard
 from aserve.layers.quant.formats import WeightFormat
 from aserve.layers.scope import Scope
 
@@ -46,21 +46,21 @@ def empty_matrix(scope: Scope, format: WeightFormat | None, heights: Sequence[in
     return Matrix(values, scope.empty(*stack, *format.scale_shape(heights, depth), dtype=torch.float32))
 
 
-def read_float(scope: Scope, name: str, rows: int | Cut, depth: int) -> Tensor:
+def read_float(scope: Scope, name: str, rows: int | Shard, depth: int) -> Tensor:
     """For a matrix that no 8-bit kernel takes, however it is stored."""
-    cut = Cut.of(rows)
+    cut = Shard.of(rows)
     matrix = empty_matrix(scope, None, [cut.size], depth)
     read_matrix(scope, name, matrix, cut)
     return matrix.values
 
 
-def read_matrix(scope: Scope, name: str, out: Matrix, cut: Cut) -> None:
+def read_matrix(scope: Scope, name: str, out: Matrix, cut: Shard) -> None:
     scale_name = _scale_name(scope, name)
     if cut.dim == COLUMNS and cut.size < cut.whole and (scale_name or out.scales is not None):
         assert scope.quantization
-        if scope.quantization.format.blocked and cut.size % GROUP:
+        if scope.quantization.format.blocked and cut.size % SCALE_BLOCK:
             raise IndivisibleError(
-                f"each rank's {cut.size} columns of {scope.prefix}{name} split its FP8 blocks of {GROUP}"
+                f"each rank's {cut.size} columns of {scope.prefix}{name} split its FP8 blocks of {SCALE_BLOCK}"
             )
     if out.scales is None and scale_name is None:
         scope.read_into(name, out.values, cut)
@@ -91,17 +91,17 @@ def _scale_name(scope: Scope, name: str) -> str | None:
     return next(filter(scope.has, (f"{name}_scale", f"{name}_scale_inv")), None)
 
 
-def _read_scales(scope: Scope, name: str, rows: int, out: Tensor, cut: Cut) -> None:
+def _read_scales(scope: Scope, name: str, rows: int, out: Tensor, cut: Shard) -> None:
     assert scope.quantization
     *stack, runs, groups = out.shape
     if scope.quantization.format.blocked:
         spans, whole, across = cut.spans, cut.whole, None
         if cut.dim == COLUMNS:
-            first = cut.spans[0].start // GROUP
+            first = cut.spans[0].start // SCALE_BLOCK
             spans, whole = (range(rows),), rows
-            across = Cut(ceil_div(cut.whole, GROUP), (range(first, first + groups),), COLUMNS)
-        blocks = scope.read(name, *stack, ceil_div(whole, GROUP), groups, dtype=torch.float32, cut=across)
-        out.copy_(blocks[..., [row // GROUP for span in spans for row in span[:: rows // runs]], :])
+            across = Shard(cdiv(cut.whole, SCALE_BLOCK), (range(first, first + groups),), COLUMNS)
+        blocks = scope.read(name, *stack, cdiv(whole, SCALE_BLOCK), groups, dtype=torch.float32, cut=across)
+        out.copy_(blocks[..., [row // SCALE_BLOCK for span in spans for row in span[:: rows // runs]], :])
     elif scope.quantization.per_tensor:
         out.copy_(scope.read(name, *stack, 1, 1, dtype=torch.float32))
     else:  # Ranks that split a row all take its scale.

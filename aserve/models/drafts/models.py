@@ -14,13 +14,13 @@ from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.errors import StartError
-from aserve.kernels.gemm.linear import project
-from aserve.layers.attention import Attention, head_width
+from aserve.kernels.gemm.linear import fused_linear
+from aserve.layers.attention import Attention, get_head_dim
 from aserve.layers.embedding import read_token_rows
 from aserve.layers.linear import Linear
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.norm import RMSNorm
-from aserve.layers.rope import rotary_angles
+from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Block, Decoder
 from aserve.models.families.deepseek import deepseek_block, deepseek_heads
@@ -118,11 +118,11 @@ class Eagle(_SharingHead):
         super().__init__(scope, config, target, target_config)
         top = scope / "model" if scope.has("model.fc.weight") else scope
         self._join = Linear(top, 2 * self.width, {"fc": self.width}, top.has("fc.bias"))
-        angles = rotary_angles(scope, config, head_width(config))
+        cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
         first, *later = (scope / "model" / "layers" / index for index in range(config.num_hidden_layers))
-        self._attention, self._mlp = _attention_and_mlp(first, config, angles)
+        self._attention, self._mlp = _attention_and_mlp(first, config, cos_sin_cache)
         self._mlp_norm = RMSNorm(first / "post_attention_layernorm", self.width, config.rms_norm_eps)
-        self._blocks = [Block(layer, config, *_attention_and_mlp(layer, config, angles)) for layer in later]
+        self._blocks = [Block(layer, config, *_attention_and_mlp(layer, config, cos_sin_cache)) for layer in later]
 
     def __call__(self, batch: Batch, state: Tensor) -> Tensor:
         state = self._join(torch.cat([self._vocabulary.embed(batch.tokens), state], dim=1))
@@ -147,8 +147,8 @@ class Eagle3(DraftModel):
             raise StartError(f"It reads the inputs of layers {self.taps}, but the model has {depth} layers.")
         self._fuse = Linear(scope, len(self.taps) * width, {"fc": width})
         layer = scope / "model" / "layers" / 0 if scope.has("model.layers.0.hidden_norm.weight") else scope / "midlayer"
-        angles = rotary_angles(scope, config, head_width(config))
-        self._attention, self._mlp = _attention_and_mlp(layer, config, angles, inputs=2 * width)
+        cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
+        self._attention, self._mlp = _attention_and_mlp(layer, config, cos_sin_cache, inputs=2 * width)
         self._token_norm, self._state_norm, self._mlp_norm = (
             RMSNorm(layer / name, width, config.rms_norm_eps)
             for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
@@ -177,7 +177,9 @@ class Eagle3(DraftModel):
         return self._mlp(state, self._mlp_norm, state)
 
     def logits(self, state: Tensor) -> Tensor:
-        logits = project(state, self._head, gain=self._norm.gain, eps=self._norm.eps, dtype=torch.float32)
+        logits = fused_linear(
+            state, self._head, norm_weight=self._norm.norm_weight, eps=self._norm.eps, dtype=torch.float32
+        )
         logits = self._group.join_columns(logits, self._count)
         if self._target_ids is None:
             return logits
@@ -186,11 +188,11 @@ class Eagle3(DraftModel):
         )
 
 
-def _attention_and_mlp(scope: Scope, config: Any, angles: Tensor, **options: int) -> tuple[Attention, GatedMLP]:
+def _attention_and_mlp(scope: Scope, config: Any, cos_sin_cache: Tensor, **options: int) -> tuple[Attention, GatedMLP]:
     if not hasattr(config, "hidden_act"):
         raise StartError(f"A {config.model_type} is not an EAGLE head; try --speculative-algorithm STANDALONE.")
     own = scope / "self_attn"
     stored = {"qkv_bias": "q_proj.bias", "output_bias": "o_proj.bias", "head_norms": "q_norm.weight"}
     settings: dict[str, Any] = {**options, **{option: own.has(name) for option, name in stored.items()}}
     mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act)
-    return Attention(own, config, angles, **settings), mlp
+    return Attention(own, config, cos_sin_cache, **settings), mlp

@@ -4,9 +4,9 @@ from typing import Any
 
 from aserve.errors import StartError
 from aserve.kernels.moe.routing import Routing
-from aserve.layers.mla import LatentAttention, LatentHeads
+from aserve.layers.mla import LatentHeads, MLAAttention
 from aserve.layers.mlp import GatedMLP
-from aserve.layers.moe import MixtureOfExperts
+from aserve.layers.moe import FusedMoE
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Block, Decoder
 
@@ -23,7 +23,7 @@ def deepseek_heads(scope: Scope, config: Any) -> LatentHeads:
 
 
 def deepseek_block(scope: Scope, config: Any, heads: LatentHeads, dense: bool) -> Block:
-    attention = LatentAttention(scope / "self_attn", config, heads)
+    attention = MLAAttention(scope / "self_attn", config, heads)
     if not dense:
         return Block(scope, config, attention, _experts(scope / "mlp", config))
     bias = config.model_type == "deepseek_v2" and getattr(config, "mlp_bias", False)
@@ -31,7 +31,7 @@ def deepseek_block(scope: Scope, config: Any, heads: LatentHeads, dense: bool) -
     return Block(scope, config, attention, mlp)
 
 
-def _experts(scope: Scope, config: Any) -> MixtureOfExperts:
+def _experts(scope: Scope, config: Any) -> FusedMoE:
     is_v2 = config.model_type == "deepseek_v2"
     method = getattr(config, "topk_method", "noaux_tc") or "greedy"
     scoring = getattr(config, "scoring_func", "softmax" if is_v2 else "sigmoid")
@@ -49,4 +49,4 @@ def _experts(scope: Scope, config: Any) -> MixtureOfExperts:
         group_leaders=_GROUP_LEADERS[method],
     )
     shape = (config.hidden_size, config.moe_intermediate_size, config.n_routed_experts)
-    return MixtureOfExperts(scope, *shape, config.hidden_act, routing, biased=method == "noaux_tc")
+    return FusedMoE(scope, *shape, config.hidden_act, routing, biased=method == "noaux_tc")

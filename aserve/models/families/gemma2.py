@@ -9,7 +9,7 @@ from aserve.attention.base import Batch
 from aserve.layers.attention import Attention
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.norm import RMSNorm
-from aserve.layers.rope import rotary_angles
+from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder
 from aserve.models.families.llama import layer_window
@@ -18,14 +18,14 @@ _NORM_OFFSET = 1.0  # Gemma stores each gain less one.
 
 
 class SandwichBlock:
-    def __init__(self, scope: Scope, config: Any, angles: Tensor, window: int | None) -> None:
+    def __init__(self, scope: Scope, config: Any, cos_sin_cache: Tensor, window: int | None) -> None:
         def norm(name: str) -> RMSNorm:
             return RMSNorm(scope / f"{name}_layernorm", config.hidden_size, config.rms_norm_eps, _NORM_OFFSET)
 
         self.attention = Attention(
             scope / "self_attn",
             config,
-            angles,
+            cos_sin_cache,
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
             scale=config.query_pre_attn_scalar**-0.5,
@@ -42,11 +42,11 @@ class SandwichBlock:
 
 
 def gemma2(scope: Scope, config: Any) -> Decoder:
-    angles = rotary_angles(scope, config, config.head_dim)
+    cos_sin_cache = rope_cache(scope, config, config.head_dim)
     return Decoder(
         scope,
         config,
-        lambda scope, index: SandwichBlock(scope, config, angles, layer_window(config, index)),
+        lambda scope, index: SandwichBlock(scope, config, cos_sin_cache, layer_window(config, index)),
         norm_offset=_NORM_OFFSET,
         embed_scale=torch.tensor(config.hidden_size**0.5, dtype=scope.dtype).item(),  # Rounded, as in training.
         logit_softcap=config.final_logit_softcapping,

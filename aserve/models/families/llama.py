@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from aserve.layers.attention import Attention, head_width
+from aserve.layers.attention import Attention, get_head_dim
 from aserve.layers.mlp import GatedMLP
-from aserve.layers.rope import rotary_angles
+from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Block, Decoder
 
@@ -38,10 +38,10 @@ def layer_window(config: Any, index: int) -> int | None:
 def _decoder(
     scope: Scope, config: Any, window: Callable[[int], int | None], mlp_bias: bool = False, **options: Any
 ) -> Decoder:
-    angles = rotary_angles(scope, config, head_width(config))
+    cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
 
     def block(scope: Scope, index: int) -> Block:
-        attention = Attention(scope / "self_attn", config, angles, window=window(index), **options)
+        attention = Attention(scope / "self_attn", config, cos_sin_cache, window=window(index), **options)
         mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=mlp_bias)
         return Block(scope, config, attention, mlp)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aserve.layers.mla import LatentAttention, LatentHeads
+from aserve.layers.mla import LatentHeads, MLAAttention
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Block, Decoder
@@ -13,7 +13,7 @@ def minicpm3(scope: Scope, config: Any) -> Decoder:
     hidden = config.hidden_size
 
     def block(scope: Scope, index: int) -> Block:
-        attention = LatentAttention(scope / "self_attn", config, heads)
+        attention = MLAAttention(scope / "self_attn", config, heads)
         mlp = GatedMLP(scope / "mlp", hidden, config.intermediate_size, config.hidden_act, bias=config.mlp_bias)
         return Block(scope, config, attention, mlp, branch_scale=config.scale_depth / config.num_hidden_layers**0.5)
 

@@ -7,7 +7,7 @@ import torch
 
 from aserve.checkpoint.tensors import RandomWeights
 from aserve.engine.distributed.collectives import Collectives
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from aserve.settings.engine import EngineSettings
 from bench.rank_share import R1
 from tests.engine.distributed.cluster import Cluster
@@ -26,9 +26,11 @@ def errors_against(reference, replies):
     errors = []
     for reply in replies:
         prompt = reply.request.prompt
-        (scored,) = reference.generate([prompt + reply.tokens], 1, scoring=Scoring(prompt_start=len(prompt) - 1))
+        (scored,) = reference.generate(
+            [prompt + reply.tokens], 1, logprob_params=LogprobParams(prompt_start=len(prompt) - 1)
+        )
         errors += [
-            ours.logprob - theirs.logprob for ours, theirs in zip(reply.scores, scored.prefill.scores, strict=True)
+            ours.logprob - theirs.logprob for ours, theirs in zip(reply.logprobs, scored.prefill.logprobs, strict=True)
         ]
     return torch.tensor(errors).abs()
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aserve.engine.distributed.steps import StandIns
-from aserve.messages import Abort, Scoring
+from aserve.messages import Abort, LogprobParams
 from tests.engine.distributed.cluster import Cluster, rounding_by_rank
 from tests.engine.speculation.pairs import ALGORITHMS, RECIPES, accepted, assert_same, make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
@@ -21,7 +21,7 @@ VOCABULARY = 509  # A prime.
 def traffic(engine):
     prompts = random_prompts(1, 45, vocabulary=VOCABULARY)
     prompts[1][-2:] = [0, VOCABULARY - 1]
-    return engine.generate(prompts, 4, scoring=Scoring(3, (0, VOCABULARY - 1), prompt_start=0))
+    return engine.generate(prompts, 4, logprob_params=LogprobParams(3, (0, VOCABULARY - 1), prompt_start=0))
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -65,7 +65,7 @@ def test_8_bit_checkpoints(tmp_path, family, layout):
         replies = cluster.generate(random_prompts(*range(1, 17)), 1)
     with rounding_by_rank(2, (256, 512)):
         exact = [oracle_logprobs(model, reply.request.prompt)[-1, reply.tokens[0]] for reply in replies]
-    errors = (torch.tensor([reply.scores[0].logprob for reply in replies]) - torch.stack(exact)).abs()
+    errors = (torch.tensor([reply.logprobs[0].logprob for reply in replies]) - torch.stack(exact)).abs()
     # Where a value lies between two codes, the order of a sum decides its rounding.
     assert errors.median() < 1e-4
     assert errors.max() < 0.1

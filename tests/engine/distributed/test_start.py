@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from aserve.attention.choice import Choice
+from aserve.attention.choice import BackendChoice
 from aserve.attention.flashinfer.backend import FlashInferBackend
 from aserve.cli import main
 from aserve.engine.distributed import agreement
@@ -103,7 +103,7 @@ def test_the_smallest_pool_holds_for_all(tiny, monkeypatch):
 def test_one_ranks_fallback_holds_for_all(monkeypatch, theirs, common):
     """The other rank's back end comes first, and then what its self-check makes of Triton."""
     monkeypatch.setattr(agreement, "proven_backend", lambda choice, *_: choice)
-    ours, others = Choice(FlashInferBackend, decodes="fa2"), iter(theirs)
+    ours, others = BackendChoice(FlashInferBackend, decodes="fa2"), iter(theirs)
     choice = agreement.common_backend(ours, None, None, lambda own: [own, [next(others), None, None]])
     assert choice.backend.name == common
     assert choice.note == "not flashinfer, because another rank cannot use it"

@@ -106,11 +106,11 @@ def accepted(replies):
 
 def assert_same(actual, expected, tolerance=1e-3):
     def figures(reply):
-        scores = [*reply.prefill.scores, *reply.scores]
+        scores = [*reply.prefill.logprobs, *reply.logprobs]
         pairs = [pair for score in scores for pair in (score[:2], *score.top, *score.requested)]
         return torch.tensor([logprob for _, logprob in pairs])
 
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.tokens, ours.finish.reason) == (theirs.tokens, theirs.finish.reason)
-        assert [score.token for score in ours.scores] == ours.tokens
+        assert [score.token for score in ours.logprobs] == ours.tokens
         torch.testing.assert_close(figures(ours), figures(theirs), atol=tolerance, rtol=0)

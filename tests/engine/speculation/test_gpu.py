@@ -3,7 +3,7 @@
 import pytest
 import triton
 
-from aserve.messages import Scoring
+from aserve.messages import LogprobParams
 from tests.engine.speculation.pairs import RECIPES, accepted, assert_same, make_pair
 from tests.harness import random_prompts
 
@@ -18,7 +18,7 @@ def traffic(engine):
     prompts = [shared + ending for ending in endings[:4]] + endings[4:]
     replies = engine.run([engine.request(prompt, 12 + 5 * index) for index, prompt in enumerate(prompts)])
     replies += engine.generate(prompts[3:6], 24, temperature=0.7, top_k=20, seed=3)
-    return replies + engine.generate(prompts[3:5], 24, presence_penalty=0.5, scoring=Scoring(2, (), 0))
+    return replies + engine.generate(prompts[3:5], 24, presence_penalty=0.5, logprob_params=LogprobParams(2, (), 0))
 
 
 @pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", "EAGLE3", "NEXTN"])

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 
-from aserve.messages import Abort, Scoring
+from aserve.messages import Abort, LogprobParams
 from tests.engine.speculation.pairs import ALGORITHMS, FAVOURITES, RECIPES, accepted, assert_same, make_pair
 from tests.harness import assert_matches_oracle, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint
@@ -38,7 +38,7 @@ def test_chunks_preemption_and_prefix_hits(pairs, name, overlap):
     pair, (shared, *endings) = pairs(name), random_prompts(19, 1, 4, 9)
     sizes = {"chunked_prefill_size": 13, "max_total_tokens": 200, "page_size": 4}
     with pair.drafting(disable_overlap_schedule=not overlap, **sizes, **ON_CPU) as engine:
-        replies = engine.generate([shared + ending for ending in endings], 105, scoring=Scoring())
+        replies = engine.generate([shared + ending for ending in endings], 105, logprob_params=LogprobParams())
         # These hit pages that held rejected drafts.
         again = engine.generate([[*replies[-1].request.prompt, *replies[-1].tokens[:count]] for count in (105, 50)], 6)
         assert engine.load.used_tokens == 0
@@ -83,7 +83,9 @@ def test_drafting_ends_with_the_context_of_a_standalone_draft(pairs, tmp_path):
 def test_windows_and_latent_attention(tmp_path, algorithm, family):
     pair = make_pair(tmp_path, **RECIPES[algorithm], family=family)
     with pair.drafting(chunked_prefill_size=40, **ON_CPU) as engine:
-        check_against_oracle(pair, engine.generate(random_prompts(15, 23, 70), 30, scoring=Scoring(prompt_start=0)))
+        check_against_oracle(
+            pair, engine.generate(random_prompts(15, 23, 70), 30, logprob_params=LogprobParams(prompt_start=0))
+        )
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -94,9 +96,16 @@ def test_sampling_options_logprobs_and_stops(pairs, name):
         {"repetition_penalty": 1.3},
         {"logit_bias": ((first, 1.5), (7, 3.0))},
         *({"min_new_tokens": least, "stop_token_ids": frozenset({second})} for least in (5, 6, 7)),
-        {"scoring": Scoring(top=3, token_ids=(5, first), prompt_start=0)},
+        {"logprob_params": LogprobParams(top=3, token_ids=(5, first), prompt_start=0)},
         {"temperature": 1.0, "seed": 1},
-        {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.01, "seed": 2, "scoring": Scoring(top=2)},
+        {
+            "temperature": 0.7,
+            "top_k": 5,
+            "top_p": 0.9,
+            "min_p": 0.01,
+            "seed": 2,
+            "logprob_params": LogprobParams(top=2),
+        },
         {},
     ]
 

@@ -1,35 +1,35 @@
 """Drafting shortens or stops where it would not pay, and comes back."""
 
-from aserve.scheduling.draft_length import Pacer
+from aserve.scheduling.draft_length import DraftLengthPolicy
 from tests.harness import assert_matches_oracle, random_prompts
 
 
-def make_pacer(draft_cost=0.06):
-    return Pacer(steps=3, max_requests=64, draft_cost=draft_cost, token_cost=0.004, adaptive=True)
+def make_draft_policy(draft_cost=0.06):
+    return DraftLengthPolicy(steps=3, max_requests=64, draft_cost=draft_cost, token_cost=0.004, adaptive=True)
 
 
-def run(pacer, steps, right, requests=1):
+def run(draft_policy, steps, right, requests=1):
     """The drafts of each step, when all of them are right or all wrong."""
     counts = []
     for _ in range(steps):
-        counts.append(drafts := pacer.drafts_for(requests))
-        pacer.record(requests * drafts * right, requests * (drafts > 0 and not right))
+        counts.append(drafts := draft_policy.drafts_for(requests))
+        draft_policy.record(requests * drafts * right, requests * (drafts > 0 and not right))
     return counts
 
 
 def test_rejected_drafts_dwindle_to_rare_probes_and_recover():
-    pacer = make_pacer()
-    falling = run(pacer, 100, right=False)
+    draft_policy = make_draft_policy()
+    falling = run(draft_policy, 100, right=False)
     assert falling[0] == 3 and 2 in falling and falling[-1] == 0
-    assert 1 <= sum(run(pacer, 320, right=False)) <= 10
-    assert run(pacer, 100, right=True)[-1] == 3
+    assert 1 <= sum(run(draft_policy, 320, right=False)) <= 10
+    assert run(draft_policy, 100, right=True)[-1] == 3
 
 
 def test_larger_batches_get_shorter_chains_and_then_none():
-    pacer = make_pacer()
+    draft_policy = make_draft_policy()
     for _ in range(200):
-        pacer.record(1, 1)
-    assert [pacer.drafts_for(requests) for requests in (1, 64, 65)] == [3, 1, 0]
+        draft_policy.record(1, 1)
+    assert [draft_policy.drafts_for(requests) for requests in (1, 64, 65)] == [3, 1, 0]
 
 
 def drafts_by_step(engine, replies):
