@@ -76,10 +76,18 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class FlushCache:
-    """Empties the prefix cache unless a request is live. Each is answered by one `CacheFlushed`, in order."""
+    """Empties the prefix cache."""
 
 
-Command = Submit | Abort | FlushCache
+@dataclass(frozen=True, slots=True)
+class Control:
+    """Changes the engine between two steps, unless a request is live. One `ControlDone` of the same id answers it."""
+
+    id: int
+    op: FlushCache
+
+
+Command = Submit | Abort | Control
 
 
 class TokenLogprobs(NamedTuple):
@@ -128,8 +136,9 @@ class StepResult:
 
 
 @dataclass(frozen=True, slots=True)
-class CacheFlushed:
-    flushed: bool
+class ControlDone:
+    id: int
+    error: str | None = None  # Why nothing was changed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,4 +163,4 @@ class EngineFailed:
     error: Exception
 
 
-Event = EngineInfo | StepResult | CacheFlushed | EngineFailed
+Event = EngineInfo | StepResult | ControlDone | EngineFailed

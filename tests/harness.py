@@ -9,7 +9,8 @@ import pytest
 
 from aserve.engine.thread import EngineThread
 from aserve.messages import (
-    CacheFlushed,
+    Control,
+    ControlDone,
     EngineFailed,
     Finish,
     FlushCache,
@@ -96,11 +97,16 @@ class Harness:
             self.next_event()
         return replies
 
-    def flush(self):
-        self.thread.send(FlushCache())
-        while not isinstance(event := self.next_event(), CacheFlushed):
+    def control(self, op):
+        """Returns the engine's reason for refusing, or None."""
+        self.thread.send(control := Control(next(self._keys), op))
+        while not isinstance(event := self.next_event(), ControlDone):
             pass
-        return event.flushed
+        assert event.id == control.id
+        return event.error
+
+    def flush(self):
+        return self.control(FlushCache()) is None
 
     def generate(self, prompts, max_new_tokens=8, **options):
         return self.run([self.request(prompt, max_new_tokens, **options) for prompt in prompts])

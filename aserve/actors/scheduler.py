@@ -1,9 +1,9 @@
 """The scheduler admits and aborts requests, bridges to the engine thread, and watches over it."""
 
 import asyncio
+import itertools
 import logging
 import time
-from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from aserve.api.errors import Unavailable
 from aserve.api.generation import Generation
 from aserve.api.model import Served
 from aserve.errors import EngineError, RequestError
-from aserve.messages import Abort, CacheFlushed, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
+from aserve.messages import Abort, Control, ControlDone, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
 from aserve.observability.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -45,11 +45,14 @@ class AbortByName:
 
 
 @dataclass(frozen=True, slots=True)
-class Flush:
-    flushed: asyncio.Future[bool]
+class RunControl:
+    """`error` is set to why the engine changed nothing, or to None."""
+
+    op: FlushCache
+    error: asyncio.Future[str | None]
 
 
-Message = Admit | Release | AbortByName | Flush | Abort | Event
+Message = Admit | Release | AbortByName | RunControl | Abort | Event
 
 
 class Scheduler(Actor[Message]):
@@ -67,7 +70,8 @@ class Scheduler(Actor[Message]):
         self._generations: set[Generation] = set()
         self._rids: set[str] = set()
         self._live: set[int] = set()
-        self._flushes: deque[asyncio.Future[bool]] = deque()
+        self._controls: dict[int, asyncio.Future[str | None]] = {}
+        self._control_ids = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
         self._logged = time.monotonic()
 
@@ -95,14 +99,15 @@ class Scheduler(Actor[Message]):
             case AbortByName(prefix):
                 pairs = (pair for g in self._generations for pair in zip(g.samples, g.requests, strict=True))
                 self._abort(tuple(request.key for sample, request in pairs if sample.rid.startswith(prefix)))
-            case Flush(flushed):
-                self._flushes.append(flushed)
+            case RunControl(op, future):
+                control = Control(next(self._control_ids), op)
+                self._controls[control.id] = future
                 if self.ended.is_set():
-                    self._answer_flush(False)
+                    self._answer_control(control.id, self.refusal)
                 else:
-                    self._thread.send(FlushCache())
-            case CacheFlushed(flushed):
-                self._answer_flush(flushed)
+                    self._thread.send(control)
+            case ControlDone():
+                self._answer_control(message.id, message.error)
             case EngineInfo() | EngineFailed() if not self.first_event.done():
                 self.first_event.set_result(message)
             case EngineFailed(error):
@@ -122,8 +127,8 @@ class Scheduler(Actor[Message]):
             self.first_event.set_result(EngineFailed(Unavailable(cause)))
         for generation in self._generations:
             generation.fail(Unavailable(cause))
-        while self._flushes:
-            self._answer_flush(False)
+        for control_id in list(self._controls):
+            self._answer_control(control_id, cause)
 
     def _on_step(self, step: StepResult) -> None:
         self._detokenizer.post(step)
@@ -177,9 +182,10 @@ class Scheduler(Actor[Message]):
         if live := self._live.intersection(keys):
             self._thread.send(Abort(tuple(live)))
 
-    def _answer_flush(self, flushed: bool) -> None:
-        if self._flushes and not (future := self._flushes.popleft()).done():
-            future.set_result(flushed)
+    def _answer_control(self, control_id: int, error: str | None) -> None:
+        future = self._controls.pop(control_id, None)
+        if future and not future.done():
+            future.set_result(error)
 
     def _arm_timer(self) -> None:
         self.metrics.open_window()

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from aserve.actors.scheduler import AbortByName, Admit, Flush, Release, Scheduler
+from aserve.actors.scheduler import AbortByName, Admit, Release, RunControl, Scheduler
 from aserve.api.errors import Unavailable
 from aserve.api.generation import Generation
 from aserve.api.model import Served, load_served
@@ -17,7 +17,7 @@ from aserve.api.prepare import RequestMaker
 from aserve.api.types import Job
 from aserve.api.workers import Workers
 from aserve.errors import StartError
-from aserve.messages import EngineFailed, EngineInfo, Event
+from aserve.messages import EngineFailed, EngineInfo, Event, FlushCache
 from aserve.observability.metrics import Metrics
 from aserve.observability.request_log import log_start
 from aserve.settings import Settings
@@ -139,9 +139,9 @@ class Service:
         await asyncio.sleep(0)  # A stream that the caller has just left is still in the scheduler's inbox.
         if not await _wait(scheduler.idle, timeout if scheduler.has_readers else max(timeout, _ABORT_SECONDS)):
             return False
-        flushed: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        scheduler.post(Flush(flushed))
-        return await flushed
+        error: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        scheduler.post(RunControl(FlushCache(), error))
+        return await error is None
 
     def _started(self) -> Scheduler:
         if not self._scheduler:

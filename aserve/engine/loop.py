@@ -10,8 +10,8 @@ from aserve.engine.in_flight import InFlightStep
 from aserve.messages import (
     LOWEST_LOGPROB,
     Abort,
-    CacheFlushed,
     Command,
+    ControlDone,
     Event,
     Finish,
     Load,
@@ -91,7 +91,7 @@ class StepLoop:
             idle = not (planner.running or planner.waiting)
             if idle:
                 planner.forget_prefixes()
-            self._emit(CacheFlushed(idle))
+            self._emit(ControlDone(command.id, None if idle else "Requests are running."))
 
     def _collect(self, flight: InFlightStep) -> None:
         self._busy_seconds += flight.lane.wait()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aserve.errors import StartError
-from aserve.messages import Abort, CacheFlushed, FlushCache, LogprobParams
+from aserve.messages import Abort, Control, ControlDone, FlushCache, LogprobParams
 from aserve.scheduling.step import MAX_CHUNKS
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.tiny import oracle_logprobs, save_tiny_model
@@ -154,11 +154,11 @@ def test_an_aborted_prompt_leaves_only_written_pages_and_a_flush_none(llama, eng
 
 
 def test_between_chunks_the_engine_is_not_idle(llama, engine):
-    engine.send_when(lambda step: step.load.running, FlushCache())
+    engine.send_when(lambda step: step.load.running, Control(0, FlushCache()))
     (reply,) = engine.submit([engine.request(*random_prompts(300, seed=5))])
-    while not isinstance(event := engine.next_event(), CacheFlushed):
+    while not isinstance(event := engine.next_event(), ControlDone):
         pass
-    assert not event.flushed and not reply.tokens
+    assert event.error and not reply.tokens
     while not reply.finish:
         engine.next_event()
     assert engine.load.used_tokens == 0

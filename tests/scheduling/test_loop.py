@@ -8,7 +8,7 @@ import random
 import pytest
 
 from aserve.engine.loop import StepLoop
-from aserve.messages import Abort, CacheFlushed, FlushCache, Request, SamplingParams, Submit
+from aserve.messages import Abort, Control, ControlDone, FlushCache, Request, SamplingParams, Submit
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.step_scheduler import StepScheduler
 from tests.scheduling.device import DRAFTS, PAGE, STOP, VOCABULARY, TrackingDevice, expected_output
@@ -58,8 +58,8 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
         commands.put(Submit((request,)))
 
     def emit(event):
-        if isinstance(event, CacheFlushed):
-            assert event.flushed
+        if isinstance(event, ControlDone):
+            assert event.error is None
             commands.put(None)
             return
         audit(planner)
@@ -74,7 +74,7 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
             aborted.add(key := rng.choice(list(requests)))
             commands.put(Abort((key,)))
         if len(finishes) == 60:
-            commands.put(FlushCache())
+            commands.put(Control(0, FlushCache()))
 
     submit()
     StepLoop(planner, TrackingDevice(rng, rows, speculating), emit, overlap).run(commands, lambda _: None)
