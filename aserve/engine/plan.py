@@ -26,7 +26,7 @@ class Plan:
     speculation: SpeculativeConfig | None = None
     draft_bytes: int = 0  # Counted in `weight_bytes` too.
     weight_format: str | None = None  # None for float weights.
-    group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
+    tp_group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
 
     @property
     def decode_graph_size(self) -> int:
@@ -50,7 +50,7 @@ class Plan:
             "device": str(self.limits.device),
             "dtype": str(self.dtype).removeprefix("torch."),
             "quantization": self.weight_format,
-            "tp_size": self.group.size,
+            "tp_size": self.tp_group.size,
             "context_length": self.limits.context_length,
             "max_running_requests": self.limits.max_requests,
             "chunked_prefill_size": self.prefill_budget,
@@ -76,7 +76,7 @@ class Plan:
             if wanted
         ]
         return [
-            *([f"Ranks: {self.group.size}. The sizes below are those of each."] if self.group.size > 1 else []),
+            *([f"Ranks: {self.tp_group.size}. The sizes below are those of each."] if self.tp_group.size > 1 else []),
             f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
             f"{limits.device}, {self.token_bytes / 1024:g} KiB of KV for each token.",
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "

@@ -183,9 +183,9 @@ class ModelRunner:
     def _draw(self, logits: Tensor) -> None:
         records = self._inputs.samples(len(logits))[1]
         sample(self._results, self._inputs.last_tokens, logits, records)
-        if link := self._plan.group.link:  # Only rank 0 knows the grammars and penalties.
+        if link := self._plan.tp_group.communicator:  # Only rank 0 knows the grammars and penalties.
             link.broadcast(results := self._results[: len(logits)])
-            if self._plan.group.rank:
+            if self._plan.tp_group.rank:
                 self._inputs.last_tokens[records[:, ROW]] = results[:, 0]
 
     def _score_prompt(self, flight: InFlightStep, prompt: PromptSlice) -> None:

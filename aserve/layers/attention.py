@@ -33,9 +33,9 @@ class Attention:
         inputs: int | None = None,
     ) -> None:
         heads, width = config.num_attention_heads, get_head_dim(config)
-        self.group = scope.group
-        queries = scope.group.cut(heads, "attention heads", width)
-        keys = scope.group.cut_or_repeat(config.num_key_value_heads or heads, "key-value heads", width)
+        self.tp_group = scope.tp_group
+        queries = scope.tp_group.cut(heads, "attention heads", width)
+        keys = scope.tp_group.cut_or_repeat(config.num_key_value_heads or heads, "key-value heads", width)
         heads, kv_heads = queries.size // width, keys.size // width
         parts = {"qkv_proj": queries + keys + keys} if fused else {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.qkv = Linear(scope, inputs or config.hidden_size, parts, qkv_bias)
@@ -67,4 +67,6 @@ class Attention:
             self.eps,
         )
         mixed = batch.attend[self.cache.group](queries, storage)
-        return self.group.sum(self.output(mixed.flatten(1), residual=self.group.once(residual), scale=scale))
+        return self.tp_group.all_reduce(
+            self.output(mixed.flatten(1), residual=self.tp_group.once(residual), scale=scale)
+        )

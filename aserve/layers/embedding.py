@@ -18,7 +18,7 @@ _HEAD = "lm_head.weight"
 
 def read_token_rows(scope: Scope, name: str, tokens: int, width: int) -> Tensor:
     """This rank's share of a matrix with a row for each token."""
-    cut, padded = scope.group.padded_share(tokens)
+    cut, padded = scope.tp_group.padded_share(tokens)
     rows = read_float(scope, name, cut, width)
     return rows if padded == cut.size else F.pad(rows, (0, 0, 0, padded - cut.size))
 
@@ -37,7 +37,7 @@ class Vocabulary:
         self.embed_scale = embed_scale
         self.logit_scale = logit_scale
         self.logit_softcap = logit_softcap
-        self.group, self.size = scope.group, config.vocab_size
+        self.tp_group, self.size = scope.tp_group, config.vocab_size
         shape = (config.vocab_size, config.hidden_size)
         if not config.tie_word_embeddings:
             self.table, self.head = read_token_rows(scope, _TABLE, *shape), read_token_rows(scope, _HEAD, *shape)
@@ -51,7 +51,7 @@ class Vocabulary:
                 self.head = head
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embedded = self.group.look_up(tokens, self.table)
+        embedded = self.tp_group.look_up(tokens, self.table)
         return embedded if self.embed_scale == 1.0 else embedded.mul_(self.embed_scale)
 
     def logits(self, hidden: Tensor, norm: RMSNorm | None) -> Tensor:
@@ -61,4 +61,4 @@ class Vocabulary:
         logits = fused_linear(hidden, self.head, norm_weight=norm_weight, eps=eps, scale=scale, dtype=torch.float32)
         if self.logit_softcap is not None:
             logits.tanh_().mul_(self.logit_softcap)
-        return self.group.join_columns(logits, self.size)
+        return self.tp_group.join_columns(logits, self.size)

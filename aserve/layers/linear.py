@@ -28,7 +28,7 @@ class Linear:
         self.weight, self.scales = matrix
         self.bias = _stack_biases(scope, dict(zip(outputs, cuts, strict=True))) if bias else None
         if isinstance(inputs, Shard):
-            self.bias = scope.group.once(self.bias)
+            self.bias = scope.tp_group.once(self.bias)
 
     def __call__(
         self,

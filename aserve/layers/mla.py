@@ -25,7 +25,7 @@ class LatentHeads:
     def __init__(self, scope: Scope, config: Any, interleaved: bool) -> None:
         rank, rotary = config.kv_lora_rank, config.qk_rope_head_dim
         scale = (config.qk_nope_head_dim + rotary) ** -0.5 * yarn_score_scale(config)
-        count = scope.group.cut(config.num_attention_heads, "attention heads").size
+        count = scope.tp_group.cut(config.num_attention_heads, "attention heads").size
         self.spec = AttentionSpec(count, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
         self.cos_sin_cache = rope_cache(scope, config, rotary)
         self.interleaved = interleaved
@@ -34,7 +34,7 @@ class LatentHeads:
 class MLAAttention:
     def __init__(self, scope: Scope, config: Any, heads: LatentHeads) -> None:
         def by_heads(width: int) -> Shard:
-            return scope.group.cut(config.num_attention_heads, "attention heads", width)
+            return scope.tp_group.cut(config.num_attention_heads, "attention heads", width)
 
         hidden, count, bias = config.hidden_size, heads.spec.heads, config.attention_bias
         rank, query_rank, plain = config.kv_lora_rank, config.q_lora_rank, config.qk_nope_head_dim
@@ -55,7 +55,7 @@ class MLAAttention:
         self.w_uk, self.w_uv = up[:, :plain].contiguous(), up[:, plain:].contiguous()
         self.output = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden}, bias)
         self.heads = heads
-        self.group = scope.group
+        self.tp_group = scope.tp_group
         self.cache = scope.cache(heads.spec)
 
     def __call__(
@@ -78,7 +78,9 @@ class MLAAttention:
             if decodes := batch.layout.decodes:
                 absorbed = self._store(queries[:decodes], latents[:decodes], batch, self.w_uk)
                 mixed[:decodes] = expand_values(expansion.attend_decodes(absorbed, storage), self.w_uv)
-        return self.group.sum(self.output(mixed.flatten(1), residual=self.group.once(residual), scale=scale))
+        return self.tp_group.all_reduce(
+            self.output(mixed.flatten(1), residual=self.tp_group.once(residual), scale=scale)
+        )
 
     def _store(self, queries: Tensor, latents: Tensor, batch: Batch, w_uk: Tensor | None) -> Tensor:
         """For the first tokens of the step, as many as are given."""

@@ -35,8 +35,8 @@ class FusedMoE:
     ) -> None:
         _check(routing, experts)
         self.activation = kernel_activation(activation)
-        self.group = scope.group
-        own = scope.group.cut(width, "channels of an expert")
+        self.tp_group = scope.tp_group
+        own = scope.tp_group.cut(width, "channels of an expert")
         self.router = read_float(scope, "gate.weight", experts, hidden)
         self.bias = scope.read("gate.e_score_correction_bias", experts, dtype=torch.float32) if biased else None
 
@@ -71,19 +71,21 @@ class FusedMoE:
         self, x: Tensor, batch: Batch, norm: RMSNorm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
         normed, chosen, weights = route(x, norm.norm_weight, norm.eps, self.router, self.bias, batch.rows, self.routing)
-        rest = (self.routing.shared, self.activation, self.group.once(residual), scale)
+        rest = (self.routing.shared, self.activation, self.tp_group.once(residual), scale)
         if self.gate_up_scales is None or self.down_scales is None:
             out = fused_experts(normed, chosen, weights, self.gate_up, self.down, *rest)
         else:
             gate_up, down = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
             out = w8a8_experts(normed, chosen, weights, gate_up, down, *rest)
-        return self.group.sum(out if self.shared_mlp is None else self.shared_mlp.partial_sum(normed, None, out, scale))
+        return self.tp_group.all_reduce(
+            out if self.shared_mlp is None else self.shared_mlp.partial_sum(normed, None, out, scale)
+        )
 
 
 def _cut_shared(scope: Scope, format: WeightFormat | None, names: list[str], stacks: list[Matrix]) -> None:
     """Gate and up are cut by rows, and down by columns."""
     shared, width, hidden = stacks[0].values.shape
-    own = scope.group.cut(shared * width * scope.group.size, "channels of the shared experts")
+    own = scope.tp_group.cut(shared * width * scope.tp_group.size, "channels of the shared experts")
     for name, stack in zip(names[:2], stacks, strict=False):
         read_matrix(scope, name, whole := empty_matrix(scope, format, [width] * shared, hidden), own)
         for target, source in zip(stack, whole, strict=True):

@@ -21,9 +21,9 @@ class IndivisibleError(StartError):
 class Communicator(Protocol):
     """Collectives on contiguous tensors. They work in place, and on a GPU they are queued on the current stream."""
 
-    def sum(self, x: Tensor) -> None: ...
+    def all_reduce(self, x: Tensor) -> None: ...
 
-    def gather(self, out: Tensor, x: Tensor) -> None:
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
         """`out` receives the rows of each rank's `x` in turn."""
 
     def broadcast(self, x: Tensor) -> None:
@@ -36,7 +36,7 @@ thread_communicator: ContextVar[Communicator] = ContextVar("thread_communicator"
 
 @custom_op("x")
 def sum_over_ranks(x: Tensor) -> None:
-    thread_communicator.get().sum(x)
+    thread_communicator.get().all_reduce(x)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class TPGroup:
 
     rank: int = 0
     size: int = 1
-    link: Communicator | None = None
+    communicator: Communicator | None = None
 
     def cut(self, count: int, what: str, width: int = 1) -> Shard:
         """An equal share of `count` things, each `width` wide."""
@@ -101,23 +101,23 @@ class TPGroup:
         """For a residual or a bias, which only one rank may add before the sum."""
         return None if self.rank else addend
 
-    def sum(self, x: Tensor) -> Tensor:
-        if self.link is not None:
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self.communicator is not None:
             sum_over_ranks(x)
         return x
 
     def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         """`table` is a padded share."""
         if self.size == 1:
-            return self.sum(F.embedding(tokens, table))
+            return self.all_reduce(F.embedding(tokens, table))
         own = tokens - self.rank * len(table)
         nearest = own.clamp(0, len(table) - 1)
-        return self.sum(F.embedding(nearest, table).masked_fill_((own != nearest)[:, None], 0))
+        return self.all_reduce(F.embedding(nearest, table).masked_fill_((own != nearest)[:, None], 0))
 
     def join_columns(self, x: Tensor, width: int) -> Tensor:
         """Every rank's columns side by side, less the padding after the first `width`."""
-        if self.link is not None:
-            self.link.gather(parts := x.new_empty((self.size * len(x), x.shape[1])), x)
+        if self.communicator is not None:
+            self.communicator.all_gather(parts := x.new_empty((self.size * len(x), x.shape[1])), x)
         elif self.size == 1:
             return x
         else:

@@ -36,7 +36,7 @@ class Scope:
     prefix: str = ""
     caches: list[LayerCache] = field(default_factory=list)
     quantization: Quantization | None = None
-    group: TPGroup = SINGLE_RANK
+    tp_group: TPGroup = SINGLE_RANK
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")

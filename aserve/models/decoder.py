@@ -66,7 +66,7 @@ class Decoder:
         self.blocks = [block(scope / "model" / "layers" / index, index) for index in range(config.num_hidden_layers)]
         self.norm = RMSNorm(scope / "model" / "norm", config.hidden_size, config.rms_norm_eps, norm_offset)
         self.caches = scope.caches
-        self.group = scope.group
+        self.tp_group = scope.tp_group
         self.taps: dict[int, list[Tensor]] = {}  # By layer, buffers that receive its input.
         self.width: int = config.hidden_size
 

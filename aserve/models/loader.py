@@ -65,12 +65,14 @@ def outline_model(
     dtype: torch.dtype,
     context_length: int,
     quantization: Quantization | None = None,
-    group: TPGroup = SINGLE_RANK,
+    tp_group: TPGroup = SINGLE_RANK,
 ) -> tuple[Decoder, int]:
     """The model with tensors that take no memory, and the bytes that its weights will take."""
     quantization = quantization or checkpoint_quantization(checkpoint)
     with outlining() as (weights, sizes):
-        scope = Scope(weights, torch.device("meta"), dtype, context_length, quantization=quantization, group=group)
+        scope = Scope(
+            weights, torch.device("meta"), dtype, context_length, quantization=quantization, tp_group=tp_group
+        )
         return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
 
 
@@ -85,27 +87,29 @@ def load_model(
     weight_bytes: int,
     check_cancelled: Callable[[], None],
     quantization: str | None = None,
-    group: TPGroup = SINGLE_RANK,
+    tp_group: TPGroup = SINGLE_RANK,
 ) -> Decoder:
     family = find_family(checkpoint.config)
     if load_format == "dummy":
         scheme = checkpoint_quantization(checkpoint, quantization)
-        scope = Scope(RandomWeights(device, seed), device, dtype, context_length, quantization=scheme, group=group)
+        scope = Scope(
+            RandomWeights(device, seed), device, dtype, context_length, quantization=scheme, tp_group=tp_group
+        )
         return family(scope, checkpoint.config)
 
     with (
         StoredWeights(checkpoint, load_format) as weights,
-        tqdm(desc="Loading weights", total=weight_bytes, unit="B", unit_scale=True, disable=group.rank > 0) as bar,
+        tqdm(desc="Loading weights", total=weight_bytes, unit="B", unit_scale=True, disable=tp_group.rank > 0) as bar,
     ):
         scheme = checkpoint_quantization(checkpoint, quantization, weights)
         if scheme and not any(map(is_scale, weights.names)):  # More is read than is kept.
-            bar.reset(outline_model(checkpoint, dtype, context_length, group=group)[1])
+            bar.reset(outline_model(checkpoint, dtype, context_length, tp_group=tp_group)[1])
 
         def report(size: int) -> None:
             check_cancelled()
             bar.update(min(size, (bar.total or 0) - bar.n))  # A tied head that is stored as well is read on top.
 
-        scope = Scope(_Counted(weights, report), device, dtype, context_length, quantization=scheme, group=group)
+        scope = Scope(_Counted(weights, report), device, dtype, context_length, quantization=scheme, tp_group=tp_group)
         model = family(scope, checkpoint.config)
         weights.check_all_read()
     return model

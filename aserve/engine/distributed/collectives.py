@@ -36,10 +36,10 @@ class Collectives:
     def __getstate__(self) -> None:
         """torch.compile pickles whatever a block refers to, and never uses the copy."""
 
-    def sum(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         _finish(self._backend.allreduce([x], self._sum))
 
-    def gather(self, out: Tensor, x: Tensor) -> None:
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
         _finish(self._backend._allgather_base(out, x, self._gather))
 
     def broadcast(self, x: Tensor) -> None:
@@ -66,9 +66,9 @@ class Connections:
         """NCCL takes its memory now, before the free memory is measured."""
         for size in _WARM_UP_SIZES if self._nccl else ():
             x = torch.zeros(size, device=device)
-            self.data.sum(x)
+            self.data.all_reduce(x)
             self.data.broadcast(x)
-            self.data.gather(x.new_empty(ranks * size), x)
+            self.data.all_gather(x.new_empty(ranks * size), x)
             torch.cuda.current_stream().synchronize()
 
     def abort(self) -> None:

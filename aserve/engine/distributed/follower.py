@@ -9,8 +9,7 @@ import torch
 from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.member import Member, describe_failure, share_cores
 from aserve.engine.distributed.peers import Ended, Spoke
-from aserve.engine.distributed.steps import StandIns, receive
-from aserve.engine.in_flight import InFlightStep
+from aserve.engine.distributed.steps import follow_steps
 from aserve.engine.plan import Plan
 from aserve.engine.startup.device import on_device
 from aserve.engine.startup.resolve import resolve_plan
@@ -46,12 +45,4 @@ def _run(member: Member, plan: Plan, checkpoint: Checkpoint, ready: Callable[[],
     member.await_others()
     ready()
     assert member.connections is not None
-    control, sequences = member.connections.control, StandIns()
-    previous: InFlightStep | None = None
-    while True:
-        flight = runner.launch(sequences.decode(receive(control)))
-        if flight.logits is not None:
-            runner.sample_late(flight)
-        if previous:
-            previous.lane.wait()  # The next step takes its lane.
-        previous = flight
+    follow_steps(runner, member.connections.control)

@@ -34,10 +34,10 @@ class Member:
         )
         seed, graph_sizes = peers.exchange([plan.seed, plan.wanted_graph_sizes])[0]
         self.connections = connections = Connections(peers, device)
-        connections.warm_up(device, plan.group.size)
+        connections.warm_up(device, plan.tp_group.size)
         thread_communicator.set(connections.data)
-        group = replace(plan.group, link=connections.data)
-        return replace(plan, seed=seed, wanted_graph_sizes=tuple(graph_sizes), group=group)
+        tp_group = replace(plan.tp_group, communicator=connections.data)
+        return replace(plan, seed=seed, wanted_graph_sizes=tuple(graph_sizes), tp_group=tp_group)
 
     def await_others(self) -> None:
         """Once this rank is warm."""

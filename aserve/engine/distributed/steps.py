@@ -136,3 +136,16 @@ class Announcer:
 
     def sample_late(self, flight: InFlightStep) -> None:
         self._runner.sample_late(flight)
+
+
+def follow_steps(runner: ModelRunner, control: Collectives) -> None:
+    """Runs what rank 0 broadcasts, until a collective fails."""
+    sequences = StandIns()
+    previous: InFlightStep | None = None
+    while True:
+        flight = runner.launch(sequences.decode(receive(control)))
+        if flight.logits is not None:
+            runner.sample_late(flight)
+        if previous:
+            previous.lane.wait()  # The next step takes its lane.
+        previous = flight

@@ -40,7 +40,7 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
 
 def _estimate_peak(plan: Plan, config: Any) -> int:
     """The widest activations of the largest step, and a few float32 copies of its logits."""
-    experts, ranks = getattr(config, "num_experts_per_tok", None) or 0, plan.group.size
+    experts, ranks = getattr(config, "num_experts_per_tok", None) or 0, plan.tp_group.size
     expert_width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     feed_forward = max(3 * config.intermediate_size // ranks, experts * (expert_width // ranks + config.hidden_size))
     attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)

@@ -58,15 +58,17 @@ def resolve_plan(
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
 
     quantization = checkpoint_quantization(checkpoint, settings.quantization)
-    speculation, group = resolve_speculation(settings, checkpoint, max_requests), TPGroup(rank, settings.tp_size)
+    speculation, tp_group = resolve_speculation(settings, checkpoint, max_requests), TPGroup(rank, settings.tp_size)
     limits = Limits(device, settings.page_size, max_requests, context_length, speculation.steps if speculation else 0)
     outline_for = partial(_outline, checkpoint, dtype, context_length, quantization, speculation)
     try:
-        outline, weight_bytes, draft_bytes = outline_for(group)
+        outline, weight_bytes, draft_bytes = outline_for(tp_group)
     except IndivisibleError as error:
         heads = checkpoint.config.num_attention_heads
         sizes = [str(size) for size in range(1, heads + 1) if heads % size == 0 and _divides(outline_for, size)]
-        raise StartError(f"--tp {group.size} does not fit, because {error}; use one of {', '.join(sizes)}.") from None
+        raise StartError(
+            f"--tp {tp_group.size} does not fit, because {error}; use one of {', '.join(sizes)}."
+        ) from None
     samples, narrow = most_samples(limits, speculation), _uses_fp8_kv_cache(settings, device)
     specs = [replace(spec, fp8_kv_cache=narrow) for spec in outline.specs]
     attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
@@ -93,7 +95,7 @@ def resolve_plan(
         speculation=speculation,
         draft_bytes=draft_bytes,
         weight_format=quantization.format.name if quantization else None,
-        group=group,
+        tp_group=tp_group,
     )
 
 
@@ -103,10 +105,10 @@ def _outline(
     context_length: int,
     quantization: Quantization | None,
     speculation: SpeculativeConfig | None,
-    group: TPGroup,
+    tp_group: TPGroup,
 ) -> tuple[Decoder, int, int]:
     """The model, the bytes of its weights, and those of its draft's."""
-    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization, group)
+    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization, tp_group)
     draft = speculation and speculation.draft
     return outline, weight_bytes, outline_draft(draft, outline, checkpoint, context_length) if draft else 0
 

@@ -106,7 +106,7 @@ def _load_weights(
             seed=plan.seed,
             weight_bytes=plan.weight_bytes - plan.draft_bytes,
             check_cancelled=check_cancelled,
-            group=plan.group,
+            tp_group=plan.tp_group,
         )
         if draft is None:
             return model, None

@@ -45,7 +45,13 @@ def _build(draft: Draft, weights: Weights, model: Decoder, target: Checkpoint, c
     )
     table = model.vocabulary.table
     scope = Scope(
-        weights, table.device, table.dtype, context_length, caches=model.caches, quantization=scheme, group=model.group
+        weights,
+        table.device,
+        table.dtype,
+        context_length,
+        caches=model.caches,
+        quantization=scheme,
+        tp_group=model.tp_group,
     )
     return draft.kind(scope, draft.checkpoint.config, model, target.config)
 

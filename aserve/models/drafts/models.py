@@ -160,7 +160,7 @@ class Eagle3(DraftModel):
         self._table = read_token_rows(scope, table, size, width) if own_table else target.vocabulary.table
         count = getattr(config, "draft_vocab_size", None) or size
         self._head = read_token_rows(scope, "lm_head.weight", count, width)
-        self._group, self._count = scope.group, count
+        self._tp_group, self._count = scope.tp_group, count
         self._target_ids = None
         if count != size and scope.device.type != "meta":
             ids = torch.arange(count, device=scope.device) + scope.read("d2t", count, dtype=torch.int64)
@@ -171,7 +171,7 @@ class Eagle3(DraftModel):
 
     def __call__(self, batch: Batch, state: Tensor) -> Tensor:
         joined = torch.cat(
-            [self._token_norm(self._group.look_up(batch.tokens, self._table)), self._state_norm(state)], dim=1
+            [self._token_norm(self._tp_group.look_up(batch.tokens, self._table)), self._state_norm(state)], dim=1
         )
         state = self._attention(joined, batch, None, state)
         return self._mlp(state, self._mlp_norm, state)
@@ -180,7 +180,7 @@ class Eagle3(DraftModel):
         logits = fused_linear(
             state, self._head, norm_weight=self._norm.norm_weight, eps=self._norm.eps, dtype=torch.float32
         )
-        logits = self._group.join_columns(logits, self._count)
+        logits = self._tp_group.join_columns(logits, self._count)
         if self._target_ids is None:
             return logits
         return logits.new_full((len(logits), self._vocabulary_size), -torch.inf).index_copy_(

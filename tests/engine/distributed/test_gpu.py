@@ -71,13 +71,13 @@ def test_nccl_collectives_are_captured_and_replayed_in_a_group_of_one(tmp_path, 
         expected = traffic(engine)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(EngineSettings, "has_followers", True)
-    gather, captured = Collectives.gather, []
+    gather, captured = Collectives.all_gather, []
 
     def watched_gather(self, out, x):
         captured.append(x.is_cuda and torch.cuda.is_current_stream_capturing())
         gather(self, out, x)  # Alone, it is the one collective whose absence would show.
 
-    monkeypatch.setattr(Collectives, "gather", watched_gather)
+    monkeypatch.setattr(Collectives, "all_gather", watched_gather)
     with pair.drafting(**SMALL) as engine:
         replies = traffic(engine)
     assert any(captured) == torch.cuda.is_available()

@@ -92,7 +92,7 @@ def test_the_smallest_pool_holds_for_all(tiny, monkeypatch):
     divide = start.divide_memory
 
     def less_for_rank_1(settings, plan, *sizes):
-        return divide(replace(settings, max_total_tokens=64) if plan.group.rank else settings, plan, *sizes)
+        return divide(replace(settings, max_total_tokens=64) if plan.tp_group.rank else settings, plan, *sizes)
 
     monkeypatch.setattr(start, "divide_memory", less_for_rank_1)
     with Cluster(tiny[0], 2, device="cpu") as cluster:
@@ -113,7 +113,7 @@ def test_a_step_that_never_ends_on_a_follower(tiny, monkeypatch):
     with Cluster(tiny[0], 2, device="cpu", watchdog_timeout=2) as cluster:
         (follower,) = cluster.followers
         monkeypatch.setattr(
-            "aserve.engine.distributed.steps.StandIns.decode", lambda *_: follower.ended.wait(60) and follower.check()
+            "aserve.engine.distributed.steps.receive", lambda *_: follower.ended.wait(60) and follower.check()
         )
         with pytest.raises(EngineError, match="one step has taken more than 2 s"):
             cluster.generate(random_prompts(5))
