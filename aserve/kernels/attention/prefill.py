@@ -191,11 +191,14 @@ def _prefill_attention(
     for start in tl.range(window_begin, stop - skipped, KEYS, num_stages=1):
         key = tl.multiple_of(tl.where(start < open_begin, start, start + skipped), KEYS) + tl.arange(0, KEYS)
         page = find_pages(pages, key, stop, PAGE_SIZE)
+        present = key < stop
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
+            # Pages before the window may have been freed and hold NaN, which a weight of zero would not cancel.
+            present &= key > first - WINDOW
             visible &= key[None, :] > position[:, None] - WINDOW
         state = attend_block(
-            state, query, cache, page, key, key < stop, visible, scale, SOFTCAP, PAGE_SIZE, MAIN, TAIL, VALUE, LATENT
+            state, query, cache, page, key, present, visible, scale, SOFTCAP, PAGE_SIZE, MAIN, TAIL, VALUE, LATENT
         )
 
     mixed, _, total = state

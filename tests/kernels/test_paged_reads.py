@@ -1,0 +1,66 @@
+"""The attention kernels read only the slots that a step may see: every other slot of the cache holds NaN."""
+
+import pytest
+import torch
+
+from aserve.kernels.attention.decode import DecodeAttention
+from aserve.kernels.attention.prefill import prefill_attention
+from tests.kernels.checks import DTYPES, assert_close, poisoned, randn
+from tests.tiny import DEVICE
+
+HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, SCALE = 4, 2, 32, 16, 0.3
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def dense_attention(queries, keys, values, positions, window):
+    """`keys` and `values` are [positions, KV heads, head_dim]."""
+    keys, values = (part.float().repeat_interleave(HEADS // KV_HEADS, 1) for part in (keys, values))
+    distance = positions[:, None] - torch.arange(len(keys), device=DEVICE)
+    scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * SCALE
+    scores.masked_fill_((distance < 0) | (distance >= (window or len(keys))), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+
+
+def check(dtype, start, count, window):
+    """One request's `count` tokens from position `start`. A single token is a decode."""
+    length = start + count
+    num_pages = -(-length // PAGE_SIZE)
+    page_table = torch.randperm(num_pages, dtype=torch.int32, device=DEVICE)[None]
+    cache = poisoned(num_pages, 2, KV_HEADS, PAGE_SIZE, HEAD_DIM, dtype=dtype)
+    kv = randn(length, 2, KV_HEADS, HEAD_DIM, dtype=dtype)
+    kept = torch.arange(max(start - window + 1, 0) if window else 0, length, device=DEVICE)
+    cache[page_table[0, kept // PAGE_SIZE], :, :, kept % PAGE_SIZE] = kv[kept]
+
+    queries, out = randn(count, HEADS, HEAD_DIM, dtype=dtype), poisoned(count, HEADS, HEAD_DIM, dtype=dtype)
+    keys, values = cache.unbind(1)
+    positions = integers(range(start, length))
+    step = (page_table, integers([0] * count), positions)
+    if count == 1:
+        decode = DecodeAttention(
+            *step,
+            chunk_bounds=integers([1, 1]),
+            common_prefixes=integers([[0]] * 3),
+            max_decodes=1,
+            heads=HEADS,
+            kv_heads=KV_HEADS,
+            head_dim=HEAD_DIM,
+            v_head_dim=HEAD_DIM,
+            latent=False,
+            dtype=dtype,
+            window=window,
+        )
+        decode.run(out, queries, keys, values, SCALE, softcap=None)
+    else:
+        options = {"scale": SCALE, "window": window, "softcap": None, "latent": False}
+        prefill_attention(out, queries, keys, values, *step, integers([0, count]), max_chunks=1, **options)
+    assert_close(out, dense_attention(queries, kv[:, 0], kv[:, 1], positions, window), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [1, 7, 70, 300])
+@pytest.mark.parametrize(("start", "count"), [(3, 20), (333, 1), (333, 2), (320, 75)])
+def test_slots_before_the_window_are_never_read(dtype, start, count, window):
+    check(dtype, start, count, window)
