@@ -16,6 +16,13 @@ def poisoned(*shape, dtype):
     return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
 
 
+def spaced_pages(cache, gap):
+    """A copy of `cache` with `gap` elements of NaN after each page, and a view of those gaps."""
+    size = cache[0].numel()
+    storage = poisoned(len(cache), size + gap, dtype=cache.dtype)
+    return storage[:, :size].view(cache.shape).copy_(cache), storage[:, size:]
+
+
 def assert_close(actual, expected, dtype):
     """Each row's error, relative to the row or to the typical one. NaN never passes."""
     actual, expected = actual.double().flatten(0, -2), expected.double().flatten(0, -2)

@@ -9,6 +9,7 @@ from aserve.kernels.attention.mla import (
     triton_expand_values,
     triton_mla_rope_and_cache,
 )
+from tests.kernels.checks import randn, spaced_pages
 from tests.tiny import DEVICE
 
 PAGE_SIZE = 4
@@ -59,6 +60,19 @@ def check_values(tokens, heads, rank, width, dtype=torch.float32):
 @pytest.mark.parametrize(("tokens", "absorbed"), [(1, True), (18, True), (65, True), (5, False)])
 def test_store(tokens, absorbed, interleaved):
     check_store(tokens, 3, 40, 12, 72, absorbed, interleaved)
+
+
+@pytest.mark.parametrize("store", [reference_mla_rope_and_cache, triton_mla_rope_and_cache])
+def test_latents_are_stored_in_pages_that_lie_apart(store):
+    page_table = torch.tensor([[3, 1, 2]], dtype=torch.int32, device=DEVICE)
+    positions = torch.arange(3, 10, dtype=torch.int32, device=DEVICE)
+    inputs, expected = (randn(7, 2, 24), randn(7, 2, 24), randn(7, 40), None), randn(4, 1, 1, PAGE_SIZE, 40)
+    cache, gaps = spaced_pages(expected, 80)
+    rest = (page_table, positions * 0, positions, randn(10, 8), randn(32), 1e-6, False)
+    reference_mla_rope_and_cache(*inputs, expected, *rest)
+    store(*inputs, cache, *rest)
+    assert_close(cache, expected)
+    assert gaps.isnan().all()
 
 
 @pytest.mark.parametrize("tokens", [1, 18, 65])

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from aserve.kernels.attention.decode import DecodeAttention
+from aserve.kernels.attention.mla_tail import attend_recent
 from aserve.kernels.attention.prefill import prefill_attention
-from tests.kernels.checks import DTYPES, assert_close, poisoned, randn
+from tests.kernels.checks import DTYPES, assert_close, poisoned, randn, spaced_pages
 from tests.tiny import DEVICE
 
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, SCALE = 4, 2, 32, 16, 0.3
@@ -24,12 +25,12 @@ def dense_attention(queries, keys, values, positions, window):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def check(dtype, start, count, window):
+def check(dtype, start, count, window, gap=0):
     """One request's `count` tokens from position `start`. A single token is a decode."""
     length = start + count
     num_pages = -(-length // PAGE_SIZE)
     page_table = torch.randperm(num_pages, dtype=torch.int32, device=DEVICE)[None]
-    cache = poisoned(num_pages, 2, KV_HEADS, PAGE_SIZE, HEAD_DIM, dtype=dtype)
+    cache, _ = spaced_pages(poisoned(num_pages, 2, KV_HEADS, PAGE_SIZE, HEAD_DIM, dtype=dtype), gap)
     kv = randn(length, 2, KV_HEADS, HEAD_DIM, dtype=dtype)
     kept = torch.arange(max(start - window + 1, 0) if window else 0, length, device=DEVICE)
     cache[page_table[0, kept // PAGE_SIZE], :, :, kept % PAGE_SIZE] = kv[kept]
@@ -64,3 +65,19 @@ def check(dtype, start, count, window):
 @pytest.mark.parametrize(("start", "count"), [(3, 20), (333, 1), (333, 2), (320, 75)])
 def test_slots_before_the_window_are_never_read(dtype, start, count, window):
     check(dtype, start, count, window)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("count", [1, 40])
+def test_pages_may_lie_apart(dtype, count):
+    check(dtype, 100, count, window=None, gap=80)
+
+
+def test_pages_of_latents_may_lie_apart():
+    rank, length = 16, 3 * PAGE_SIZE
+    latents, queries = randn(length, HEAD_DIM), randn(1, HEADS, HEAD_DIM)
+    keys, _ = spaced_pages(latents.view(3, 1, PAGE_SIZE, HEAD_DIM), 80)
+    out, lse = randn(1, HEADS, rank), randn(1, HEADS) - 1e4  # An earlier result that weighs nothing.
+    step = (integers([[0, 1, 2]]), integers([0]), integers([length - 1]))
+    attend_recent(out, lse, integers([0]), queries, (keys, keys[..., :rank]), step, SCALE)
+    assert_close(out, (queries @ latents.T * SCALE).softmax(-1) @ latents[:, :rank], out.dtype)

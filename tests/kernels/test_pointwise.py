@@ -5,7 +5,7 @@ from aserve.kernels.activation import reference_gate, triton_gate
 from aserve.kernels.attention.rope import reference_rope_and_cache, triton_rope_and_cache
 from aserve.kernels.inputs import reference_begin_step, triton_begin_step
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
-from tests.kernels.checks import DTYPES, assert_close, poisoned, randn
+from tests.kernels.checks import DTYPES, assert_close, poisoned, randn, spaced_pages
 from tests.tiny import DEVICE
 
 
@@ -43,6 +43,19 @@ def test_rotate_and_store(dtype, heads, kv_heads, width, rotated, head_norms):
     triton_rope_and_cache(queries, qkv, cache, *rest)
     assert_close(queries, expected_queries, dtype)
     assert_close(cache, expected_cache, dtype)
+
+
+@pytest.mark.parametrize("store", [reference_rope_and_cache, triton_rope_and_cache])
+def test_keys_and_values_are_stored_in_pages_that_lie_apart(store):
+    page_table = torch.tensor([[0, 0], [3, 1], [2, 4]], dtype=torch.int32, device=DEVICE)
+    rows, positions = torch.tensor([[1, 1, 2, 2], [15, 16, 0, 31]], dtype=torch.int32, device=DEVICE)
+    qkv, queries, expected = randn(4, 8 * 32), randn(4, 4, 32), randn(5, 2, 2, 16, 32)
+    cache, gaps = spaced_pages(expected, 80)
+    rest = (page_table, rows, positions, randn(32, 32), None, 0.0)
+    reference_rope_and_cache(queries, qkv, expected, *rest)
+    store(queries, qkv, cache, *rest)
+    assert_close(cache, expected, cache.dtype)
+    assert gaps.isnan().all()
 
 
 @pytest.mark.parametrize("edit_count", [0, 1500])

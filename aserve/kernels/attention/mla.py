@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.attention.rope import reference_store
+from aserve.kernels.attention.rope import page_gap, reference_store
 from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
@@ -136,6 +136,7 @@ def triton_mla_rope_and_cache(
             next_power_of_2(half),
         ),
         *(interleaved, cache.shape[3], _KEY_OUTPUTS, _depth_block(plain, latents)),
+        PAGE_GAP=page_gap(cache),
         **pdl_options(latents.device),
     )
 
@@ -269,6 +270,7 @@ def _store_latents(
     PAGE_SIZE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE_GAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The first programs serve a token each. Any further ones absorb."""
@@ -278,6 +280,8 @@ def _store_latents(
         position = tl.load(positions + token)
         page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
         slot = cache + (page * PAGE_SIZE + position % PAGE_SIZE) * (RANK + 2 * HALF)
+        if PAGE_GAP:
+            slot += page * PAGE_GAP
         pair = tl.arange(0, HALF_BLOCK)[None, :]
         cos = tl.load(cos_sin_cache + position * 2 * HALF + pair, pair < HALF, 0.0)
         sin = tl.load(cos_sin_cache + position * 2 * HALF + HALF + pair, pair < HALF, 0.0)

@@ -69,6 +69,11 @@ def reference_store(cache: Tensor, page_table: Tensor, rows: Tensor, positions: 
     cache[page_table[rows, positions // cache.shape[3]], :, :, positions % cache.shape[3]] = stored
 
 
+def page_gap(cache: Tensor) -> int:
+    """Elements between the end of one page and the start of the next. Only the inside of a page must be contiguous."""
+    return cache.stride(0) - cache.shape[1:].numel()
+
+
 @custom_op("queries", "cache")
 def triton_rope_and_cache(
     queries: Tensor,
@@ -88,6 +93,7 @@ def triton_rope_and_cache(
     _rotate_and_store[grid](
         *(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps, page_table.stride(0)),
         *(heads, kv_heads, width, page_size, half, next_power_of_2(half), next_power_of_2(width), _HEADS_PER_PROGRAM),
+        PAGE_GAP=page_gap(cache),
         **pdl_options(qkv.device),
     )
 
@@ -112,6 +118,7 @@ def _rotate_and_store(
     HALF_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    PAGE_GAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
@@ -129,6 +136,8 @@ def _rotate_and_store(
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
     query = queries + (token * HEADS + head) * WIDTH
     slot = cache + ((page * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + position % PAGE_SIZE) * WIDTH
+    if PAGE_GAP:
+        slot += page * PAGE_GAP
     if norm_weights is not None:
         tl.static_assert(2 * HALF == WIDTH)
         norm_weight = norm_weights + (head >= HEADS) * WIDTH + column
