@@ -30,7 +30,14 @@ def test_gate(dtype, activation):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "rotated", "head_norms"),
-    [(16, 8, 128, 128, True), (9, 3, 64, 64, False), (4, 4, 96, 96, False), (6, 2, 128, 96, False)],
+    [
+        (16, 8, 128, 128, True),
+        (9, 3, 64, 64, False),
+        (4, 4, 96, 96, False),
+        (6, 2, 128, 96, False),
+        (6, 2, 128, 96, True),
+        (16, 2, 80, 20, True),
+    ],
 )
 def test_rotate_and_store(dtype, heads, kv_heads, width, rotated, head_norms):
     page_table = torch.tensor([[0, 0], [3, 1], [2, 4]], dtype=torch.int32, device=DEVICE)

@@ -139,7 +139,6 @@ def _rotate_and_store(
     if PAGE_GAP:
         slot += page * PAGE_GAP
     if norm_weights is not None:
-        tl.static_assert(2 * HALF == WIDTH)
         norm_weight = norm_weights + (head >= HEADS) * WIDTH + column
         first_gain, second_gain = tl.load(norm_weight, inside, 0.0), tl.load(norm_weight + HALF, inside, 0.0)
 
@@ -148,14 +147,23 @@ def _rotate_and_store(
     second = tl.load(source + HALF + column, inside, 0.0).to(tl.float32)
     x, y = first, second
     if norm_weights is not None:
-        shrink = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / WIDTH + eps)
+        squares = tl.sum(x * x + y * y, 1, keep_dims=True)
+        if 2 * HALF < WIDTH:  # The norm spans the whole head, so it includes the part that is not rotated.
+            rest = 2 * HALF + tl.arange(0, WIDTH_BLOCK)[None, :]
+            z = tl.load(source + rest, is_head & (rest < WIDTH), 0.0).to(tl.float32)
+            squares += tl.sum(z * z, 1, keep_dims=True)
+        shrink = tl.rsqrt(squares / WIDTH + eps)
         x, y = x * shrink * first_gain, y * shrink * second_gain
     _store_heads(query, slot, column, tl.where(is_value, first, x * cos - y * sin), head < HEADS, inside)
     _store_heads(query, slot, HALF + column, tl.where(is_value, second, y * cos + x * sin), head < HEADS, inside)
     if 2 * HALF < WIDTH:
         rest = 2 * HALF + tl.arange(0, WIDTH_BLOCK)[None, :]
         unturned = is_head & (rest < WIDTH)
-        _store_heads(query, slot, rest, tl.load(source + rest, unturned), head < HEADS, unturned)
+        passed = tl.load(source + rest, unturned)
+        if norm_weights is not None:
+            rest_weight = tl.load(norm_weights + (head >= HEADS) * WIDTH + rest, unturned, 0.0)
+            passed = tl.where(is_value, z, z * shrink * rest_weight)
+        _store_heads(query, slot, rest, passed, head < HEADS, unturned)
 
 
 @triton.jit
