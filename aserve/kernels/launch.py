@@ -1,4 +1,4 @@
-"""What every kernel launch shares: facts about the chip, dependent launch, and hiding from torch.compile."""
+"""What every kernel launch shares: GPU properties, programmatic dependent launch (PDL) and torch custom ops."""
 
 import functools
 from collections.abc import Callable
@@ -14,8 +14,8 @@ P = ParamSpec("P")
 
 class Chip(NamedTuple):
     capability: int  # 80 for an A100, 90 for an H100.
-    processors: int
-    shared_bytes: int  # The most that one program may use.
+    num_sms: int
+    shared_bytes: int  # The most shared memory that one program may use.
 
 
 def interpreting() -> bool:
@@ -25,17 +25,17 @@ def interpreting() -> bool:
 @functools.cache
 def chip(device: torch.device) -> Chip:
     if interpreting():
-        return Chip(capability=0, processors=4, shared_bytes=99 << 10)
+        return Chip(capability=0, num_sms=4, shared_bytes=99 << 10)
     driver = triton.runtime.driver.active
     properties = driver.utils.get_device_properties(device.index or 0)
     return Chip(driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 def pdl_options(device: torch.device) -> dict[str, Any]:
-    """Launch arguments that let a kernel start while the one before it still runs, where the chip can.
+    """Launch arguments for PDL, with which a kernel starts while the one before it still runs (Hopper and later).
 
     Such a kernel takes `PDL`, and each of its programs must call `pdl_wait` before it writes anything or reads
-    an activation. Weights and the step's layout may be read earlier.
+    an activation. Weights and the step's layout (page table, rows, positions) may be read earlier.
     """
     return {"PDL": True, "launch_pdl": True} if chip(device).capability >= 90 else {"PDL": False}
 
@@ -54,18 +54,18 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    """Starts moving each pointer's line into L2. Only for chained kernels: the interpreter has no assembly."""
+    """Starts moving each pointer's cache line into L2. Call it under `if PDL`: the interpreter cannot run PTX."""
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
     )
 
 
 @triton.jit
-def prefetch_rows(starts: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """The first WIDTH elements from each of `starts` on."""
-    LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
-    line = tl.arange(0, triton.next_power_of_2((WIDTH + LINE - 1) // LINE))
-    prefetch(starts[:, None] + tl.minimum(line * LINE, WIDTH - 1)[None, :])
+def prefetch_rows(row_ptrs: tl.tensor, SIZE: tl.constexpr) -> None:
+    """Prefetches the first SIZE elements of each row."""
+    LINE: tl.constexpr = 1024 // row_ptrs.dtype.element_ty.primitive_bitwidth  # Elements in a 128-byte cache line.
+    line = tl.arange(0, triton.next_power_of_2((SIZE + LINE - 1) // LINE))
+    prefetch(row_ptrs[:, None] + tl.minimum(line * LINE, SIZE - 1)[None, :])
 
 
 # Triton's own versions of these two cost microseconds when called from Python.
@@ -74,15 +74,17 @@ def cdiv(size: int, block: int) -> int:
 
 
 def next_power_of_2(size: int) -> int:
-    """The smallest that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 
-def custom_op(*written: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Makes a function that only writes into the named arguments a custom op while torch.compile traces it."""
+def custom_op(*mutated: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Hides a function from torch.compile as a custom op that writes only into the `mutated` arguments.
+
+    Eager calls go straight to the function, which spares them the cost of torch's dispatcher.
+    """
 
     def decorate(function: Callable[P, None]) -> Callable[P, None]:
-        torch.library.custom_op(f"aserve::{function.__name__}", function, mutates_args=written)
+        torch.library.custom_op(f"aserve::{function.__name__}", function, mutates_args=mutated)
         operator = getattr(torch.ops.aserve, function.__name__).default
 
         @functools.wraps(function)

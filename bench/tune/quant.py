@@ -138,7 +138,7 @@ def tiled(job: Job) -> Iterator[str]:
     elif job.candidate:
         tiling = Tiling(*job.candidate)
         programs = tiling.programs(job.rows, width)
-        tiling = tiling._replace(splits=max(tiling.splits * chip(torch.device("cuda", 0)).processors // programs, 1))
+        tiling = tiling._replace(splits=max(tiling.splits * chip(torch.device("cuda", 0)).num_sms // programs, 1))
     with mock.patch.object(scaled_linear, "choose_tiling", lambda *_: tiling):
         yield ",".join(map(str, tiling)) if tiling else "torch"
 

@@ -98,7 +98,7 @@ class DecodeAttention:
         self._tiling = tiling = _tiling(self._shape, self._group, dtype.itemsize, chip(device), max_decodes == 1)
         self._tile_heads = min(self._group, tiling.rows)
         self._lanes = kv_heads * cdiv(self._group, tiling.rows)
-        self._workers = max(chip(device).processors * tiling.resident // self._lanes, 1)
+        self._workers = max(chip(device).num_sms * tiling.resident // self._lanes, 1)
 
         segments = max_decodes + cdiv(2 * max_decodes, 3)  # At worst, three sharers fill two tiles.
         self._segments = rows.new_empty((segments, _RECORD.value))
@@ -139,7 +139,7 @@ class DecodeAttention:
         few = 4 * self._max_decodes <= self._workers  # Few requests are each cut into many parts.
         columns = min(shape.value_block, 128)
         slices = cdiv(shape.value, columns)
-        tokens = min(self._max_decodes, cdiv(24 * chip(out.device).processors, heads * slices))
+        tokens = min(self._max_decodes, cdiv(24 * chip(out.device).num_sms, heads * slices))
         _merge[(heads, tokens, slices)](
             *(out, self._part_values, self._part_weights, self._parts, self._chunk_bounds),
             *(self._group, self._tile_heads, self._lanes, tiling.rows, shape.value, columns),

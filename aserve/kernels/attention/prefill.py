@@ -77,7 +77,7 @@ def prefill_attention(
     _, kv_heads, page_size, v_head_dim = values.shape
     shape = head_shape(head_dim, v_head_dim, latent)
     device = chip(queries.device)
-    tiling = _tiling(shape, queries.element_size(), device, crowded=tokens * heads >= _CROWD * device.processors)
+    tiling = _tiling(shape, queries.element_size(), device, crowded=tokens * heads >= _CROWD * device.num_sms)
     group = heads // kv_heads
     # Rows of one token may straddle tiles, so any group size fills them.
     tiles = cdiv(tokens * group, tiling.rows) + max_chunks - 1

@@ -18,7 +18,7 @@ class Tiling(NamedTuple):
 
     def filling(self, rows: int, width: int, row_bytes: int, device: Chip) -> "Tiling":
         """Split along the sum until every multiprocessor has a program."""
-        return self._replace(splits=max(min(device.processors // self.programs(rows, width), row_bytes // 512), 1))
+        return self._replace(splits=max(min(device.num_sms // self.programs(rows, width), row_bytes // 512), 1))
 
 
 # Depths are in bytes. A program that has a multiprocessor to itself must keep many loads in flight.
@@ -33,6 +33,6 @@ _LONG_SUM = 8192  # Splitting such a sum is cheaper than having two programs rea
 def one_wave(rows: int, width: int, depth: int, element_size: int, device: Chip) -> Tiling | None:
     """For more than 64 rows on Hopper: the smallest tile whose programs all run at once, if there is one."""
     for tile in _HOPPER_TILES[depth > _LONG_SUM :]:
-        if tile.programs(rows, width) <= device.processors:
+        if tile.programs(rows, width) <= device.num_sms:
             return tile._replace(depth=tile.depth // element_size).filling(rows, width, depth * element_size, device)
     return None

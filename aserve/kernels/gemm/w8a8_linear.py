@@ -120,7 +120,7 @@ def choose_tiling(out: Tensor, weight: Operand) -> Tiling | None:
         return tiling.filling(rows, width, depth, device) if rows <= _FEW_ROWS else tiling
     if rows <= 64:
         alone = Tiling(rows, 64, 256, warps=4, stages=6)
-        if alone.programs(rows, width) <= device.processors:
+        if alone.programs(rows, width) <= device.num_sms:
             return alone.filling(rows, width, depth, device)
         return Tiling(32, 64, 128, warps=4, stages=4) if rows == 32 else alone._replace(stages=3)
     if rows <= _FEW_ROWS and (fitting := one_wave(rows, width, depth, 1, device)):
@@ -129,5 +129,5 @@ def choose_tiling(out: Tensor, weight: Operand) -> Tiling | None:
     if weight[0].dtype != torch.int8 and not grouped and aligned and out.dtype == torch.bfloat16:
         return None
     large = Tiling(256, 128, 128, warps=8, stages=4)  # It leaves no registers for a second set of sums, for groups.
-    is_worthwhile = rows >= large.rows and 2 * large.programs(rows, width) > device.processors
+    is_worthwhile = rows >= large.rows and 2 * large.programs(rows, width) > device.num_sms
     return large if is_worthwhile and not grouped else Tiling(128, 128, 128, warps=8, stages=3)
