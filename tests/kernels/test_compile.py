@@ -12,11 +12,11 @@ from tests.models.shapes import TRUE_SHAPES
 from tests.tiny import save_tiny_model
 
 EXPECTED = {
-    "_attend_share",
+    "_decode_split_kv",
     "_prefill_attention",
     "_project_row",
     "_project_rows",
-    "_store_latents",
+    "_mla_rope_and_cache",
     "_project_groups",
     "_choose",
     "_accept",

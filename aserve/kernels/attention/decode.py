@@ -1,9 +1,19 @@
-"""Split-KV attention for one query token per request, balanced on the device.
+"""Split-KV attention (flash-decoding) for one query token per request, balanced on the device.
 
-A segment is a run of keys with the queries that read it: one for each request's own keys, and one for each tile of
-requests that share a prefix, which is then read once. All segments are laid end to end and cut into equal shares, one
-per worker, so every multiprocessor streams the same number of bytes whatever the lengths. Worker w leaves its part of
-segment s at index w + s, and a second kernel merges each request's parts.
+A segment is a run of keys with the queries that read it. Each request has one for its own keys. Requests with a common
+prefix also form tiles, each with one segment for the prefix, which is thus read once per tile (cascade attention).
+
+1. `_schedule_splits` lays all segments end to end, in blocks of BLOCK_N keys, and cuts them into equal splits. Every SM
+   then streams the same number of bytes, whatever the requests' lengths.
+2. `_decode_split_kv` attends over each split. Where split i overlaps segment s, it writes a partial output and its
+   log-sum-exp (lse) at index i + s. Both numbers only grow along the keys, so no two overlaps get the same index.
+3. `_merge_splits` combines each request's partial outputs.
+
+The first kernel runs once per step, and passes three int32 tables to the other two, which run in every layer:
+
+    segments[s]      page table row, first key, end key, first block, first token, number of tokens
+    splits[i]        first block, end block, first segment, end segment
+    merges[token]    first own partial, their count, first prefix partial, their count, the token's place in its tile
 """
 
 import functools
@@ -15,16 +25,14 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.attention.online_softmax import (
-    NO_SCORE,
+    INITIAL_MAX,
     HeadShape,
     attend_block,
-    block_bytes,
-    cache_strides,
-    empty_state,
-    find_pages,
     head_shape,
-    load_part,
-    locate,
+    initial_state,
+    kv_pointers,
+    load_page_ids,
+    load_rows,
 )
 from aserve.kernels.launch import (
     Chip,
@@ -37,39 +45,42 @@ from aserve.kernels.launch import (
     prefetch_rows,
 )
 
-_RECORD = tl.constexpr(8)  # Integers in a record of any table below.
+_RECORD = tl.constexpr(8)  # The row stride of all three tables.
 
 
 class Tiling(NamedTuple):
-    rows: int  # A row is one token's one head.
-    keys: int
-    warps: int
-    stages: int
-    resident: int  # Programs that fit one multiprocessor at a time.
+    block_m: int  # Query rows. A row is one head of one token.
+    block_n: int  # Keys.
+    num_warps: int
+    num_stages: int
+    programs_per_sm: int  # How many fit at a time.
 
 
 @functools.cache
-def _tiling(shape: HeadShape, group: int, element_size: int, device: Chip, alone: bool) -> Tiling:
-    token_bytes = block_bytes(shape, element_size)
-    rows = max(min(next_power_of_2(group), 64, 32768 // element_size // shape.value_block), 16)
-    keys = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
+def _tiling(shape: HeadShape, num_queries_per_kv: int, element_size: int, device: Chip, single_decode: bool) -> Tiling:
+    token_bytes = shape.token_bytes(element_size)
+    max_block_m = min(64, 32768 // element_size // shape.block_dv)
+    block_m = max(min(next_power_of_2(num_queries_per_kv), max_block_m), 16)
+    block_n = 64 if token_bytes <= 512 else 32 if token_bytes <= 1280 else 16
     if element_size > 2 or device.capability != 90:
-        return Tiling(rows, keys, warps=4, stages=2, resident=3 if device.shared_bytes >= 160 << 10 else 2)
-    if alone:  # Above 48 KiB of shared memory, Triton shrinks the L1 cache that the products around it depend on.
-        return Tiling(16, keys, warps=4, stages=2, resident=4 if token_bytes <= 512 else 2)
+        programs_per_sm = 3 if device.shared_bytes >= 160 << 10 else 2
+        return Tiling(block_m, block_n, num_warps=4, num_stages=2, programs_per_sm=programs_per_sm)
+    if single_decode:  # Above 48 KiB of shared memory, Triton shrinks the L1 cache that the GEMVs around it depend on.
+        return Tiling(16, block_n, num_warps=4, num_stages=2, programs_per_sm=4 if token_bytes <= 512 else 2)
     if token_bytes > 512:
-        return Tiling(rows, keys, warps=4, stages=3, resident=2)
-    if group == 1:
-        return Tiling(rows, keys, warps=4, stages=2, resident=4)
-    return Tiling(64, keys, warps=4, stages=3, resident=2)  # Hopper's widest products, and room for many sharers.
+        return Tiling(block_m, block_n, num_warps=4, num_stages=3, programs_per_sm=2)
+    if num_queries_per_kv == 1:
+        return Tiling(block_m, block_n, num_warps=4, num_stages=2, programs_per_sm=4)
+    # 64 rows reach Hopper's wgmma instructions, and let many requests share one read of their common prefix.
+    return Tiling(64, block_n, num_warps=4, num_stages=3, programs_per_sm=2)
 
 
 class DecodeAttention:
-    """The division of one step's work, made once and used by every layer of the same shape.
+    """One step's split-KV schedule, made once and used by every layer of the same shape.
 
-    The first `chunk_bounds[0]` tokens are decodes; `max_decodes` bounds that count.
-    `common_prefixes` [3, at least that] gives
-    each the length of the prefix that it shares, and the first and the end of the adjacent decodes that share it.
+    The first `chunk_bounds[0]` tokens are decodes, and `max_decodes` bounds that count. `common_prefixes`
+    [3, at least max_decodes] gives for each decode the length of the prefix that it shares, and the first and the end
+    of the adjacent decodes that share it. With a `window`, prefixes are not shared and earlier slots are never read.
     """
 
     def __init__(
@@ -89,277 +100,343 @@ class DecodeAttention:
         dtype: torch.dtype,
         window: int | None,
     ) -> None:
-        device = rows.device
+        device = chip(rows.device)
         self._page_table = page_table
         self._chunk_bounds = chunk_bounds
         self._max_decodes = max_decodes
         self._shape = head_shape(head_dim, v_head_dim, latent)
-        self._group = heads // kv_heads
-        self._tiling = tiling = _tiling(self._shape, self._group, dtype.itemsize, chip(device), max_decodes == 1)
-        self._tile_heads = min(self._group, tiling.rows)
-        self._lanes = kv_heads * cdiv(self._group, tiling.rows)
-        self._workers = max(chip(device).num_sms * tiling.resident // self._lanes, 1)
+        self._num_queries_per_kv = heads // kv_heads
+        tiling = _tiling(self._shape, self._num_queries_per_kv, dtype.itemsize, device, single_decode=max_decodes == 1)
+        self._tiling = tiling
+        # A head block is the query heads of one KV head or, where those exceed BLOCK_M, a part of them.
+        self._block_h = min(self._num_queries_per_kv, tiling.block_m)
+        self._num_head_blocks = kv_heads * cdiv(self._num_queries_per_kv, tiling.block_m)
+        self._num_splits = max(device.num_sms * tiling.programs_per_sm // self._num_head_blocks, 1)
 
-        segments = max_decodes + cdiv(2 * max_decodes, 3)  # At worst, three sharers fill two tiles.
-        self._segments = rows.new_empty((segments, _RECORD.value))
-        self._shares = rows.new_empty((self._workers, _RECORD.value))
-        self._parts = rows.new_empty((max_decodes, _RECORD.value))
-        parts = (self._workers + segments, self._lanes, tiling.rows)
-        self._part_values = rows.new_empty((*parts, v_head_dim), dtype=torch.float32)
-        self._part_weights = rows.new_empty(parts, dtype=torch.float32)
-        block = 64 if max_decodes <= 64 else max(next_power_of_2(max_decodes), 512)
-        _divide[(self._workers,)](
-            *(
-                self._segments,
-                self._shares,
-                self._parts,
-                rows,
-                positions,
-                chunk_bounds,
-                common_prefixes,
-                common_prefixes.stride(0),
-            ),
-            *(window, tiling.rows // self._tile_heads, tiling.keys, block),
+        # Prefix segments are most numerous when tiles hold two tokens and every three requests share a prefix.
+        max_segments = max_decodes + cdiv(2 * max_decodes, 3)
+        self._segments = rows.new_empty((max_segments, _RECORD.value))
+        self._splits = rows.new_empty((self._num_splits, _RECORD.value))
+        self._merges = rows.new_empty((max_decodes, _RECORD.value))
+        partials = (self._num_splits + max_segments, self._num_head_blocks, tiling.block_m)
+        self._partial_out = rows.new_empty((*partials, v_head_dim), dtype=torch.float32)
+        self._partial_lse = rows.new_empty(partials, dtype=torch.float32)
+        _schedule_splits[(self._num_splits,)](
+            segments=self._segments,
+            splits=self._splits,
+            merges=self._merges,
+            rows=rows,
+            positions=positions,
+            chunk_bounds=chunk_bounds,
+            common_prefixes=common_prefixes,
+            prefixes_stride=common_prefixes.stride(0),
+            WINDOW=window,
+            TOKENS_PER_TILE=tiling.block_m // self._block_h,
+            BLOCK_N=tiling.block_n,
+            BLOCK_TOKENS=64 if max_decodes <= 64 else max(next_power_of_2(max_decodes), 512),
         )
 
     def run(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
     ) -> None:
-        tiling, shape, options = self._tiling, self._shape, pdl_options(out.device)
-        _attend_share[(self._lanes, self._workers)](
-            *(self._part_values, self._part_weights, queries, keys, values, self._page_table),
-            *(self._segments, self._shares, scale, self._page_table.stride(0), *queries.stride()[:2]),
-            *cache_strides(keys, values),
-            *(self._group, self._tile_heads, keys.shape[2], softcap, tiling.rows, tiling.keys, *shape),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            **options,
+        """Fills the decodes' rows of `out` [tokens, heads, v_head_dim]."""
+        tiling, shape = self._tiling, self._shape
+        _decode_split_kv[(self._num_head_blocks, self._num_splits)](
+            partial_out=self._partial_out,
+            partial_lse=self._partial_lse,
+            queries=queries,
+            keys=keys,
+            values=values,
+            page_table=self._page_table,
+            segments=self._segments,
+            splits=self._splits,
+            scale=scale,
+            table_stride=self._page_table.stride(0),
+            q_token_stride=queries.stride(0),
+            q_head_stride=queries.stride(1),
+            K_PAGE_STRIDE=keys.stride(0),
+            K_HEAD_STRIDE=keys.stride(1),
+            K_SLOT_STRIDE=keys.stride(2),
+            V_PAGE_STRIDE=values.stride(0),
+            V_HEAD_STRIDE=values.stride(1),
+            V_SLOT_STRIDE=values.stride(2),
+            NUM_QUERIES_PER_KV=self._num_queries_per_kv,
+            BLOCK_H=self._block_h,
+            PAGE_SIZE=keys.shape[2],
+            SOFTCAP=softcap,
+            BLOCK_M=tiling.block_m,
+            BLOCK_N=tiling.block_n,
+            MAIN_DIM=shape.main_dim,
+            BLOCK_DMAIN=shape.block_dmain,
+            TAIL_DIM=shape.tail_dim,
+            BLOCK_DTAIL=shape.block_dtail,
+            V_HEAD_DIM=shape.v_head_dim,
+            BLOCK_DV=shape.block_dv,
+            LATENT=shape.latent,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+            **pdl_options(out.device),
         )
-        heads = out.shape[1]
-        few = 4 * self._max_decodes <= self._workers  # Few requests are each cut into many parts.
-        columns = min(shape.value_block, 128)
-        slices = cdiv(shape.value, columns)
-        tokens = min(self._max_decodes, cdiv(24 * chip(out.device).num_sms, heads * slices))
-        _merge[(heads, tokens, slices)](
-            *(out, self._part_values, self._part_weights, self._parts, self._chunk_bounds),
-            *(self._group, self._tile_heads, self._lanes, tiling.rows, shape.value, columns),
-            32 if self._max_decodes <= 8 else 8 if few else 4,
-            num_warps=4 if self._max_decodes <= 8 else 1,
-            **options,
+        self._merge(out)
+
+    def _merge(self, out: Tensor) -> None:
+        # The fewer the requests, the more partial outputs each of them has.
+        if self._max_decodes <= 8:
+            block_partials, num_warps = 32, 4
+        elif 4 * self._max_decodes <= self._num_splits:
+            block_partials, num_warps = 8, 1
+        else:
+            block_partials, num_warps = 4, 1
+        num_heads = out.shape[1]
+        block_d = min(self._shape.block_dv, 128)
+        d_blocks = cdiv(self._shape.v_head_dim, block_d)
+        # Beyond some 24 programs per SM, each program loops over several tokens.
+        token_programs = min(self._max_decodes, cdiv(24 * chip(out.device).num_sms, num_heads * d_blocks))
+        _merge_splits[(num_heads, token_programs, d_blocks)](
+            out=out,
+            partial_out=self._partial_out,
+            partial_lse=self._partial_lse,
+            merges=self._merges,
+            chunk_bounds=self._chunk_bounds,
+            NUM_QUERIES_PER_KV=self._num_queries_per_kv,
+            BLOCK_H=self._block_h,
+            NUM_HEAD_BLOCKS=self._num_head_blocks,
+            BLOCK_M=self._tiling.block_m,
+            V_HEAD_DIM=self._shape.v_head_dim,
+            BLOCK_D=block_d,
+            BLOCK_PARTIALS=block_partials,
+            num_warps=num_warps,
+            **pdl_options(out.device),
         )
 
 
-@triton.jit(do_not_specialize=["sharing_stride"])
-def _divide(
+@triton.jit(do_not_specialize=["prefixes_stride"])
+def _schedule_splits(
     segments: tl.tensor,
-    shares: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
+    merges: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     chunk_bounds: tl.tensor,
     common_prefixes: tl.tensor,
-    sharing_stride: int,
+    prefixes_stride: int,
     WINDOW: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    KEYS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TOKENS_PER_TILE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    worker = tl.program_id(0)
-    count = tl.load(chunk_bounds)
-    token = tl.arange(0, BLOCK)
-    real = token < count
-    end = tl.load(positions + token, real, -1) + 1
-    shared = tl.load(common_prefixes + token, real & (WINDOW is None and TILE_TOKENS > 1), 0)
-    begin = shared
+    """Every program works out the whole layout and writes its own split. Program 0 also writes the other tables."""
+    split = tl.program_id(0)
+    num_decodes = tl.load(chunk_bounds)
+    token = tl.arange(0, BLOCK_TOKENS)
+    is_decode = token < num_decodes
+    kv_end = tl.load(positions + token, is_decode, -1) + 1
+    prefix_len = tl.load(common_prefixes + token, is_decode & (WINDOW is None and TOKENS_PER_TILE > 1), 0)
+    kv_start = prefix_len
     if WINDOW is not None:
-        begin = tl.maximum(end - WINDOW, 0)
-    place = (token - tl.load(common_prefixes + sharing_stride + token, real, 0)) % TILE_TOKENS
-    leads = (shared > 0) & (place == 0)
+        kv_start = tl.maximum(kv_end - WINDOW, 0)
+    first_sharer = tl.load(common_prefixes + prefixes_stride + token, is_decode, 0)
+    place_in_tile = (token - first_sharer) % TOKENS_PER_TILE
+    leads_tile = (prefix_len > 0) & (place_in_tile == 0)
 
-    # Own segments come first, then the shared ones. A tile's later members see its leader's running sums.
-    own_blocks = tl.cdiv(end - begin, KEYS)
+    # The requests' own segments come first, then the prefixes. Only a tile's first token adds to the cumulative sums,
+    # so its other tokens get the same `prefix_end` and `prefix_segment`. Both `_end` vectors count blocks.
+    own_blocks = tl.cdiv(kv_end - kv_start, BLOCK_N)
     own_end = tl.cumsum(own_blocks)
-    shared_blocks = tl.cdiv(shared, KEYS)
-    shared_end = tl.sum(own_blocks) + tl.cumsum(tl.where(leads, shared_blocks, 0))
-    shared_segment = count + tl.cumsum(leads.to(tl.int32)) - 1
-    total = tl.max(shared_end)
-    share = tl.maximum(tl.cdiv(total, tl.num_programs(0)), 1)
+    prefix_blocks = tl.cdiv(prefix_len, BLOCK_N)
+    prefix_end = tl.sum(own_blocks) + tl.cumsum(tl.where(leads_tile, prefix_blocks, 0))
+    prefix_segment = num_decodes + tl.cumsum(leads_tile.to(tl.int32)) - 1
+    total_blocks = tl.max(prefix_end)
+    blocks_per_split = tl.maximum(tl.cdiv(total_blocks, tl.num_programs(0)), 1)
 
-    low = worker * share
-    high = tl.minimum(low + share, total)
-    finished = (real & (own_end <= low)).to(tl.int32) + (leads & (shared_end <= low)).to(tl.int32)
-    begun = (real & (own_end - own_blocks < high)).to(tl.int32)
-    begun += (leads & (shared_end - shared_blocks < high)).to(tl.int32)
-    tl.store(shares + worker * _RECORD, low)
-    tl.store(shares + worker * _RECORD + 1, high)
-    tl.store(shares + worker * _RECORD + 2, tl.sum(finished))
-    tl.store(shares + worker * _RECORD + 3, tl.sum(begun))
+    # The split runs from the first segment that has not ended before it to the last one that begins before its end.
+    split_start = split * blocks_per_split
+    split_end = tl.minimum(split_start + blocks_per_split, total_blocks)
+    ended = (is_decode & (own_end <= split_start)).to(tl.int32)
+    ended += (leads_tile & (prefix_end <= split_start)).to(tl.int32)
+    begun = (is_decode & (own_end - own_blocks < split_end)).to(tl.int32)
+    begun += (leads_tile & (prefix_end - prefix_blocks < split_end)).to(tl.int32)
+    tl.store(splits + split * _RECORD, split_start)
+    tl.store(splits + split * _RECORD + 1, split_end)
+    tl.store(splits + split * _RECORD + 2, tl.sum(ended))
+    tl.store(splits + split * _RECORD + 3, tl.sum(begun))
 
-    if worker == 0:
-        row = tl.load(rows + token, real, 0)
-        members = tl.minimum(tl.load(common_prefixes + 2 * sharing_stride + token, real, 0) - token, TILE_TOKENS)
-        _store_record(segments + token * _RECORD, (row, begin, end, own_end - own_blocks, token, 1), real)
-        record = (row, 0, shared, shared_end - shared_blocks, token, members)
-        _store_record(segments + shared_segment * _RECORD, record, leads)
-        own_worker = (own_end - own_blocks) // share
-        shared_worker = (shared_end - shared_blocks) // share
-        own_parts = (own_end - 1) // share - own_worker + 1
-        shared_parts = tl.where(shared > 0, (shared_end - 1) // share - shared_worker + 1, 0)
-        summary = (own_worker + token, own_parts, shared_worker + shared_segment, shared_parts, place)
-        _store_record(parts + token * _RECORD, summary, real)
+    if split == 0:
+        row = tl.load(rows + token, is_decode, 0)
+        sharers_end = tl.load(common_prefixes + 2 * prefixes_stride + token, is_decode, 0)
+        tile_tokens = tl.minimum(sharers_end - token, TOKENS_PER_TILE)
+        _store_record(segments + token * _RECORD, (row, kv_start, kv_end, own_end - own_blocks, token, 1), is_decode)
+        prefix_record = (row, 0, prefix_len, prefix_end - prefix_blocks, token, tile_tokens)
+        _store_record(segments + prefix_segment * _RECORD, prefix_record, leads_tile)
+
+        # A segment has one partial output for each split that it overlaps.
+        own_split = (own_end - own_blocks) // blocks_per_split
+        prefix_split = (prefix_end - prefix_blocks) // blocks_per_split
+        own_partials = (own_end - 1) // blocks_per_split - own_split + 1
+        prefix_partials = tl.where(prefix_len > 0, (prefix_end - 1) // blocks_per_split - prefix_split + 1, 0)
+        merge_record = (own_split + token, own_partials, prefix_split + prefix_segment, prefix_partials, place_in_tile)
+        _store_record(merges + token * _RECORD, merge_record, is_decode)
 
 
 @triton.jit
-def _store_record(targets: tl.tensor, fields: tl.tuple, wanted: tl.tensor) -> None:
+def _store_record(record_ptrs: tl.tensor, fields: tl.tuple, mask: tl.tensor) -> None:
     for index in tl.static_range(len(fields)):
-        tl.store(targets + index, fields[index], wanted)
+        tl.store(record_ptrs + index, fields[index], mask)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _attend_share(
-    part_values: tl.tensor,
-    part_weights: tl.tensor,
+def _decode_split_kv(
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     page_table: tl.tensor,
     segments: tl.tensor,
-    shares: tl.tensor,
+    splits: tl.tensor,
     scale: float,
     table_stride: int,
-    query_stride: int,
-    query_head_stride: int,
-    KEY_PAGE_STRIDE: tl.constexpr,
-    KEY_HEAD_STRIDE: tl.constexpr,
-    KEY_STRIDE: tl.constexpr,
-    VALUE_PAGE_STRIDE: tl.constexpr,
-    VALUE_HEAD_STRIDE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
-    GROUP: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
+    q_token_stride: int,
+    q_head_stride: int,
+    K_PAGE_STRIDE: tl.constexpr,
+    K_HEAD_STRIDE: tl.constexpr,
+    K_SLOT_STRIDE: tl.constexpr,
+    V_PAGE_STRIDE: tl.constexpr,
+    V_HEAD_STRIDE: tl.constexpr,
+    V_SLOT_STRIDE: tl.constexpr,
+    NUM_QUERIES_PER_KV: tl.constexpr,
+    BLOCK_H: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     SOFTCAP: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    MAIN: tl.constexpr,
-    MAIN_BLOCK: tl.constexpr,
-    TAIL: tl.constexpr,
-    TAIL_BLOCK: tl.constexpr,
-    VALUE: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MAIN_DIM: tl.constexpr,
+    BLOCK_DMAIN: tl.constexpr,
+    TAIL_DIM: tl.constexpr,
+    BLOCK_DTAIL: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
     LATENT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """One program serves one head block over one split. Its BLOCK_M rows are BLOCK_H heads of each token of a tile."""
     pdl_launch_dependents(PDL)
-    lane, worker = tl.program_id(0), tl.program_id(1)  # A lane is a KV head, or a tile of its many query heads.
-    lanes_per_head = (GROUP + TILE_HEADS - 1) // TILE_HEADS
-    kv_head = lane // lanes_per_head
-    row = tl.arange(0, ROWS)
-    member = lane % lanes_per_head * TILE_HEADS + row % TILE_HEADS
-    column = tl.arange(0, VALUE_BLOCK)[None, :]
+    head_block, split = tl.program_id(0), tl.program_id(1)
+    head_blocks_per_kv = (NUM_QUERIES_PER_KV + BLOCK_H - 1) // BLOCK_H
+    kv_head = head_block // head_blocks_per_kv
+    offs_m = tl.arange(0, BLOCK_M)
+    head_in_kv = head_block % head_blocks_per_kv * BLOCK_H + offs_m % BLOCK_H
+    offs_d = tl.arange(0, BLOCK_DV)[None, :]
 
-    share = shares + worker * _RECORD
-    low, high = tl.load(share), tl.load(share + 1)
-    for segment in range(tl.load(share + 2), tl.load(share + 3)):
+    split_record = splits + split * _RECORD
+    split_start, split_end = tl.load(split_record), tl.load(split_record + 1)
+    first_segment, end_segment = tl.load(split_record + 2), tl.load(split_record + 3)
+    for segment in range(first_segment, end_segment):
         record = segments + segment * _RECORD
-        origin = tl.load(record + 1) - tl.load(record + 3) * KEYS  # The key position that block 0 would have.
-        begin = tl.maximum(tl.load(record + 1), origin + low * KEYS)
-        end = tl.minimum(tl.load(record + 2), origin + high * KEYS)
-        token = tl.load(record + 4) + row // TILE_HEADS
-        wanted = (row // TILE_HEADS < tl.load(record + 5)) & (member < GROUP)
+        first_key, first_block = tl.load(record + 1), tl.load(record + 3)
+        origin = first_key - first_block * BLOCK_N  # Within this segment, block b starts at key origin + b * BLOCK_N.
+        kv_start = tl.maximum(first_key, origin + split_start * BLOCK_N)
+        kv_end = tl.minimum(tl.load(record + 2), origin + split_end * BLOCK_N)
+        token = tl.load(record + 4) + offs_m // BLOCK_H
+        mask_m = (offs_m // BLOCK_H < tl.load(record + 5)) & (head_in_kv < NUM_QUERIES_PER_KV)
         pages = page_table + tl.load(record) * table_stride
         cache = (
-            keys + kv_head * KEY_HEAD_STRIDE,
-            KEY_PAGE_STRIDE,
-            KEY_STRIDE,
-            values + kv_head * VALUE_HEAD_STRIDE,
-            VALUE_PAGE_STRIDE,
-            VALUE_STRIDE,
+            keys + kv_head * K_HEAD_STRIDE,
+            K_PAGE_STRIDE,
+            K_SLOT_STRIDE,
+            values + kv_head * V_HEAD_STRIDE,
+            V_PAGE_STRIDE,
+            V_SLOT_STRIDE,
         )
-        key = begin + tl.arange(0, KEYS)
-        page = find_pages(pages, key, end, PAGE_SIZE)
-        if PDL:  # L2 is coherent, so it does no harm that the newest key is not written yet.
-            key_starts, value_starts = locate(cache, page, key, PAGE_SIZE)
-            prefetch_rows(key_starts, MAIN + TAIL)
+        kv_pos = kv_start + tl.arange(0, BLOCK_N)
+        page_ids = load_page_ids(pages, kv_pos, kv_end, PAGE_SIZE)
+        if PDL:  # The kernel before may not have written the newest key yet. L2 is coherent, so a prefetch is safe.
+            k_ptrs, v_ptrs = kv_pointers(cache, page_ids, kv_pos, PAGE_SIZE)
+            prefetch_rows(k_ptrs, MAIN_DIM + TAIL_DIM)
             if not LATENT:
-                prefetch_rows(value_starts, VALUE)
+                prefetch_rows(v_ptrs, V_HEAD_DIM)
 
         pdl_wait(PDL)
-        starts = queries + token * query_stride + (kv_head * GROUP + member) * query_head_stride
-        query = (load_part(starts, wanted, MAIN, MAIN_BLOCK), load_part(starts + MAIN, wanted, TAIL, TAIL_BLOCK))
-        state = empty_state(ROWS, VALUE_BLOCK)
-        for start in range(begin, end, KEYS):
-            key = start + tl.arange(0, KEYS)
-            present = key < end
+        q_ptrs = queries + token * q_token_stride + (kv_head * NUM_QUERIES_PER_KV + head_in_kv) * q_head_stride
+        q = (
+            load_rows(q_ptrs, mask_m, MAIN_DIM, BLOCK_DMAIN),
+            load_rows(q_ptrs + MAIN_DIM, mask_m, TAIL_DIM, BLOCK_DTAIL),
+        )
+        state = initial_state(BLOCK_M, BLOCK_DV)
+        for start_n in range(kv_start, kv_end, BLOCK_N):
+            kv_pos = start_n + tl.arange(0, BLOCK_N)
+            mask_n = kv_pos < kv_end
             state = attend_block(
                 state,
-                query,
+                q,
                 cache,
-                page,
-                key,
-                present,
-                present[None, :],
-                scale,
-                SOFTCAP,
-                PAGE_SIZE,
-                MAIN,
-                TAIL,
-                VALUE,
-                LATENT,
+                page_ids,
+                kv_pos,
+                load_mask=mask_n,
+                score_mask=mask_n[None, :],
+                scale=scale,
+                SOFTCAP=SOFTCAP,
+                PAGE_SIZE=PAGE_SIZE,
+                MAIN_DIM=MAIN_DIM,
+                TAIL_DIM=TAIL_DIM,
+                V_HEAD_DIM=V_HEAD_DIM,
+                LATENT=LATENT,
             )
-            page = find_pages(pages, key + KEYS, end, PAGE_SIZE)
+            page_ids = load_page_ids(pages, kv_pos + BLOCK_N, kv_end, PAGE_SIZE)
 
-        mixed, best, total = state
-        part = ((worker + segment) * tl.num_programs(0) + lane) * ROWS + row
-        tl.store(
-            part_values + part[:, None] * VALUE + column, mixed / total[:, None], wanted[:, None] & (column < VALUE)
-        )
-        tl.store(part_weights + part, best + tl.log2(total), wanted)
-    pdl_wait(PDL)
+        acc, m_i, l_i = state
+        partial_row = ((split + segment) * tl.num_programs(0) + head_block) * BLOCK_M + offs_m
+        out_ptrs = partial_out + partial_row[:, None] * V_HEAD_DIM + offs_d
+        tl.store(out_ptrs, acc / l_i[:, None], mask_m[:, None] & (offs_d < V_HEAD_DIM))
+        tl.store(partial_lse + partial_row, m_i + tl.log2(l_i), mask_m)
+    pdl_wait(PDL)  # Even a program with no work waits, or the next kernel could overtake the one before this.
 
 
 @triton.jit
-def _merge(
+def _merge_splits(
     out: tl.tensor,
-    part_values: tl.tensor,
-    part_weights: tl.tensor,
-    parts: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    merges: tl.tensor,
     chunk_bounds: tl.tensor,
-    GROUP: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-    LANES: tl.constexpr,
-    ROWS: tl.constexpr,
-    VALUE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PARTS: tl.constexpr,
+    NUM_QUERIES_PER_KV: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    NUM_HEAD_BLOCKS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_PARTIALS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Averages the partial outputs of one head, weighted by the softmax of their lse."""
     pdl_launch_dependents(PDL)
     head = tl.program_id(0)
-    lane = head // GROUP * ((GROUP + TILE_HEADS - 1) // TILE_HEADS) + head % GROUP // TILE_HEADS
-    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    head_blocks_per_kv: tl.constexpr = (NUM_QUERIES_PER_KV + BLOCK_H - 1) // BLOCK_H
+    head_block = head // NUM_QUERIES_PER_KV * head_blocks_per_kv + head % NUM_QUERIES_PER_KV // BLOCK_H
+    offs_d = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
     for token in range(tl.program_id(1), tl.load(chunk_bounds), tl.num_programs(1)):
-        record = parts + token * _RECORD
-        own_first, own_parts, shared_first = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-        count = own_parts + tl.load(record + 3)
-        shared_row = tl.load(record + 4) * TILE_HEADS
+        record = merges + token * _RECORD
+        first_own, own_partials, first_prefix = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+        num_partials = own_partials + tl.load(record + 3)
+        row_in_tile = tl.load(record + 4) * BLOCK_H
 
         pdl_wait(PDL)
-        mixed = tl.zeros((COLUMNS,), tl.float32)
-        best = tl.full((), NO_SCORE, tl.float32)
-        total = tl.zeros((), tl.float32)
-        for start in range(0, count, PARTS):
-            index = start + tl.arange(0, PARTS)
-            own = index < own_parts
-            part = tl.where(own, own_first + index, shared_first + index - own_parts)
-            part = (part * LANES + lane) * ROWS + tl.where(own, 0, shared_row) + head % GROUP % TILE_HEADS
-            scores = tl.load(part_weights + part, index < count, float("-inf"))
-            value = tl.load(
-                part_values + part[:, None] * VALUE + column, (index < count)[:, None] & (column < VALUE), 0.0
-            )
-            new_best = tl.maximum(best, tl.max(scores))
-            weights, decay = tl.exp2(scores - new_best), tl.exp2(best - new_best)
-            mixed = mixed * decay + tl.sum(weights[:, None] * value, 0)
-            best, total = new_best, total * decay + tl.sum(weights)
-        tl.store(out + (token * tl.num_programs(0) + head) * VALUE + column, mixed / total, column < VALUE)
-    pdl_wait(PDL)
+        acc = tl.zeros((BLOCK_D,), tl.float32)
+        m_i = tl.full((), INITIAL_MAX, tl.float32)
+        l_i = tl.zeros((), tl.float32)
+        for start in range(0, num_partials, BLOCK_PARTIALS):
+            index = start + tl.arange(0, BLOCK_PARTIALS)
+            is_own = index < own_partials
+            partial = tl.where(is_own, first_own + index, first_prefix + index - own_partials)
+            partial_row = (partial * NUM_HEAD_BLOCKS + head_block) * BLOCK_M + tl.where(is_own, 0, row_in_tile)
+            partial_row += head % NUM_QUERIES_PER_KV % BLOCK_H
+            lse = tl.load(partial_lse + partial_row, index < num_partials, float("-inf"))
+            partial_ptrs = partial_out + partial_row[:, None] * V_HEAD_DIM + offs_d
+            outputs = tl.load(partial_ptrs, (index < num_partials)[:, None] & (offs_d < V_HEAD_DIM), 0.0)
+            m_new = tl.maximum(m_i, tl.max(lse))
+            p, alpha = tl.exp2(lse - m_new), tl.exp2(m_i - m_new)
+            acc = acc * alpha + tl.sum(p[:, None] * outputs, 0)
+            l_i = l_i * alpha + tl.sum(p)
+            m_i = m_new
+        tl.store(out + (token * tl.num_programs(0) + head) * V_HEAD_DIM + offs_d, acc / l_i, offs_d < V_HEAD_DIM)
+    pdl_wait(PDL)  # Even a program with no work waits, or the next kernel could overtake the one before this.

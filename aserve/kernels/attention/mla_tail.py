@@ -1,13 +1,18 @@
-"""Finishes latent attention that another library has done over each decode's first keys."""
+"""Extends an MLA decode's result by its most recent keys.
+
+With speculation the host knows only a lower bound of each length, so FlashInfer attends up to that bound. This kernel
+reads the true lengths on the device and continues the online softmax from FlashInfer's output and log-sum-exp.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.attention.online_softmax import attend_block, cache_strides, find_pages, head_shape, load_part
+from aserve.kernels.attention.online_softmax import attend_block, head_shape, load_page_ids, load_rows
 from aserve.kernels.launch import cdiv
 
-_BLOCK = tl.constexpr(16)  # Of heads and of keys.
+_BLOCK_H = tl.constexpr(16)
+_BLOCK_N = tl.constexpr(16)
 
 
 def attend_recent(
@@ -19,15 +24,36 @@ def attend_recent(
     step: tuple[Tensor, Tensor, Tensor],
     scale: float,
 ) -> None:
-    """`out` is the result over `seen` keys, and `log_sums` [tokens, heads] the base-2 logarithm of their total weight.
+    """Updates `out` [tokens, heads, kv_lora_rank], which holds attention over each token's first `seen` keys.
 
-    `cache` is keys and values, and `step` the page table, rows and positions.
+    `log_sums` [tokens, heads] is that result's lse in base 2. `cache` is keys and values, and `step` is the page table,
+    rows and positions.
     """
-    (tokens, heads, width), (keys, values) = queries.shape, cache
-    shape = head_shape(width, out.shape[2], latent=True)
-    _attend_recent[(tokens, cdiv(heads, _BLOCK.value))](
-        *(out, log_sums, seen, queries, keys, *step, scale, step[0].stride(0), *queries.stride()[:2]),
-        *(*cache_strides(keys, values)[:3:2], heads, keys.shape[2], *shape[:4]),
+    num_tokens, num_heads, head_dim = queries.shape
+    keys, _ = cache  # The values are the start of the keys.
+    page_table, rows, positions = step
+    shape = head_shape(head_dim, out.shape[2], latent=True)
+    _attend_recent[(num_tokens, cdiv(num_heads, _BLOCK_H.value))](
+        out=out,
+        lse=log_sums,
+        seen=seen,
+        queries=queries,
+        keys=keys,
+        page_table=page_table,
+        rows=rows,
+        positions=positions,
+        scale=scale,
+        table_stride=page_table.stride(0),
+        q_token_stride=queries.stride(0),
+        q_head_stride=queries.stride(1),
+        PAGE_STRIDE=keys.stride(0),
+        SLOT_STRIDE=keys.stride(2),
+        NUM_HEADS=num_heads,
+        PAGE_SIZE=keys.shape[2],
+        MAIN_DIM=shape.main_dim,
+        BLOCK_DMAIN=shape.block_dmain,
+        TAIL_DIM=shape.tail_dim,
+        BLOCK_DTAIL=shape.block_dtail,
         num_stages=1,
     )
 
@@ -35,7 +61,7 @@ def attend_recent(
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_recent(
     out: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     seen: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -44,34 +70,55 @@ def _attend_recent(
     positions: tl.tensor,
     scale: float,
     table_stride: int,
-    query_stride: int,
-    query_head_stride: int,
+    q_token_stride: int,
+    q_head_stride: int,
     PAGE_STRIDE: tl.constexpr,
-    KEY_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    MAIN: tl.constexpr,
-    MAIN_BLOCK: tl.constexpr,
-    TAIL: tl.constexpr,
-    TAIL_BLOCK: tl.constexpr,
+    MAIN_DIM: tl.constexpr,
+    BLOCK_DMAIN: tl.constexpr,
+    TAIL_DIM: tl.constexpr,
+    BLOCK_DTAIL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    head = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
-    wanted = head < HEADS
-    starts, targets = queries + token * query_stride + head * query_head_stride, out + (token * HEADS + head) * MAIN
-    query = (load_part(starts, wanted, MAIN, MAIN_BLOCK), load_part(starts + MAIN, wanted, TAIL, TAIL_BLOCK))
-    state = (
-        load_part(targets, wanted, MAIN, MAIN_BLOCK).to(tl.float32),
-        tl.load(log_sums + token * HEADS + head, wanted, 0.0),
-        tl.full((_BLOCK,), 1.0, tl.float32),
+    head = tl.program_id(1) * _BLOCK_H + tl.arange(0, _BLOCK_H)
+    mask_h = head < NUM_HEADS
+    q_ptrs = queries + token * q_token_stride + head * q_head_stride
+    out_ptrs = out + (token * NUM_HEADS + head) * MAIN_DIM
+    q = (
+        load_rows(q_ptrs, mask_h, MAIN_DIM, BLOCK_DMAIN),
+        load_rows(q_ptrs + MAIN_DIM, mask_h, TAIL_DIM, BLOCK_DTAIL),
     )
-    pages, end = page_table + tl.load(rows + token) * table_stride, tl.load(positions + token) + 1
-    cache = (keys, PAGE_STRIDE, KEY_STRIDE, keys, PAGE_STRIDE, KEY_STRIDE)
-    for start in range(tl.load(seen + token), end, _BLOCK):
-        key = start + tl.arange(0, _BLOCK)
-        page, present = find_pages(pages, key, end, PAGE_SIZE), key < end
+    # A normalized output is a softmax state whose running maximum is the lse and whose running sum is 1.
+    state = (
+        load_rows(out_ptrs, mask_h, MAIN_DIM, BLOCK_DMAIN).to(tl.float32),
+        tl.load(lse + token * NUM_HEADS + head, mask_h, 0.0),
+        tl.full((_BLOCK_H,), 1.0, tl.float32),
+    )
+    pages = page_table + tl.load(rows + token) * table_stride
+    kv_end = tl.load(positions + token) + 1
+    cache = (keys, PAGE_STRIDE, SLOT_STRIDE, keys, PAGE_STRIDE, SLOT_STRIDE)
+    for start_n in range(tl.load(seen + token), kv_end, _BLOCK_N):
+        kv_pos = start_n + tl.arange(0, _BLOCK_N)
+        page_ids = load_page_ids(pages, kv_pos, kv_end, PAGE_SIZE)
+        mask_n = kv_pos < kv_end
         state = attend_block(
-            state, query, cache, page, key, present, present[None, :], scale, None, PAGE_SIZE, MAIN, TAIL, MAIN, True
+            state,
+            q,
+            cache,
+            page_ids,
+            kv_pos,
+            load_mask=mask_n,
+            score_mask=mask_n[None, :],
+            scale=scale,
+            SOFTCAP=None,
+            PAGE_SIZE=PAGE_SIZE,
+            MAIN_DIM=MAIN_DIM,
+            TAIL_DIM=TAIL_DIM,
+            V_HEAD_DIM=MAIN_DIM,
+            LATENT=True,
         )
-    column = tl.arange(0, MAIN_BLOCK)[None, :]
-    tl.store(targets[:, None] + column, state[0] / state[2][:, None], wanted[:, None] & (column < MAIN))
+    acc, _, l_i = state
+    offs_d = tl.arange(0, BLOCK_DMAIN)[None, :]
+    tl.store(out_ptrs[:, None] + offs_d, acc / l_i[:, None], mask_h[:, None] & (offs_d < MAIN_DIM))

@@ -1,116 +1,125 @@
-"""The inner step of both attention kernels: a tile of queries meets one block of paged keys and values.
+"""FlashAttention's inner step, shared by prefill and decode: a tile of queries attends to one block of paged KV.
 
-Keys and values are [pages, heads, page size, width] with any page and head strides. A key is read in two parts whose
-padded widths are powers of two, so that any width works. In a latent cache the value is the key's first part.
+Keys and values are [pages, kv_heads, page_size, head_dim], with any page and head strides. Triton's blocks must be
+powers of two, so a key is read as a main part and a tail (96 = 64 + 32, 576 = 512 + 64), each padded on its own. In a
+latent (MLA) cache, the value is the key's main part.
+
+The softmax state is `(acc, m_i, l_i)`: the unnormalized output [BLOCK_M, BLOCK_DV], and each row's running maximum
+and running sum [BLOCK_M]. Scores are kept in base 2, because the GPU computes exp2 directly.
 """
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from aserve.kernels.launch import next_power_of_2
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row which has met only masked keys stays free of NaN.
+# The running maximum starts finite, or a row that has seen only masked keys would compute -inf - -inf = NaN.
+INITIAL_MAX = tl.constexpr(-1e30)
 
 
 class HeadShape(NamedTuple):
-    """The kernels' compile-time description of a head."""
+    """The sizes of a key's two parts and of a value, each with the block that it is padded to."""
 
-    main: int
-    main_block: int
-    tail: int
-    tail_block: int
-    value: int
-    value_block: int
+    main_dim: int
+    block_dmain: int
+    tail_dim: int
+    block_dtail: int
+    v_head_dim: int
+    block_dv: int
     latent: bool
+
+    def token_bytes(self, element_size: int) -> int:
+        """Shared memory for one token's key and value."""
+        key = self.block_dmain + (self.block_dtail if self.tail_dim else 0)
+        value = 0 if self.latent else self.block_dv
+        return (key + value) * element_size
 
 
 def head_shape(head_dim: int, v_head_dim: int, latent: bool) -> HeadShape:
-    main = v_head_dim if latent else min(max(1 << (head_dim.bit_length() - 1), 16), head_dim)
-    tail = head_dim - main
-    main_block, tail_block, value_block = (max(next_power_of_2(width), 16) for width in (main, tail, v_head_dim))
-    return HeadShape(main, main_block, tail, tail_block, v_head_dim, value_block, latent)
+    def padded(size: int) -> int:
+        return max(next_power_of_2(size), 16)  # tl.dot takes nothing smaller.
 
-
-def block_bytes(shape: HeadShape, element_size: int) -> int:
-    """Shared memory for one token's key and value."""
-    tail = shape.tail_block if shape.tail else 0
-    return (shape.main_block + tail + (0 if shape.latent else shape.value_block)) * element_size
-
-
-def cache_strides(keys: Tensor, values: Tensor) -> tuple[int, ...]:
-    return (*keys.stride()[:3], *values.stride()[:3])
+    previous_power_of_2 = 1 << (head_dim.bit_length() - 1)
+    main_dim = v_head_dim if latent else min(max(previous_power_of_2, 16), head_dim)
+    tail_dim = head_dim - main_dim
+    return HeadShape(main_dim, padded(main_dim), tail_dim, padded(tail_dim), v_head_dim, padded(v_head_dim), latent)
 
 
 @triton.jit
-def load_part(starts: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, BLOCK)[None, :]
-    return tl.load(starts[:, None] + column, wanted[:, None] & ((column < WIDTH) | (WIDTH == BLOCK)), 0.0)
+def load_rows(row_ptrs: tl.tensor, row_mask: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
+    """[rows, BLOCK_D]: the first DIM elements of each row, with zeros for padding and for masked rows."""
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    return tl.load(row_ptrs[:, None] + offs_d, row_mask[:, None] & ((offs_d < DIM) | (DIM == BLOCK_D)), 0.0)
 
 
 @triton.jit
-def find_pages(pages: tl.tensor, key_position: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """Loops call this a block ahead: a lookup inside the block would take up half of Triton's pipeline stages."""
-    return tl.load(pages + key_position // PAGE_SIZE, key_position < end, 0)
+def load_page_ids(pages: tl.tensor, kv_pos: tl.tensor, kv_end: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """The page of each position, from one row of the page table.
+
+    Hot loops call this one block ahead: a lookup inside the block would take up half of Triton's pipeline stages.
+    """
+    return tl.load(pages + kv_pos // PAGE_SIZE, kv_pos < kv_end, 0)
 
 
 @triton.jit
-def locate(cache: tl.tuple, page: tl.tensor, key_position: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
-    """Where each position's key and value start."""
-    keys, key_page_stride, key_stride, values, value_page_stride, value_stride = cache
-    page, slot = page.to(tl.int64), key_position % PAGE_SIZE
-    return keys + page * key_page_stride + slot * key_stride, values + page * value_page_stride + slot * value_stride
+def kv_pointers(cache: tl.tuple, page_ids: tl.tensor, kv_pos: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
+    """Where each position's key and value start. `cache` is one KV head's pointers and strides, as unpacked here."""
+    keys, k_page_stride, k_slot_stride, values, v_page_stride, v_slot_stride = cache
+    page, slot = page_ids.to(tl.int64), kv_pos % PAGE_SIZE
+    k_ptrs = keys + page * k_page_stride + slot * k_slot_stride
+    v_ptrs = values + page * v_page_stride + slot * v_slot_stride
+    return k_ptrs, v_ptrs
 
 
 @triton.jit
 def attend_block(
     state: tl.tuple,
-    query: tl.tuple,
+    q: tl.tuple,
     cache: tl.tuple,
-    page: tl.tensor,
-    key_position: tl.tensor,
-    present: tl.tensor,
-    visible: tl.tensor,
+    page_ids: tl.tensor,
+    kv_pos: tl.tensor,
+    load_mask: tl.tensor,
+    score_mask: tl.tensor,
     scale: float,
     SOFTCAP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    MAIN: tl.constexpr,
-    TAIL: tl.constexpr,
-    VALUE: tl.constexpr,
+    MAIN_DIM: tl.constexpr,
+    TAIL_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
     LATENT: tl.constexpr,
 ) -> tl.tuple:
-    """Advances the online softmax `state`: weighted values, each row's best score in base 2, and its total weight.
+    """Returns the softmax `state` after the keys at `kv_pos` [BLOCK_N]. `q` is the queries' main part and tail.
 
-    Keys that are not `present` are never read. `visible` is None where every query sees every key.
+    Keys and values outside `load_mask` [BLOCK_N] are never read, so their slots may hold NaN.
+    `score_mask` [BLOCK_M, BLOCK_N] says which query sees which key, and is None where all see all.
     """
-    mixed, best, total = state
-    query_main, query_tail = query
-    key_starts, value_starts = locate(cache, page, key_position, PAGE_SIZE)
-    key_main = load_part(key_starts, present, MAIN, query_main.shape[1]).to(query_main.dtype)
-    scores = tl.dot(query_main, tl.trans(key_main), input_precision="ieee")
-    if TAIL > 0:
-        key_tail = load_part(key_starts + MAIN, present, TAIL, query_tail.shape[1]).to(query_tail.dtype)
-        scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+    acc, m_i, l_i = state
+    q_main, q_tail = q
+    k_ptrs, v_ptrs = kv_pointers(cache, page_ids, kv_pos, PAGE_SIZE)
+    k_main = load_rows(k_ptrs, load_mask, MAIN_DIM, q_main.shape[1]).to(q_main.dtype)
+    qk = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
+    if TAIL_DIM > 0:
+        k_tail = load_rows(k_ptrs + MAIN_DIM, load_mask, TAIL_DIM, q_tail.shape[1]).to(q_tail.dtype)
+        qk = tl.dot(q_tail, tl.trans(k_tail), qk, input_precision="ieee")
     if SOFTCAP is not None:
-        scores = 1.0 - 2.0 / (tl.exp2(scores * (2.0 * LOG2_E * scale / SOFTCAP)) + 1.0)  # tanh
+        qk = 1.0 - 2.0 / (tl.exp2(qk * (2.0 * LOG2_E * scale / SOFTCAP)) + 1.0)  # tanh(qk * scale / SOFTCAP)
         scale = SOFTCAP
-    if visible is not None:
-        scores = tl.where(visible, scores, float("-inf"))
-    new_best = tl.maximum(best, tl.max(scores, 1) * (scale * LOG2_E))
-    weights = tl.exp2(scores * (scale * LOG2_E) - new_best[:, None])
-    decay = tl.exp2(best - new_best)
-    value = key_main if LATENT else load_part(value_starts, present, VALUE, mixed.shape[1]).to(key_main.dtype)
-    mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
-    return mixed, new_best, total * decay + tl.sum(weights, 1)
+    if score_mask is not None:
+        qk = tl.where(score_mask, qk, float("-inf"))
+    m_new = tl.maximum(m_i, tl.max(qk, 1) * (scale * LOG2_E))
+    p = tl.exp2(qk * (scale * LOG2_E) - m_new[:, None])
+    alpha = tl.exp2(m_i - m_new)
+    v = k_main if LATENT else load_rows(v_ptrs, load_mask, V_HEAD_DIM, acc.shape[1]).to(k_main.dtype)
+    acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
+    return acc, m_new, l_i * alpha + tl.sum(p, 1)
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr) -> tl.tuple:
-    return (
-        tl.zeros((ROWS, VALUE_BLOCK), tl.float32),
-        tl.full((ROWS,), NO_SCORE, tl.float32),
-        tl.zeros((ROWS,), tl.float32),
-    )
+def initial_state(BLOCK_M: tl.constexpr, BLOCK_DV: tl.constexpr) -> tl.tuple:
+    acc = tl.zeros((BLOCK_M, BLOCK_DV), tl.float32)
+    m_i = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
+    l_i = tl.zeros((BLOCK_M,), tl.float32)
+    return acc, m_i, l_i

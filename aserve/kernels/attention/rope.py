@@ -1,4 +1,4 @@
-"""Everything between the QKV projection and attention: head norms, rotation by halves, and the cache write."""
+"""Everything between the QKV projection and attention: QK norm, RoPE in NeoX style (by halves), and the cache write."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
-_HEADS_PER_PROGRAM = 16
+_BLOCK_H = 16
 
 
 def rope_and_cache(
@@ -21,15 +21,16 @@ def rope_and_cache(
     norm_weights: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """Writes keys and values into `cache` [pages, 2, heads, page size, width] and returns the queries.
+    """Writes keys and values into `cache` [pages, 2, kv_heads, page_size, head_dim] and returns the queries.
 
-    `cos_sin_cache` holds each position's cosines, then its sines.
-    `norm_weights` [2, width] are the query's and the key's norm.
+    `cos_sin_cache` [positions, rotary_dim] holds each position's cosines, then its sines. Only the first rotary_dim
+    elements of a head are rotated. `norm_weights` [2, head_dim] are those of the queries' and the keys' RMSNorm.
     """
-    _, _, kv_heads, _, width = cache.shape
-    queries = qkv.new_empty((qkv.shape[0], qkv.shape[1] // width - 2 * kv_heads, width))
-    store = triton_rope_and_cache if qkv.is_cuda else reference_rope_and_cache
-    store(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps)
+    _, _, num_kv_heads, _, head_dim = cache.shape
+    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    queries = qkv.new_empty((qkv.shape[0], num_heads, head_dim))
+    run = triton_rope_and_cache if qkv.is_cuda else reference_rope_and_cache
+    run(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps)
     return queries
 
 
@@ -44,29 +45,28 @@ def reference_rope_and_cache(
     norm_weights: Tensor | None,
     eps: float,
 ) -> None:
-    _, _, kv_heads, _, width = cache.shape
-    heads = queries.shape[1]
-    turned, values = qkv.unflatten(1, (-1, width)).split([heads + kv_heads, kv_heads], dim=1)
-    turned = turned.float()
+    _, _, num_kv_heads, _, head_dim = cache.shape
+    num_heads = queries.shape[1]
+    qk, values = qkv.unflatten(1, (-1, head_dim)).split([num_heads + num_kv_heads, num_kv_heads], dim=1)
+    qk = qk.float()
     if norm_weights is not None:
-        parts = turned.split([heads, kv_heads], dim=1)
-        turned = torch.cat(
-            [reference_rms_norm(parts[0], norm_weights[0], eps), reference_rms_norm(parts[1], norm_weights[1], eps)], 1
-        )
+        q, k = qk.split([num_heads, num_kv_heads], dim=1)
+        qk = torch.cat([reference_rms_norm(q, norm_weights[0], eps), reference_rms_norm(k, norm_weights[1], eps)], 1)
     cos, sin = cos_sin_cache[positions, None].chunk(2, dim=-1)
     half = cos.shape[-1]
-    first, second, rest = turned.split([half, half, width - 2 * half], dim=-1)
-    turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(qkv.dtype)
-    queries.copy_(turned[:, :heads])
-    reference_store(cache, page_table, rows, positions, torch.stack([turned[:, heads:], values], dim=1))
+    x1, x2, x_pass = qk.split([half, half, head_dim - 2 * half], dim=-1)
+    rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, x_pass], dim=-1).to(qkv.dtype)
+    queries.copy_(rotated[:, :num_heads])
+    reference_store(cache, page_table, rows, positions, torch.stack([rotated[:, num_heads:], values], dim=1))
 
 
-def reference_store(cache: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor, stored: Tensor) -> None:
-    """Writes `stored` [tokens, keys and values, heads, width]. Like the kernels, it saturates an 8-bit cache."""
-    if cache.dtype != stored.dtype:
-        most = torch.finfo(cache.dtype).max
-        stored = stored.clamp(-most, most).to(cache.dtype)
-    cache[page_table[rows, positions // cache.shape[3]], :, :, positions % cache.shape[3]] = stored
+def reference_store(cache: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor, kv: Tensor) -> None:
+    """Writes `kv` [tokens, 2 (or 1 for MLA), kv_heads, head_dim]. Like the kernels, it saturates an FP8 cache."""
+    if cache.dtype != kv.dtype:
+        largest = torch.finfo(cache.dtype).max
+        kv = kv.clamp(-largest, largest).to(cache.dtype)
+    page_size = cache.shape[3]
+    cache[page_table[rows, positions // page_size], :, :, positions % page_size] = kv
 
 
 def page_gap(cache: Tensor) -> int:
@@ -86,20 +86,35 @@ def triton_rope_and_cache(
     norm_weights: Tensor | None,
     eps: float,
 ) -> None:
-    tokens, heads, width = queries.shape
-    _, _, kv_heads, page_size, _ = cache.shape
-    half = cos_sin_cache.shape[1] // 2
-    grid = (tokens, cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM))
-    _rotate_and_store[grid](
-        *(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps, page_table.stride(0)),
-        *(heads, kv_heads, width, page_size, half, next_power_of_2(half), next_power_of_2(width), _HEADS_PER_PROGRAM),
+    num_tokens, num_heads, head_dim = queries.shape
+    _, _, num_kv_heads, page_size, _ = cache.shape
+    half_rotary = cos_sin_cache.shape[1] // 2
+    _rope_and_cache[(num_tokens, cdiv(num_heads + 2 * num_kv_heads, _BLOCK_H))](
+        queries=queries,
+        qkv=qkv,
+        cache=cache,
+        page_table=page_table,
+        rows=rows,
+        positions=positions,
+        cos_sin_cache=cos_sin_cache,
+        norm_weights=norm_weights,
+        eps=eps,
+        table_stride=page_table.stride(0),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        HEAD_DIM=head_dim,
+        PAGE_SIZE=page_size,
         PAGE_GAP=page_gap(cache),
+        HALF_ROTARY=half_rotary,
+        BLOCK_HALF=next_power_of_2(half_rotary),
+        BLOCK_D=next_power_of_2(head_dim),
+        BLOCK_H=_BLOCK_H,
         **pdl_options(qkv.device),
     )
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _rotate_and_store(
+def _rope_and_cache(
     queries: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -110,65 +125,71 @@ def _rotate_and_store(
     norm_weights: tl.tensor,
     eps: float,
     table_stride: int,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    HALF: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
-    WIDTH_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
     PAGE_GAP: tl.constexpr,
+    HALF_ROTARY: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_H: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """One program serves BLOCK_H heads of one token. `head` counts query heads, then key heads, then value heads."""
     pdl_launch_dependents(PDL)
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]  # Query heads, key heads, value heads.
-    column = tl.arange(0, HALF_BLOCK)[None, :]
-    is_head = head < HEADS + 2 * KV_HEADS
-    is_value = head >= HEADS + KV_HEADS
-    inside = is_head & (column < HALF)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    offs = tl.arange(0, BLOCK_HALF)[None, :]
+    is_head = head < NUM_HEADS + 2 * NUM_KV_HEADS
+    is_value = head >= NUM_HEADS + NUM_KV_HEADS
+    mask = is_head & (offs < HALF_ROTARY)
 
     position = tl.load(positions + token)
     page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
-    cos = tl.load(cos_sin_cache + position * 2 * HALF + column, column < HALF, 0.0)
-    sin = tl.load(cos_sin_cache + position * 2 * HALF + HALF + column, column < HALF, 0.0)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
-    query = queries + (token * HEADS + head) * WIDTH
-    slot = cache + ((page * 2 * KV_HEADS + head - HEADS) * PAGE_SIZE + position % PAGE_SIZE) * WIDTH
+    cos = tl.load(cos_sin_cache + position * 2 * HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
+    sin = tl.load(cos_sin_cache + position * 2 * HALF_ROTARY + HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
+    qkv_ptrs = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM
+    q_ptrs = queries + (token * NUM_HEADS + head) * HEAD_DIM
+    kv_ptrs = cache + ((page * 2 * NUM_KV_HEADS + head - NUM_HEADS) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM
     if PAGE_GAP:
-        slot += page * PAGE_GAP
+        kv_ptrs += page * PAGE_GAP
     if norm_weights is not None:
-        norm_weight = norm_weights + (head >= HEADS) * WIDTH + column
-        first_gain, second_gain = tl.load(norm_weight, inside, 0.0), tl.load(norm_weight + HALF, inside, 0.0)
+        weight_ptrs = norm_weights + (head >= NUM_HEADS) * HEAD_DIM + offs
+        weight1, weight2 = tl.load(weight_ptrs, mask, 0.0), tl.load(weight_ptrs + HALF_ROTARY, mask, 0.0)
 
     pdl_wait(PDL)
-    first = tl.load(source + column, inside, 0.0).to(tl.float32)
-    second = tl.load(source + HALF + column, inside, 0.0).to(tl.float32)
-    x, y = first, second
+    raw1 = tl.load(qkv_ptrs + offs, mask, 0.0).to(tl.float32)
+    raw2 = tl.load(qkv_ptrs + HALF_ROTARY + offs, mask, 0.0).to(tl.float32)
+    x1, x2 = raw1, raw2
     if norm_weights is not None:
-        squares = tl.sum(x * x + y * y, 1, keep_dims=True)
-        if 2 * HALF < WIDTH:  # The norm spans the whole head, so it includes the part that is not rotated.
-            rest = 2 * HALF + tl.arange(0, WIDTH_BLOCK)[None, :]
-            z = tl.load(source + rest, is_head & (rest < WIDTH), 0.0).to(tl.float32)
-            squares += tl.sum(z * z, 1, keep_dims=True)
-        shrink = tl.rsqrt(squares / WIDTH + eps)
-        x, y = x * shrink * first_gain, y * shrink * second_gain
-    _store_heads(query, slot, column, tl.where(is_value, first, x * cos - y * sin), head < HEADS, inside)
-    _store_heads(query, slot, HALF + column, tl.where(is_value, second, y * cos + x * sin), head < HEADS, inside)
-    if 2 * HALF < WIDTH:
-        rest = 2 * HALF + tl.arange(0, WIDTH_BLOCK)[None, :]
-        unturned = is_head & (rest < WIDTH)
-        passed = tl.load(source + rest, unturned)
-        if norm_weights is not None:
-            rest_weight = tl.load(norm_weights + (head >= HEADS) * WIDTH + rest, unturned, 0.0)
-            passed = tl.where(is_value, z, z * shrink * rest_weight)
-        _store_heads(query, slot, rest, passed, head < HEADS, unturned)
+        squares = tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True)
+        if 2 * HALF_ROTARY < HEAD_DIM:  # The norm spans the whole head, so it includes the part that is not rotated.
+            offs_pass = 2 * HALF_ROTARY + tl.arange(0, BLOCK_D)[None, :]
+            raw_pass = tl.load(qkv_ptrs + offs_pass, is_head & (offs_pass < HEAD_DIM), 0.0).to(tl.float32)
+            squares += tl.sum(raw_pass * raw_pass, 1, keep_dims=True)
+        rstd = tl.rsqrt(squares / HEAD_DIM + eps)
+        x1, x2 = x1 * rstd * weight1, x2 * rstd * weight2
+    # Values go to the cache as they came.
+    out1 = tl.where(is_value, raw1, x1 * cos - x2 * sin)
+    _store_heads(q_ptrs, kv_ptrs, offs, out1, head < NUM_HEADS, mask)
+    offs2 = HALF_ROTARY + offs
+    out2 = tl.where(is_value, raw2, x2 * cos + x1 * sin)
+    _store_heads(q_ptrs, kv_ptrs, offs2, out2, head < NUM_HEADS, mask)
+    if 2 * HALF_ROTARY < HEAD_DIM:
+        offs_pass = 2 * HALF_ROTARY + tl.arange(0, BLOCK_D)[None, :]
+        mask_pass = is_head & (offs_pass < HEAD_DIM)
+        if norm_weights is None:
+            out_pass = tl.load(qkv_ptrs + offs_pass, mask_pass)
+        else:
+            weight_pass = tl.load(norm_weights + (head >= NUM_HEADS) * HEAD_DIM + offs_pass, mask_pass, 0.0)
+            out_pass = tl.where(is_value, raw_pass, raw_pass * rstd * weight_pass)
+        _store_heads(q_ptrs, kv_ptrs, offs_pass, out_pass, head < NUM_HEADS, mask_pass)
 
 
 @triton.jit
 def _store_heads(
-    query: tl.tensor, slot: tl.tensor, column: tl.tensor, value: tl.tensor, is_query: tl.tensor, inside: tl.tensor
+    q_ptrs: tl.tensor, kv_ptrs: tl.tensor, offs: tl.tensor, x: tl.tensor, is_query: tl.tensor, mask: tl.tensor
 ) -> None:
-    tl.store(query + column, value, inside & is_query)
-    tl.store(slot + column, value, inside & ~is_query)
+    tl.store(q_ptrs + offs, x, mask & is_query)
+    tl.store(kv_ptrs + offs, x, mask & ~is_query)
