@@ -1,8 +1,8 @@
-"""Checks the expert and latent kernels at DeepSeek-V2-Lite's shapes, and times candidate tilings under CUDA graphs.
+"""Checks the MoE and MLA kernels at DeepSeek-V2-Lite's shapes, and times candidate tilings under CUDA graphs.
 
     python -m bench.tune.moe
 
-The winners belong in aserve/kernels/experts.py. A time marked with ! came with a wrong result.
+The winners belong in aserve/kernels/moe/experts.py. A time marked with ! came with a wrong result.
 """
 
 import contextlib
@@ -15,16 +15,17 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch import Tensor
 
-from aserve.kernels.attention import mla as latent
+from aserve.kernels.attention import mla
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.moe import experts
 from aserve.kernels.moe.routing import Routing, reference_route, route
 
-HIDDEN, WIDTH, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
-HEADS, PLAIN, ROTARY, RANK = 16, 128, 64, 512
+HIDDEN, INTERMEDIATE, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
+HEADS, NOPE_DIM, ROPE_DIM, RANK = 16, 128, 64, 512
 TOKENS = (1, 8, 32, 256, 1056, 4000)
-COPIES = 4  # Of a layer's weights, so that none is still in L2 when its turn comes again.
+COPIES = 4  # Runs cycle through copies of the weights, so that none is still in L2 when its turn comes again.
 
+# Candidates by number of tokens, as (block_m, block_n, block_k, num_warps, num_stages). ONE leaves out block_m.
 ONE = [(2, 2048, 4), (2, 1024, 4), (2, 512, 2), (4, 1024, 4), (4, 2048, 4), (4, 2048, 8), (8, 1024, 4), (8, 512, 2)]
 FEW = [(16, 64, 128, 4, 4), (16, 32, 256, 2, 3), (16, 64, 256, 4, 3), (16, 128, 128, 4, 3), (32, 128, 128, 4, 3)]
 SOME = [(64, 128, 64, 4, 4), (64, 64, 64, 4, 4), (64, 64, 128, 4, 3), (64, 128, 128, 4, 4), (64, 256, 64, 8, 5)]
@@ -44,7 +45,7 @@ def normal(*shape: int) -> Tensor:
 @functools.cache
 def layer_weights(copy: int) -> tuple[Tensor, Tensor]:
     total = EXPERTS + ROUTING.shared
-    return normal(total, 2 * WIDTH, HIDDEN), normal(total, HIDDEN, WIDTH)
+    return normal(total, 2 * INTERMEDIATE, HIDDEN), normal(total, HIDDEN, INTERMEDIATE)
 
 
 def error(got: Tensor, wanted: Tensor) -> float:
@@ -78,36 +79,51 @@ class Step:
         rows = torch.ones(tokens, dtype=torch.int32, device="cuda")
         norm_weight = torch.ones(HIDDEN, device="cuda")
         self.router_inputs = (normal(tokens, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, rows, ROUTING)
-        self.x, self.chosen, self.weights = reference_route(*self.router_inputs)
-        self.groups = experts.list_members(self.chosen, EXPERTS + ROUTING.shared)
-        self.gated, self.results = normal(self.chosen.numel(), WIDTH), normal(self.chosen.numel(), HIDDEN)
+        self.x, self.topk_ids, self.topk_weights = reference_route(*self.router_inputs)
+        self.expert_pairs, self.expert_counts = experts.sort_by_expert(self.topk_ids, EXPERTS + ROUTING.shared)
+        self.intermediate = normal(self.topk_ids.numel(), INTERMEDIATE)
+        self.expert_out = normal(self.topk_ids.numel(), HIDDEN)
 
     @functools.cached_property
     def wanted(self) -> Tensor:
-        out, inputs = torch.empty_like(self.x), (self.x, self.chosen, self.weights, *layer_weights(0))
-        experts.reference_fused_experts(out, *inputs, ROUTING.shared, "silu", False, 1.0)
+        out, inputs = torch.empty_like(self.x), (self.x, self.topk_ids, self.topk_weights, *layer_weights(0))
+        experts.reference_fused_experts(out, *inputs, ROUTING.shared, "silu", accumulate=False, scale=1.0)
         return out
 
     def gate_up(self, tiling: Tiling, copy: int) -> None:
         weight = layer_weights(copy)[0]
-        if tiling.rows == 1:
-            experts.gate_one(self.gated, self.x, self.chosen, self.weights, weight, ROUTING.shared, "silu", tiling)
+        if tiling.block_m == 1:
+            experts.gate_up_gemv(
+                self.intermediate, self.x, self.topk_ids, self.topk_weights, weight, ROUTING.shared, "silu", tiling
+            )
         else:
-            experts.project_groups(self.gated, self.x, weight, *self.groups, "silu", tiling)
+            experts.grouped_gemm(
+                self.intermediate, self.x, weight, self.expert_pairs, self.expert_counts, tiling, "silu"
+            )
 
     def down(self, tiling: Tiling, copy: int) -> None:
         weight = layer_weights(copy)[1]
-        if tiling.rows == 1:
-            experts.sum_one(self.results[:1], self.gated, self.chosen, weight, False, 1.0, tiling)
+        if tiling.block_m == 1:
+            experts.down_gemv(
+                self.expert_out[:1],
+                self.intermediate,
+                self.topk_ids,
+                weight,
+                accumulate=False,
+                scale=1.0,
+                tiling=tiling,
+            )
         else:
-            experts.project_groups(self.results, self.gated, weight, *self.groups, None, tiling)
+            experts.grouped_gemm(
+                self.expert_out, self.intermediate, weight, self.expert_pairs, self.expert_counts, tiling
+            )
 
     def time_tiling(self, tiling: Tiling) -> str:
         self.gate_up(tiling, 0)
         self.down(tiling, 0)
-        got = self.results[:1]
-        if tiling.rows > 1:
-            got = (self.results.view(len(self.x), -1, HIDDEN) * self.weights[..., None]).sum(1)
+        got = self.expert_out[:1]
+        if tiling.block_m > 1:
+            got = (self.expert_out.view(len(self.x), -1, HIDDEN) * self.topk_weights[..., None]).sum(1)
         mark = "" if error(got, self.wanted) < 0.02 else "!"
         times = [microseconds(functools.partial(product, tiling)) for product in (self.gate_up, self.down)]
         return f"{times[0]:.1f}+{times[1]:.1f}{mark}"
@@ -116,36 +132,34 @@ class Step:
         return experts.fused_experts(*route(*self.router_inputs), *layer_weights(copy), ROUTING.shared, "silu")
 
     def time_layer(self) -> str:
-        agreed = (route(*self.router_inputs)[1] == self.chosen).all(1)
+        agreed = (route(*self.router_inputs)[1] == self.topk_ids).all(1)
         wrong = error(self.layer(0)[agreed], self.wanted[agreed])
         whole, router = microseconds(self.layer), microseconds(lambda _: route(*self.router_inputs))
-        size = 3 * HIDDEN * WIDTH
-        read, operations = 2 * size * len(self.chosen.unique()), 2 * size * self.chosen.numel()
+        size = 3 * HIDDEN * INTERMEDIATE
+        read, operations = 2 * size * len(self.topk_ids.unique()), 2 * size * self.topk_ids.numel()
         return (
             f"{whole:.1f} us, router {router:.1f}; {read / whole / 1e6:.2f} TB/s, {operations / whole / 1e6:.0f} "
             f"TFLOP/s; same experts {agreed.float().mean():.1%}, error {wrong:.4f}"
         )
 
 
-def time_latents(tokens: int) -> str:
+def time_mla(tokens: int) -> str:
     positions = torch.arange(tokens, dtype=torch.int32, device="cuda")
     page_table = torch.arange(256, dtype=torch.int32, device="cuda")[None]
-    raw, latents, mixed = (
-        normal(tokens, HEADS, PLAIN + ROTARY),
-        normal(tokens, RANK + ROTARY),
-        normal(tokens, HEADS, RANK),
-    )
-    up, cache = normal(HEADS, PLAIN, RANK), normal(256, 1, 1, 16, RANK + ROTARY)
-    step = (page_table, positions * 0, positions, normal(tokens, ROTARY).float(), normal(RANK).float(), 1e-6, True)
-    wanted_queries, wanted_cache = normal(tokens, HEADS, RANK + ROTARY), cache.clone()
-    latent.reference_mla_rope_and_cache(wanted_queries, raw, latents, up, wanted_cache, *step)
+    raw = normal(tokens, HEADS, NOPE_DIM + ROPE_DIM)
+    latents = normal(tokens, RANK + ROPE_DIM)
+    attn_out = normal(tokens, HEADS, RANK)
+    up, cache = normal(HEADS, NOPE_DIM, RANK), normal(256, 1, 1, 16, RANK + ROPE_DIM)
+    step = (page_table, positions * 0, positions, normal(tokens, ROPE_DIM).float(), normal(RANK).float(), 1e-6, True)
+    wanted_queries, wanted_cache = normal(tokens, HEADS, RANK + ROPE_DIM), cache.clone()
+    mla.reference_mla_rope_and_cache(wanted_queries, raw, latents, up, wanted_cache, *step)
     errors = (
-        error(latent.mla_rope_and_cache(raw, latents, up, cache, *step), wanted_queries),
+        error(mla.mla_rope_and_cache(raw, latents, up, cache, *step), wanted_queries),
         error(cache[0, 0, 0, 0], wanted_cache[0, 0, 0, 0]),
-        error(latent.expand_values(mixed, up), latent.reference_expand_values(mixed, up)),
+        error(mla.expand_values(attn_out, up), mla.reference_expand_values(attn_out, up)),
     )
-    store = microseconds(lambda _: latent.mla_rope_and_cache(raw, latents, up, cache, *step))
-    values = microseconds(lambda _: latent.expand_values(mixed, up))
+    store = microseconds(lambda _: mla.mla_rope_and_cache(raw, latents, up, cache, *step))
+    values = microseconds(lambda _: mla.expand_values(attn_out, up))
     return f"store {store:.1f} us, values {values:.1f} (weights in L2); errors " + " ".join(f"{e:.4f}" for e in errors)
 
 
@@ -165,7 +179,7 @@ def precompile(job: Tiling | int) -> None:
             step.down(job, 0)
         else:
             Step(job).layer(0)
-            time_latents(job)
+            time_mla(job)
 
 
 def main() -> None:
@@ -181,7 +195,7 @@ def main() -> None:
         for tokens, step in steps.items():
             print(f"experts, {tokens:4} tokens: {attempt(step.time_layer)}", flush=True)
         for tokens in (1, 32, 64, 256, 1056):
-            print(f"latents, {tokens:4} tokens: {attempt(time_latents, tokens)}", flush=True)
+            print(f"latents, {tokens:4} tokens: {attempt(time_mla, tokens)}", flush=True)
         print("gate_up+down in us".ljust(24) + "".join(f"{tokens:>14}" for tokens in TOKENS))
         for tiling, sizes in CANDIDATES.items():
             cells = [attempt(steps[tokens].time_tiling, tiling) if tokens in sizes else "" for tokens in TOKENS]

@@ -1,10 +1,10 @@
-"""Checks the 8-bit kernels against the reference, and times candidate tilings beside bf16 under CUDA graphs.
+"""Checks the W8A8 kernels against the reference, and times candidate tilings beside bf16 under CUDA graphs.
 
     python -m bench.tune.quant
 
-A time includes quantizing the input. A cell is `rows,outputs,depth,warps,stages,splits=microseconds`; the first is
-today's choice, and ! marks a wrong result. The winners belong in `row_tiling` and `choose_tiling` of
-aserve/kernels/scaled_linear.py, and in `group_tiling` of aserve/kernels/scaled_experts.py.
+A time includes quantizing the input. A cell is `block_m,block_n,block_k,num_warps,num_stages,split_k=microseconds`; the
+first is today's choice, and ! marks a wrong result. The winners belong in `gemv_tiling` and `choose_tiling` of
+aserve/kernels/gemm/w8a8_linear.py, and in `grouped_tiling` of aserve/kernels/moe/w8a8_experts.py.
 """
 
 import contextlib
@@ -21,23 +21,24 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from aserve.kernels.gemm import w8a8_linear as scaled_linear
+from aserve.kernels.gemm import w8a8_linear
 from aserve.kernels.gemm.linear import fused_linear
 from aserve.kernels.gemm.quantize import LARGEST_CODE, triton_quantize
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.gemm.w8a8_matmul import Operand
 from aserve.kernels.launch import chip
-from aserve.kernels.moe import w8a8_experts as scaled_experts
+from aserve.kernels.moe import w8a8_experts
 from aserve.kernels.moe.experts import fused_experts
 from aserve.kernels.moe.routing import reference_route
 from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, WeightFormat
-from bench.tune.moe import EXPERTS, HIDDEN, ROUTING, WIDTH, attempt, error, microseconds, normal
+from bench.tune.moe import EXPERTS, HIDDEN, INTERMEDIATE, ROUTING, attempt, error, microseconds, normal
 
 PROJECTIONS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}  # Llama-8B.
-COPIES = 8  # Of each matrix, so that none is still in L2 when its turn comes again.
+COPIES = 8  # Runs cycle through copies of each matrix, so that none is still in L2 when its turn comes again.
 COMPILE_SECONDS = 27  # Candidates that are not compiled by then are left out.
 
-# Splits are given as programs for each multiprocessor. None is torch._scaled_mm, or torch._int_mm without scaling.
+# Candidates by M, as the fields of `Tiling`, except that the last is programs per SM, from which split_k follows.
+# None is torch._scaled_mm, or torch._int_mm without scaling.
 LINEAR = {
     1: [(1, 4, 2048, 4, 2, 0), (1, 8, 2048, 4, 1, 0), (1, 2, 4096, 8, 2, 0), (32, 64, 256, 4, 6, 1)],
     32: [(32, 64, 128, 4, 4, 3), (32, 64, 256, 4, 4, 2), (32, 128, 128, 4, 6, 1)],
@@ -71,47 +72,61 @@ def jobs() -> Iterator[Job]:
 def matrix(format: WeightFormat | None, copy: int, *shape: int) -> Operand | Tensor:
     if format is None:
         return normal(*shape)
-    largest, (*stack, width, depth) = LARGEST_CODE[format.dtype], shape
+    largest = LARGEST_CODE[format.dtype]
+    *stack, N, K = shape
     codes = torch.empty(shape, dtype=torch.bfloat16, device="cuda").uniform_(-largest, largest).to(format.dtype)
-    scales = torch.rand((*stack, *format.scale_shape([width], depth)), device="cuda")
-    return codes, (0.5 + scales) * depth**-0.5 / largest
+    scales = torch.rand((*stack, *format.scale_shape([N], K)), device="cuda")
+    return codes, (0.5 + scales) * K**-0.5 / largest
 
 
 @functools.cache
 def inputs(name: str, rows: int) -> tuple[Tensor, ...]:
     if name != "experts":
-        depth = PROJECTIONS[name][1]
-        return normal(rows, 2 * depth if name == "down" else depth) * depth**0.5, torch.ones(depth, device="cuda")
+        K = PROJECTIONS[name][1]
+        return normal(rows, 2 * K if name == "down" else K) * K**0.5, torch.ones(K, device="cuda")
     real, norm_weight = torch.ones(rows, dtype=torch.int32, device="cuda"), torch.ones(HIDDEN, device="cuda")
     return reference_route(normal(rows, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, real, ROUTING)
 
 
 def run_experts(rows: int, format: WeightFormat | None, reference: bool, out: Tensor, copy: int) -> None:
     total = EXPERTS + ROUTING.shared
-    pair = matrix(format, copy % 4, total, 2 * WIDTH, HIDDEN), matrix(format, copy % 4, total, HIDDEN, WIDTH)
+    pair = (
+        matrix(format, copy % 4, total, 2 * INTERMEDIATE, HIDDEN),
+        matrix(format, copy % 4, total, HIDDEN, INTERMEDIATE),
+    )
     if format is None:
         fused_experts(*inputs("experts", rows), *pair, ROUTING.shared, "silu", out)
         return
-    mix = scaled_experts.reference_w8a8_experts if reference else scaled_experts.triton_w8a8_experts
-    mix(out, *inputs("experts", rows), [*pair[0], *pair[1]], ROUTING.shared, "silu", True, 1.0)
+    run = w8a8_experts.reference_w8a8_experts if reference else w8a8_experts.triton_w8a8_experts
+    run(out, *inputs("experts", rows), [*pair[0], *pair[1]], ROUTING.shared, "silu", accumulate=True, scale=1.0)
 
 
 def run_linear(name: str, rows: int, format: WeightFormat | None, reference: bool, out: Tensor, copy: int) -> None:
     """As in a layer: bf16 pays for the gate in gate_up, and 8-bit formats in down."""
-    (x, norm_weight), weight, accumulate = (
-        inputs(name, rows),
-        matrix(format, copy, *PROJECTIONS[name]),
-        name in ("o", "down"),
-    )
+    x, norm_weight = inputs(name, rows)
+    weight = matrix(format, copy, *PROJECTIONS[name])
+    accumulate = name in ("o", "down")
     norm_weight = None if accumulate else norm_weight
     if format is None:
-        activation, residual = "silu" if name == "gate_up" else None, out if accumulate else None
+        activation = "silu" if name == "gate_up" else None
+        residual = out if accumulate else None
         fused_linear(
             x[:, : weight.shape[1]], weight, norm_weight=norm_weight, eps=1e-6, activation=activation, residual=residual
         )
         return
-    run = scaled_linear.reference_w8a8_linear if reference else scaled_linear.triton_w8a8_linear
-    run(out, x, *weight, None, norm_weight, 1e-6, "silu" if name == "down" else None, accumulate, 1.0)
+    run = w8a8_linear.reference_w8a8_linear if reference else w8a8_linear.triton_w8a8_linear
+    input_gate = "silu" if name == "down" else None
+    run(
+        out,
+        x,
+        *weight,
+        bias=None,
+        norm_weight=norm_weight,
+        eps=1e-6,
+        input_gate=input_gate,
+        accumulate=accumulate,
+        scale=1.0,
+    )
 
 
 def bind(name: str, rows: int, format: WeightFormat | None, reference: bool = False) -> tuple[Callable, Tensor]:
@@ -129,17 +144,18 @@ def tiled(job: Job) -> Iterator[str]:
             yield DEFAULT
             return
         tiling = Tiling(*job.candidate)
-        with mock.patch.object(scaled_experts, "row_tiling" if job.rows == 1 else "group_tiling", lambda *_: tiling):
+        with mock.patch.object(w8a8_experts, "gemv_tiling" if job.rows == 1 else "grouped_tiling", lambda *_: tiling):
             yield ",".join(map(str, job.candidate))
         return
-    (width, depth), tiling = PROJECTIONS[job.name], None
+    (N, K), tiling = PROJECTIONS[job.name], None
     if job.candidate == DEFAULT:
-        tiling = scaled_linear.choose_tiling(inputs(job.name, job.rows)[0], matrix(job.format, 0, width, depth))
+        tiling = w8a8_linear.choose_tiling(inputs(job.name, job.rows)[0], matrix(job.format, 0, N, K))
     elif job.candidate:
         tiling = Tiling(*job.candidate)
-        programs = tiling.programs(job.rows, width)
-        tiling = tiling._replace(splits=max(tiling.splits * chip(torch.device("cuda", 0)).num_sms // programs, 1))
-    with mock.patch.object(scaled_linear, "choose_tiling", lambda *_: tiling):
+        programs = tiling.num_programs(job.rows, N)
+        num_sms = chip(torch.device("cuda", 0)).num_sms
+        tiling = tiling._replace(split_k=max(tiling.split_k * num_sms // programs, 1))
+    with mock.patch.object(w8a8_linear, "choose_tiling", lambda *_: tiling):
         yield ",".join(map(str, tiling)) if tiling else "torch"
 
 
@@ -192,8 +208,8 @@ def main() -> None:
         wait(compiled.values())
     print(f"Compiled after {time.time() - began:.0f} s.", flush=True)
     with torch.cuda.stream(torch.cuda.Stream()):
-        for (name, rows, format), group in itertools.groupby(everything, lambda job: job[:3]):
-            ready = [job for job in group if compiled[job].exception() or compiled[job].result()]
+        for (name, rows, format), same_case in itertools.groupby(everything, lambda job: job[:3]):
+            ready = [job for job in same_case if compiled[job].exception() or compiled[job].result()]
             cells = [attempt(measure, job) for job in ready]
             if format == INT8:
                 cells.append(attempt(lambda *job: f"bf16={timed(bind(*job, None)[0], job[1]):.1f}", name, rows))

@@ -86,12 +86,13 @@ def test_experts_without_a_residual(tokens):
 
 
 def test_one_token_with_rows_longer_than_a_block(monkeypatch):
-    monkeypatch.setattr("aserve.kernels.moe.experts.ONE_TOKEN", (Tiling(1, 4, 16, warps=1),) * 2)
+    for name in ("GATE_UP_GEMV_TILING", "DOWN_GEMV_TILING"):
+        monkeypatch.setattr(f"aserve.kernels.moe.experts.{name}", Tiling(1, 4, 16, num_warps=1))
     check_experts(1, 38, 21, *SMALL["shared"])
 
 
 def test_more_slots_than_one_scan(monkeypatch):
-    monkeypatch.setattr("aserve.kernels.moe.experts._SCAN_BLOCK", 16)
+    monkeypatch.setattr("aserve.kernels.moe.experts._SORT_BLOCK", 16)
     check_experts(11, 16, 16, *SMALL["shared"])
 
 

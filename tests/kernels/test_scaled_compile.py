@@ -34,8 +34,8 @@ def test_kernels_compile(tmp_path, capability, layout):
     kernels = [json.loads(line) for line in run.stdout.splitlines()]
     assert {kernel["name"] for kernel in kernels} >= {
         "_quantize",
-        "_multiply_row",
-        "_multiply_rows",
-        "_multiply_groups",
+        "_w8a8_gemv",
+        "_w8a8_gemm",
+        "_w8a8_grouped_gemm",
     }
     assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []

@@ -1,6 +1,7 @@
-"""A projection with the work around it: a norm before, and a bias, a gated activation or a residual after.
+"""A linear layer with the work around it: an RMSNorm before, and a bias, a gated activation or a residual after.
 
-Few rows are bound by reading the weights and by launch gaps, so they take one fused kernel. Many rows go to cuBLAS.
+`x` is [M, K] and `weight` [N, K]. A gated weight is [2 * N, K]: the gate's rows, then the up projection's. With a small
+M, time goes to reading the weights and to gaps between launches, so the work is fused. A large M goes to cuBLAS.
 """
 
 import torch
@@ -25,8 +26,8 @@ from aserve.kernels.launch import (
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_SUM_BLOCK = 512
-_PREFETCHED = tl.constexpr(512)  # Columns that are sent for while the kernel before still runs.
+_REDUCE_BLOCK_N = 512
+_PREFETCH_K = tl.constexpr(512)  # Elements of each weight row that are prefetched before `pdl_wait`.
 
 
 def fused_linear(
@@ -43,15 +44,16 @@ def fused_linear(
 ) -> Tensor:
     """`residual + scale * gate(rms_norm(x, norm_weight, eps) @ weight.T + bias)`, less the parts that are not given.
 
-    A residual is consumed: it may be updated in place. `dtype` widens the result of a plain product.
+    A residual is consumed: it may be updated in place. `dtype` is that of the result, such as float32 for logits.
     """
     if not x.is_cuda:
-        return reference_fused_linear(x, weight, bias, norm_weight, eps, activation, residual, scale).to(
-            dtype or x.dtype
-        )
-    width = weight.shape[0] // 2 if activation else weight.shape[0]
-    out = x.new_empty((x.shape[0], width), dtype=dtype) if residual is None else residual
-    triton_fused_linear(out, x, weight, bias, norm_weight, eps, activation, residual is not None, scale)
+        y = reference_fused_linear(x, weight, bias, norm_weight, eps, activation, residual, scale)
+        return y.to(dtype or x.dtype)
+    out_features = weight.shape[0] // 2 if activation else weight.shape[0]
+    out = x.new_empty((x.shape[0], out_features), dtype=dtype) if residual is None else residual
+    triton_fused_linear(
+        out, x, weight, bias, norm_weight, eps, activation, accumulate=residual is not None, scale=scale
+    )
     return out
 
 
@@ -67,7 +69,7 @@ def reference_fused_linear(
 ) -> Tensor:
     if norm_weight is not None:
         x = reference_rms_norm(x, norm_weight, eps)
-    # On many CPUs, BLAS gives few rows only one core. Inductor makes its own choice.
+    # On many CPUs, BLAS uses only one core for a small M, and oneDNN uses all. Inductor makes its own choice.
     if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     else:
@@ -91,59 +93,106 @@ def triton_fused_linear(
     accumulate: bool,
     scale: float,
 ) -> None:
-    rows, depth = x.shape
-    width = out.shape[1]
-    tiling = _tiling(rows, width, depth, activation is not None, weight)
-    if norm_weight is not None and rows > 1:
-        x, raw = x.new_empty(x.shape), x
-        triton_rms_norm(x, raw, norm_weight, eps, False)
+    M, K = x.shape
+    N = out.shape[1]
+    tiling = _tiling(M, N, K, activation is not None, weight)
+    if norm_weight is not None and M > 1:  # Only the GEMV fuses the norm.
+        normed = x.new_empty(x.shape)
+        triton_rms_norm(normed, x, norm_weight, eps, accumulate=False)
+        x = normed
     if tiling is None:
-        _library_project(out, x, weight, bias, activation, accumulate, scale)
+        _cublas_linear(out, x, weight, bias, activation, accumulate, scale)
         return
-    shape = (width, depth, activation, accumulate, tiling.outputs, tiling.depth)
-    options = {"num_warps": tiling.warps, **pdl_options(x.device)}
-    programs = cdiv(width, tiling.outputs)
-    if rows == 1:
-        _project_row[(programs,)](out, x, weight, bias, norm_weight, eps, scale, *shape, tiling.stages, **options)
+    if M == 1:
+        _gemv[(cdiv(N, tiling.block_n),)](
+            out=out,
+            x=x,
+            weight=weight,
+            bias=bias,
+            norm_weight=norm_weight,
+            eps=eps,
+            scale=scale,
+            N=N,
+            K=K,
+            ACTIVATION=activation,
+            ACCUMULATE=accumulate,
+            BLOCK_N=tiling.block_n,
+            BLOCK_K=tiling.block_k,
+            PRELOADED_TILES=tiling.num_stages,
+            num_warps=tiling.num_warps,
+            **pdl_options(x.device),
+        )
         return
-    sums = x.new_empty((tiling.splits, rows, width), dtype=torch.float32) if tiling.splits > 1 else None
-    _project_rows[(cdiv(rows, tiling.rows), programs, tiling.splits)](
-        *(out, sums, x, weight, bias, scale, rows, x.stride(0), tiling.rows, tiling.splits, *shape),
-        num_stages=tiling.stages,
-        **options,
+    partials = x.new_empty((tiling.split_k, M, N), dtype=torch.float32) if tiling.split_k > 1 else None
+    _gemm[(cdiv(M, tiling.block_m), cdiv(N, tiling.block_n), tiling.split_k)](
+        out=out,
+        partials=partials,
+        x=x,
+        weight=weight,
+        bias=bias,
+        scale=scale,
+        M=M,
+        x_stride=x.stride(0),
+        N=N,
+        K=K,
+        ACTIVATION=activation,
+        ACCUMULATE=accumulate,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        SPLIT_K=tiling.split_k,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+        **pdl_options(x.device),
     )
-    if sums is not None:
-        add_splits(out, sums, bias, accumulate, scale)
+    if partials is not None:
+        reduce_split_k(out, partials, bias, accumulate, scale)
 
 
-def add_splits(out: Tensor, sums: Tensor, bias: Tensor | None, accumulate: bool, scale: float) -> None:
-    splits, rows, width = sums.shape
-    grid = (cdiv(width, _SUM_BLOCK), rows)
-    _add_splits[grid](out, sums, bias, scale, width, splits, accumulate, _SUM_BLOCK, **pdl_options(out.device))
+def reduce_split_k(out: Tensor, partials: Tensor, bias: Tensor | None, accumulate: bool, scale: float) -> None:
+    """Sums `partials` [split_k, M, N] into `out`, and applies the epilogue that the GEMM had to leave out."""
+    split_k, M, N = partials.shape
+    _reduce_split_k[(cdiv(N, _REDUCE_BLOCK_N), M)](
+        out=out,
+        partials=partials,
+        bias=bias,
+        scale=scale,
+        N=N,
+        SPLIT_K=split_k,
+        ACCUMULATE=accumulate,
+        BLOCK_N=_REDUCE_BLOCK_N,
+        **pdl_options(out.device),
+    )
 
 
-def _tiling(rows: int, width: int, depth: int, gated: bool, weight: Tensor) -> Tiling | None:
-    """None where cuBLAS is faster."""
+def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | None:
+    """Returns None where cuBLAS is faster."""
     device = chip(weight.device)
-    if rows == 1:
-        outputs = 2 if gated else 4
-        if depth >= 4096:
-            return Tiling(1, outputs, 2048, warps=8, stages=1)
-        return Tiling(1, outputs, min(max(next_power_of_2(depth), 8), 1024), warps=4, stages=1 if gated else 2)
-    if rows > (128 if device.capability == 90 else 64) or weight.element_size() > 2:
+    if M == 1:
+        block_n = 2 if gated else 4
+        if K >= 4096:
+            return Tiling(1, block_n, 2048, num_warps=8, num_stages=1)
+        block_k = min(max(next_power_of_2(K), 8), 1024)
+        return Tiling(1, block_n, block_k, num_warps=4, num_stages=1 if gated else 2)
+    max_m = 128 if device.capability == 90 else 64
+    if max_m < M or weight.element_size() > 2:
         return None
-    if rows <= 64:
-        tile = Tiling(32 if rows <= 32 else 64, 64, 128, warps=4, stages=6 if device.shared_bytes >= 200 << 10 else 3)
-        tiling: Tiling | None = tile.filling(rows, width, 2 * depth, device)
+    tiling: Tiling | None
+    if M <= 64:
+        num_stages = 6 if device.shared_bytes >= 200 << 10 else 3
+        unsplit = Tiling(32 if M <= 32 else 64, 64, 128, num_warps=4, num_stages=num_stages)
+        tiling = unsplit.with_split_k(M, N, k_bytes=2 * K, device=device)
     else:
-        tiling = one_wave(128, len(weight), depth, 2, device)
+        tiling = one_wave(M=128, N=len(weight), K=K, element_size=2, device=device)
     if not gated:
         return tiling
-    tiling = tiling or Tiling(128, 128, 64, warps=8, stages=6)  # As fast as cuBLAS, and it spares the gate's kernel.
-    return tiling._replace(outputs=tiling.outputs // 2, splits=1)
+    # This fallback only matches cuBLAS, but it spares the activation's kernel.
+    tiling = tiling or Tiling(128, 128, 64, num_warps=8, num_stages=6)
+    # A gated output takes two weight rows, and the activation needs their whole sums.
+    return tiling._replace(block_n=tiling.block_n // 2, split_k=1)
 
 
-def _library_project(
+def _cublas_linear(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, accumulate: bool, scale: float
 ) -> None:
     if activation:
@@ -164,23 +213,26 @@ def _library_project(
 
 
 @triton.jit
-def weight_rows(first: tl.tensor, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """The rows for a tile of outputs; if gated, each gate row beside its up row. Rows past the end repeat the last."""
+def weight_rows(start_n: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """The weight rows for BLOCK_N outputs. If gated there are twice as many: each gate row, then its up row.
+
+    Outputs past N repeat the last row, so that loads need no mask along N.
+    """
     if GATED:
-        pair = tl.arange(0, 2 * OUTPUTS)
-        return tl.minimum(first + pair // 2, WIDTH - 1) + pair % 2 * WIDTH
+        index = tl.arange(0, 2 * BLOCK_N)
+        return tl.minimum(start_n + index // 2, N - 1) + index % 2 * N
     else:
-        return tl.minimum(first + tl.arange(0, OUTPUTS), WIDTH - 1)
+        return tl.minimum(start_n + tl.arange(0, BLOCK_N), N - 1)
 
 
 @triton.jit
-def _add_neighbours(values: tl.tensor) -> tl.tensor:
-    """Sums the eight columns that one thread has loaded, which spares registers and costs no exchange."""
-    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
+def _sum_within_thread(x: tl.tensor) -> tl.tensor:
+    """[rows, K] to [rows, K // 8]. One thread loads eight adjacent columns, so this saves registers with no shuffle."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
 
 
 @triton.jit
-def _project_row(
+def _gemv(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -188,134 +240,145 @@ def _project_row(
     norm_weight: tl.tensor,
     eps: float,
     scale: float,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRELOADED_TILES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The whole layer for M = 1. Weights do not depend on the kernel before, so their first tiles load early."""
     pdl_launch_dependents(PDL)
-    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    source = weight_rows(tl.program_id(0) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
-    column = tl.arange(0, BLOCK)[None, :]
-    weights = weight + source.to(tl.int64)[:, None] * DEPTH + column
-    early: tl.tuple = ()
-    for start in tl.static_range(0, min(DEPTH, EARLY * BLOCK), BLOCK):
-        early += (tl.load(weights + start, column < DEPTH - start, 0.0, eviction_policy="evict_first"),)
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_rows = weight_rows(tl.program_id(0) * BLOCK_N, N, BLOCK_N, GATED=ACTIVATION is not None)
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    w_ptrs = weight + w_rows.to(tl.int64)[:, None] * K + offs_k
+    preloaded: tl.tuple = ()
+    for start_k in tl.static_range(0, min(K, PRELOADED_TILES * BLOCK_K), BLOCK_K):
+        preloaded += (tl.load(w_ptrs + start_k, offs_k < K - start_k, 0.0, eviction_policy="evict_first"),)
     if PDL and norm_weight is not None:  # noqa: SIM102
-        if tl.program_id(0) == 0:
-            prefetch(norm_weight + tl.minimum(tl.arange(0, triton.next_power_of_2(DEPTH // 32 + 1)) * 32, DEPTH - 1))
+        if tl.program_id(0) == 0:  # One program fetches the norm weight for all. A cache line holds 32 floats.
+            line = tl.arange(0, triton.next_power_of_2(K // 32 + 1))
+            prefetch(norm_weight + tl.minimum(line * 32, K - 1))
     pdl_wait(PDL)
 
-    residual = tl.load(out + output, output < WIDTH, 0.0).to(tl.float32) if ACCUMULATE else 0.0
-    products = tl.zeros((source.shape[0], BLOCK // 8), tl.float32)
-    squares = tl.zeros((1, BLOCK // 8), tl.float32)
-    for start in tl.static_range(0, DEPTH, BLOCK):
-        inside = column < DEPTH - start
-        if start < EARLY * BLOCK:
-            tile = early[start // BLOCK]
+    residual = tl.load(out + offs_n, offs_n < N, 0.0).to(tl.float32) if ACCUMULATE else 0.0
+    acc = tl.zeros((w_rows.shape[0], BLOCK_K // 8), tl.float32)
+    squares = tl.zeros((1, BLOCK_K // 8), tl.float32)
+    for start_k in tl.static_range(0, K, BLOCK_K):
+        mask_k = offs_k < K - start_k
+        if start_k < PRELOADED_TILES * BLOCK_K:
+            w_tile = preloaded[start_k // BLOCK_K]
         else:
-            tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
-        value = tl.load(x + start + column, inside, 0.0).to(tl.float32)
+            w_tile = tl.load(w_ptrs + start_k, mask_k, 0.0, eviction_policy="evict_first")
+        x_tile = tl.load(x + start_k + offs_k, mask_k, 0.0).to(tl.float32)
         if norm_weight is not None:
-            squares += _add_neighbours(value * value)
-            value *= tl.load(norm_weight + start + column, inside, 0.0)
-        products += _add_neighbours(tile.to(tl.float32) * value)
+            squares += _sum_within_thread(x_tile * x_tile)
+            x_tile *= tl.load(norm_weight + start_k + offs_k, mask_k, 0.0)
+        acc += _sum_within_thread(w_tile.to(tl.float32) * x_tile)
     if norm_weight is not None:  # The norm's divisor is one number, so it can wait until after the product.
-        y = tl.sum(products, 1) * tl.rsqrt(tl.sum(squares, 1) / DEPTH + eps)
+        y = tl.sum(acc, 1) * tl.rsqrt(tl.sum(squares, 1) / K + eps)
     else:
-        y = tl.sum(products, 1)
+        y = tl.sum(acc, 1)
     if bias is not None:
-        y += tl.load(bias + source).to(tl.float32)
+        y += tl.load(bias + w_rows).to(tl.float32)
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(y, (OUTPUTS, 2)))
+        gate, up = tl.split(tl.reshape(y, (BLOCK_N, 2)))
         y = activate(gate, ACTIVATION) * up
-    tl.store(out + output, y * scale + residual, output < WIDTH)
+    tl.store(out + offs_n, y * scale + residual, offs_n < N)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _project_rows(
+@triton.jit(do_not_specialize=["M"])
+def _gemm(
     out: tl.tensor,
-    sums: tl.tensor,
+    partials: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     scale: float,
-    rows: int,
+    M: int,
     x_stride: int,
-    ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """For a small M. With SPLIT_K > 1 it writes only `partials`, and `_reduce_split_k` finishes."""
     pdl_launch_dependents(PDL)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    source = weight_rows(tl.program_id(1) * OUTPUTS, WIDTH, OUTPUTS, ACTIVATION is not None)
-    starts = weight + source.to(tl.int64) * DEPTH
-    blocks = (DEPTH + BLOCK - 1) // BLOCK
-    first, last = tl.program_id(2) * blocks // SPLITS, (tl.program_id(2) + 1) * blocks // SPLITS
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_rows = weight_rows(tl.program_id(1) * BLOCK_N, N, BLOCK_N, GATED=ACTIVATION is not None)
+    w_row_ptrs = weight + w_rows.to(tl.int64) * K
+    k_blocks = (K + BLOCK_K - 1) // BLOCK_K
+    first_block = tl.program_id(2) * k_blocks // SPLIT_K
+    end_block = (tl.program_id(2) + 1) * k_blocks // SPLIT_K
     if PDL:
-        prefetch_rows(starts + tl.maximum(tl.minimum(first * BLOCK, DEPTH - _PREFETCHED), 0), min(_PREFETCHED, DEPTH))
+        prefetch_start = tl.maximum(tl.minimum(first_block * BLOCK_K, K - _PREFETCH_K), 0)
+        prefetch_rows(w_row_ptrs + prefetch_start, min(_PREFETCH_K, K))
     pdl_wait(PDL)
 
-    # The weights are the left operand, whose tile may be tall; the few rows fit the narrow right one.
-    column = tl.arange(0, BLOCK)
-    weights = starts[:, None] + column[None, :]
-    values = x + row[None, :] * x_stride + column[:, None]
-    real = (row < rows)[None, :]  # Repeating the last row instead would have all programs queue for its lines in L2.
-    y = tl.zeros((source.shape[0], ROWS), tl.float32)
-    for block in range(first, last):
-        start = block * BLOCK
-        inside = (column < DEPTH - start) | (DEPTH % BLOCK == 0)
-        tile = tl.load(weights + start, inside[None, :], 0.0, eviction_policy="evict_first")
-        y = tl.dot(tile, tl.load(values + start, inside[:, None] & real, 0.0), y)
-    y = tl.trans(y)
-    places = row[:, None] * WIDTH + output[None, :]
-    wanted = (row < rows)[:, None] & (output < WIDTH)[None, :]
-    if SPLITS > 1:
-        tl.store(sums + tl.program_id(2) * rows * WIDTH + places, y, wanted)
+    # This computes the transpose, weight @ x.T: tensor cores want a tall left operand, but take a narrow right one.
+    offs_k = tl.arange(0, BLOCK_K)
+    w_ptrs = w_row_ptrs[:, None] + offs_k[None, :]
+    x_ptrs = x + offs_m[None, :] * x_stride + offs_k[:, None]
+    # Rows past M are masked, not clamped: all programs would queue for the last row's lines in L2.
+    mask_m = (offs_m < M)[None, :]
+    acc = tl.zeros((w_rows.shape[0], BLOCK_M), tl.float32)
+    for block in range(first_block, end_block):
+        start_k = block * BLOCK_K
+        mask_k = (offs_k < K - start_k) | (K % BLOCK_K == 0)
+        w_tile = tl.load(w_ptrs + start_k, mask_k[None, :], 0.0, eviction_policy="evict_first")
+        x_tile = tl.load(x_ptrs + start_k, mask_k[:, None] & mask_m, 0.0)
+        acc = tl.dot(w_tile, x_tile, acc)
+    y = tl.trans(acc)
+    offs_out = offs_m[:, None] * N + offs_n[None, :]
+    mask_out = (offs_m < M)[:, None] & (offs_n < N)[None, :]
+    if SPLIT_K > 1:
+        tl.store(partials + tl.program_id(2) * M * N + offs_out, y, mask_out)
     else:
         if bias is not None:
-            y += tl.load(bias + source).to(tl.float32)[None, :]
+            y += tl.load(bias + w_rows).to(tl.float32)[None, :]
         if ACTIVATION is not None:
-            gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS, 2)))
+            gate, up = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N, 2)))
             y = activate(gate, ACTIVATION) * up
-        store_result(out + places, y * scale, wanted, ACCUMULATE)
+        store_result(out + offs_out, y * scale, mask_out, ACCUMULATE)
 
 
 @triton.jit
-def _add_splits(
+def _reduce_split_k(
     out: tl.tensor,
-    sums: tl.tensor,
+    partials: tl.tensor,
     bias: tl.tensor,
     scale: float,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
-    output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    places = tl.program_id(1) * WIDTH + output
-    y = tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + output, output < WIDTH, 0.0).to(tl.float32)
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    offs_out = tl.program_id(1) * N + offs_n
+    if bias is None:
+        acc = tl.zeros((BLOCK_N,), tl.float32)
+    else:
+        acc = tl.load(bias + offs_n, offs_n < N, 0.0).to(tl.float32)
     pdl_wait(PDL)
-    for split in tl.static_range(SPLITS):
-        y += tl.load(sums + split * tl.num_programs(1) * WIDTH + places, output < WIDTH, 0.0)
-    store_result(out + places, y * scale, output < WIDTH, ACCUMULATE)
+    for split in tl.static_range(SPLIT_K):
+        acc += tl.load(partials + split * tl.num_programs(1) * N + offs_out, offs_n < N, 0.0)
+    store_result(out + offs_out, acc * scale, offs_n < N, ACCUMULATE)
 
 
 @triton.jit
-def store_result(targets: tl.tensor, y: tl.tensor, wanted: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
+def store_result(out_ptrs: tl.tensor, y: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
+    """With ACCUMULATE, the output already holds the residual, and `y` is added to it."""
     if ACCUMULATE:
-        y += tl.load(targets, wanted, 0.0).to(tl.float32)
-    tl.store(targets, y, wanted)
+        y += tl.load(out_ptrs, mask, 0.0).to(tl.float32)
+    tl.store(out_ptrs, y, mask)

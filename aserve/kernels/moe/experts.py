@@ -1,8 +1,12 @@
-"""The gated MLPs of a mixture of experts, and their weighted sum.
+"""Fused MoE: the experts' gated MLPs, and their weighted sum.
 
-`gate_up` is [experts, 2 * width, hidden] and `down` [experts, hidden, width]. One token streams its experts through two
-matrix-vector kernels. More are listed by expert on the device and take two grouped products. Nothing is read back to
-the host and nothing is atomic, so a step can be captured and always gives the same bits.
+`gate_up` is [experts, 2 * intermediate_size, hidden_size] and `down` [experts, hidden_size, intermediate_size].
+`topk_ids` and `topk_weights` are [tokens, slots], as `route` returns them. A pair is one slot of one token, numbered
+`token * slots + slot`.
+
+A single token streams its experts through two GEMVs. With more, the pairs are sorted by expert on the device and take
+two grouped GEMMs. Nothing is read back to the host and nothing is atomic, so a step can be captured and always gives
+the same bits.
 """
 
 import functools
@@ -28,12 +32,12 @@ from aserve.kernels.launch import (
 )
 from aserve.kernels.moe.routing import NO_EXPERT
 
-_SCAN_BLOCK = 2048
+_SORT_BLOCK = 2048
 _SUM_BLOCK = 1024
 
-
-# In these tilings, a gate row and its up row count as two outputs.
-ONE_TOKEN = (Tiling(1, 2, 1024, warps=4), Tiling(1, 2, 512, warps=2))  # For `gate_up` and for `down`.
+# In this module's tilings, `block_n` counts weight rows: a gate row and its up row are two.
+GATE_UP_GEMV_TILING = Tiling(1, 2, 1024, num_warps=4)
+DOWN_GEMV_TILING = Tiling(1, 2, 512, num_warps=2)
 
 
 def fused_experts(
@@ -47,10 +51,13 @@ def fused_experts(
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """`residual + scale * sum(weights * experts(x))` for the slots that `route` filled. The residual is consumed."""
+    """`residual + scale * sum(weights * experts(x))`. The residual is consumed: it is updated in place.
+
+    `chosen` and `weights` are the router's topk_ids and topk_weights, and `shared` is the number of shared experts.
+    """
     out = torch.empty_like(x) if residual is None else residual
-    mix = triton_fused_experts if x.is_cuda else reference_fused_experts
-    mix(out, x, chosen, weights, gate_up, down, shared, activation, residual is not None, scale)
+    run = triton_fused_experts if x.is_cuda else reference_fused_experts
+    run(out, x, chosen, weights, gate_up, down, shared, activation, accumulate=residual is not None, scale=scale)
     return out
 
 
@@ -58,20 +65,20 @@ def fused_experts(
 def reference_fused_experts(
     out: Tensor,
     x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    shared: int,
+    num_shared: int,
     activation: str,
     accumulate: bool,
     scale: float,
 ) -> None:
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(chosen.flatten().tolist()) - {NO_EXPERT}:
-        token, slot = torch.where(chosen == expert)
-        result = F.linear(reference_gate(F.linear(x[token], gate_up[expert]), activation), down[expert])
-        total.index_add_(0, token, result * weights[token, slot, None])
+    for expert in set(topk_ids.flatten().tolist()) - {NO_EXPERT}:
+        token, slot = torch.where(topk_ids == expert)
+        intermediate = reference_gate(F.linear(x[token], gate_up[expert]), activation)
+        total.index_add_(0, token, F.linear(intermediate, down[expert]) * topk_weights[token, slot, None])
     out.copy_(torch.add(out, total, alpha=scale) if accumulate else total * scale)
 
 
@@ -79,285 +86,371 @@ def reference_fused_experts(
 def triton_fused_experts(
     out: Tensor,
     x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    shared: int,
+    num_shared: int,
     activation: str,
     accumulate: bool,
     scale: float,
 ) -> None:
-    tokens, slots = chosen.shape
-    experts, hidden, width = down.shape
-    gated = x.new_empty((tokens * slots, width))
-    if tokens == 1:
-        gate_one(gated, x, chosen, weights, gate_up, shared, activation, ONE_TOKEN[0])
-        sum_one(out, gated, chosen, down, accumulate, scale, ONE_TOKEN[1])
+    num_tokens, num_slots = topk_ids.shape
+    num_experts, hidden_size, intermediate_size = down.shape
+    intermediate = x.new_empty((num_tokens * num_slots, intermediate_size))
+    if num_tokens == 1:
+        gate_up_gemv(intermediate, x, topk_ids, topk_weights, gate_up, num_shared, activation, GATE_UP_GEMV_TILING)
+        down_gemv(out, intermediate, topk_ids, down, accumulate, scale, DOWN_GEMV_TILING)
         return
-    load = tokens * (slots - shared) // (experts - shared)
-    gate_up_tiling, down_tiling = _tilings(next_power_of_2(load + 1), x.element_size(), chip(x.device))
-    members, counts = list_members(chosen, experts)
-    results = x.new_empty((tokens * slots, hidden))
-    project_groups(gated, x, gate_up, members, counts, activation, gate_up_tiling)
-    project_groups(results, gated, down, members, counts, None, down_tiling)
-    sum_slots(out, results, weights, accumulate, scale)
+    tiling = _grouped_tiling(expert_load(topk_ids, num_experts, num_shared), x.element_size(), chip(x.device))
+    expert_pairs, expert_counts = sort_by_expert(topk_ids, num_experts)
+    expert_out = x.new_empty((num_tokens * num_slots, hidden_size))
+    grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, tiling, activation=activation)
+    grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts, tiling)
+    moe_sum(out, expert_out, topk_weights, accumulate, scale)
 
 
-def sum_slots(out: Tensor, results: Tensor, weights: Tensor, accumulate: bool, scale: float) -> None:
-    (tokens, slots), hidden = weights.shape, out.shape[1]
-    grid = (tokens, cdiv(hidden, _SUM_BLOCK))
-    _sum_slots[grid](out, results, weights, scale, slots, hidden, accumulate, _SUM_BLOCK, **pdl_options(out.device))
+def expert_load(topk_ids: Tensor, num_experts: int, num_shared: int) -> int:
+    """The smallest power of two above the number of tokens that the average routed expert gets."""
+    num_tokens, num_slots = topk_ids.shape
+    return next_power_of_2(num_tokens * (num_slots - num_shared) // (num_experts - num_shared) + 1)
 
 
 @functools.cache
-def _tilings(load: int, element_size: int, device: Chip) -> tuple[Tiling, Tiling]:
-    """For the two products, when the average expert has fewer than `load` tokens."""
+def _grouped_tiling(load: int, element_size: int, device: Chip) -> Tiling:
+    """The tiling of both grouped GEMMs at an `expert_load`."""
     if element_size > 2:
-        return (Tiling(16, 64, 32, warps=4, stages=2),) * 2
+        return Tiling(16, 64, 32, num_warps=4, num_stages=2)
     if load <= 8:
-        return (Tiling(16, 64, 128, warps=4, stages=4),) * 2
+        return Tiling(16, 64, 128, num_warps=4, num_stages=4)
     if load <= 64 and device.shared_bytes >= 200 << 10:
-        return (Tiling(64, 128, 128, warps=4, stages=4),) * 2
+        return Tiling(64, 128, 128, num_warps=4, num_stages=4)
     if load <= 64 or device.shared_bytes < 160 << 10:
-        return (Tiling(64, 128, 64, warps=4, stages=4),) * 2
+        return Tiling(64, 128, 64, num_warps=4, num_stages=4)
     if device.shared_bytes < 200 << 10:
-        return (Tiling(128, 128, 64, warps=8, stages=3),) * 2
-    return (Tiling(128, 256, 64, warps=8, stages=4),) * 2
+        return Tiling(128, 128, 64, num_warps=8, num_stages=3)
+    return Tiling(128, 256, 64, num_warps=8, num_stages=4)
 
 
-def gate_one(
-    gated: Tensor,
+def gate_up_gemv(
+    intermediate: Tensor,
     x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Tensor,
-    shared: int,
+    num_shared: int,
     activation: str,
     tiling: Tiling,
 ) -> None:
-    """Fills `gated` [slots, width] with one token's activations, already weighted."""
-    (slots, width), (experts, _, hidden) = gated.shape, gate_up.shape
-    _gate_one[(cdiv(2 * width, tiling.outputs), slots)](
-        *(gated, x, chosen, weights, gate_up, experts - shared, shared, width, hidden, activation),
-        *(tiling.outputs, min(tiling.depth, next_power_of_2(hidden))),
-        num_warps=tiling.warps,
+    """Fills `intermediate` [slots, intermediate_size] with one token's activations, already times `topk_weights`."""
+    num_slots, intermediate_size = intermediate.shape
+    num_experts, _, hidden_size = gate_up.shape
+    _gate_up_gemv[(cdiv(2 * intermediate_size, tiling.block_n), num_slots)](
+        intermediate=intermediate,
+        x=x,
+        topk_ids=topk_ids,
+        topk_weights=topk_weights,
+        gate_up=gate_up,
+        NUM_ROUTED=num_experts - num_shared,
+        NUM_SHARED=num_shared,
+        N=intermediate_size,
+        K=hidden_size,
+        ACTIVATION=activation,
+        BLOCK_N=tiling.block_n // 2,
+        BLOCK_K=min(tiling.block_k, next_power_of_2(hidden_size)),
+        num_warps=tiling.num_warps,
         **pdl_options(x.device),
     )
 
 
-def sum_one(
-    out: Tensor, gated: Tensor, chosen: Tensor, down: Tensor, accumulate: bool, scale: float, tiling: Tiling
+def down_gemv(
+    out: Tensor, intermediate: Tensor, topk_ids: Tensor, down: Tensor, accumulate: bool, scale: float, tiling: Tiling
 ) -> None:
-    (slots, width), hidden = gated.shape, out.shape[1]
-    _sum_one[(cdiv(hidden, tiling.outputs),)](
-        *(out, gated, chosen, down, scale, slots, width, hidden, accumulate),
-        *(tiling.outputs, min(tiling.depth, next_power_of_2(slots * width))),
-        num_warps=tiling.warps,
+    """Fills `out` [1, hidden_size] with the sum of one token's down projections."""
+    num_slots, intermediate_size = intermediate.shape
+    hidden_size = out.shape[1]
+    _down_gemv[(cdiv(hidden_size, tiling.block_n),)](
+        out=out,
+        intermediate=intermediate,
+        topk_ids=topk_ids,
+        down=down,
+        scale=scale,
+        NUM_SLOTS=num_slots,
+        N=hidden_size,
+        K=intermediate_size,
+        ACCUMULATE=accumulate,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=min(tiling.block_k, next_power_of_2(num_slots * intermediate_size)),
+        num_warps=tiling.num_warps,
         **pdl_options(out.device),
     )
 
 
-def list_members(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """For each expert, the indices into the flattened `chosen` that name it, and how many there are."""
-    tokens, slots = chosen.shape
-    members, counts = chosen.new_empty((experts, tokens)), chosen.new_empty(experts)
-    _list_members[(experts,)](members, counts, chosen, tokens, slots, _SCAN_BLOCK, **pdl_options(chosen.device))
-    return members, counts
+def sort_by_expert(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """Returns each expert's pairs [experts, tokens], and how many of those entries are filled [experts]."""
+    num_tokens, num_slots = topk_ids.shape
+    expert_pairs = topk_ids.new_empty((num_experts, num_tokens))
+    expert_counts = topk_ids.new_empty(num_experts)
+    _sort_by_expert[(num_experts,)](
+        expert_pairs=expert_pairs,
+        expert_counts=expert_counts,
+        topk_ids=topk_ids,
+        num_tokens=num_tokens,
+        NUM_SLOTS=num_slots,
+        BLOCK=_SORT_BLOCK,
+        **pdl_options(topk_ids.device),
+    )
+    return expert_pairs, expert_counts
 
 
-def project_groups(
-    out: Tensor, x: Tensor, weight: Tensor, members: Tensor, counts: Tensor, activation: str | None, tiling: Tiling
+def max_expert_tiles(num_pairs: int, num_experts: int, tiling: Tiling) -> int:
+    """Bounds a grouped GEMM's tiles along M without knowing the counts: each expert may leave one partly filled."""
+    return min(num_pairs // tiling.block_m + num_experts, num_pairs)
+
+
+def grouped_gemm(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    expert_pairs: Tensor,
+    expert_counts: Tensor,
+    tiling: Tiling,
+    activation: str | None = None,
 ) -> None:
-    """`out` has a row for each slot of each token; `x` has that too, or else one for each token."""
-    (pairs, width), (experts, outputs, depth) = out.shape, weight.shape
-    tiles = min(pairs // tiling.rows + experts, pairs)  # Each expert may leave one tile partly filled.
-    _project_groups[(tiles * cdiv(outputs, tiling.outputs),)](
-        *(out, x, weight, members, counts, members.shape[1], pairs // x.shape[0], experts, next_power_of_2(experts)),
-        *(width, depth, activation, tiling.rows, tiling.outputs, tiling.depth),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+    """`out` has a row for each pair. `x` has one for each pair too, or else one for each token."""
+    num_pairs, N = out.shape
+    num_experts, num_weight_rows, K = weight.shape
+    _grouped_gemm[(max_expert_tiles(num_pairs, num_experts, tiling) * cdiv(num_weight_rows, tiling.block_n),)](
+        out=out,
+        x=x,
+        weight=weight,
+        expert_pairs=expert_pairs,
+        expert_counts=expert_counts,
+        num_tokens=expert_pairs.shape[1],
+        PAIRS_PER_X_ROW=num_pairs // x.shape[0],
+        NUM_EXPERTS=num_experts,
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        N=N,
+        K=K,
+        ACTIVATION=activation,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n if activation is None else tiling.block_n // 2,
+        BLOCK_K=tiling.block_k,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
         **pdl_options(x.device),
     )
 
 
+def moe_sum(out: Tensor, expert_out: Tensor, topk_weights: Tensor, accumulate: bool, scale: float) -> None:
+    """Sums `expert_out` [pairs, hidden_size] over each token's slots, weighted."""
+    num_tokens, num_slots = topk_weights.shape
+    hidden_size = out.shape[1]
+    _moe_sum[(num_tokens, cdiv(hidden_size, _SUM_BLOCK))](
+        out=out,
+        expert_out=expert_out,
+        topk_weights=topk_weights,
+        scale=scale,
+        NUM_SLOTS=num_slots,
+        HIDDEN_SIZE=hidden_size,
+        ACCUMULATE=accumulate,
+        BLOCK=_SUM_BLOCK,
+        **pdl_options(out.device),
+    )
+
+
 @triton.jit
-def _gate_one(
-    gated: tl.tensor,
+def _gate_up_gemv(
+    intermediate: tl.tensor,
     x: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     gate_up: tl.tensor,
-    ROUTED: tl.constexpr,
-    SHARED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HIDDEN: tl.constexpr,
+    NUM_ROUTED: tl.constexpr,
+    NUM_SHARED: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
     slot = tl.program_id(1)
-    expert = ROUTED + slot  # Shared experts are known in advance, so their weights stream while the router works.
-    if slot >= SHARED:
+    expert = NUM_ROUTED + slot  # Shared experts are known in advance, so their weights load while the router works.
+    if slot >= NUM_SHARED:
         pdl_wait(PDL)
-        expert = tl.maximum(tl.load(chosen + slot), 0)
-    column = tl.arange(0, BLOCK)[None, :]
-    source = weight_rows(tl.program_id(0) * (OUTPUTS // 2), WIDTH, OUTPUTS // 2, True)
-    starts = gate_up + expert.to(tl.int64) * (2 * WIDTH * HIDDEN) + source[:, None] * HIDDEN
-    tile = tl.load(starts + column, column < HIDDEN, 0.0, eviction_policy="evict_first")
+        expert = tl.maximum(tl.load(topk_ids + slot), 0)  # Padding has NO_EXPERT, and may use any weights.
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    w_rows = weight_rows(tl.program_id(0) * BLOCK_N, N, BLOCK_N, GATED=True)
+    w_row_ptrs = gate_up + expert.to(tl.int64) * (2 * N * K) + w_rows[:, None] * K
+    w_tile = tl.load(w_row_ptrs + offs_k, offs_k < K, 0.0, eviction_policy="evict_first")
     pdl_wait(PDL)
 
-    weight = tl.load(weights + slot)
-    products = tl.zeros(tile.shape, tl.float32)
-    for start in tl.static_range(0, HIDDEN, BLOCK):
-        inside = column < HIDDEN - start
-        if start > 0:
-            tile = tl.load(starts + start + column, inside, 0.0, eviction_policy="evict_first")
-        products += tile.to(tl.float32) * tl.load(x + start + column, inside, 0.0).to(tl.float32)
-    gate, up = tl.split(tl.reshape(tl.sum(products, 1), (OUTPUTS // 2, 2)))
-    output = tl.program_id(0) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
-    tl.store(gated + slot * WIDTH + output, activate(gate, ACTIVATION) * up * weight, output < WIDTH)
+    topk_weight = tl.load(topk_weights + slot)
+    acc = tl.zeros(w_tile.shape, tl.float32)
+    for start_k in tl.static_range(0, K, BLOCK_K):
+        mask_k = offs_k < K - start_k
+        if start_k > 0:
+            w_tile = tl.load(w_row_ptrs + start_k + offs_k, mask_k, 0.0, eviction_policy="evict_first")
+        acc += w_tile.to(tl.float32) * tl.load(x + start_k + offs_k, mask_k, 0.0).to(tl.float32)
+    gate, up = tl.split(tl.reshape(tl.sum(acc, 1), (BLOCK_N, 2)))
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    tl.store(intermediate + slot * N + offs_n, activate(gate, ACTIVATION) * up * topk_weight, offs_n < N)
 
 
 @triton.jit
-def _sum_one(
+def _down_gemv(
     out: tl.tensor,
-    gated: tl.tensor,
-    chosen: tl.tensor,
+    intermediate: tl.tensor,
+    topk_ids: tl.tensor,
     down: tl.tensor,
     scale: float,
-    SLOTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HIDDEN: tl.constexpr,
+    NUM_SLOTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Treats the chosen experts' rows, laid end to end, as one long row."""
+    """One GEMV over NUM_SLOTS * K: the token's experts are read as if their matrices lay side by side."""
     pdl_launch_dependents(PDL)
-    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    starts = down + tl.minimum(output, HIDDEN - 1)[:, None] * WIDTH
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_row_ptrs = down + tl.minimum(offs_n, N - 1)[:, None] * K
     pdl_wait(PDL)
 
-    products = tl.zeros((OUTPUTS, BLOCK), tl.float32)
-    for start in tl.static_range(0, SLOTS * WIDTH, BLOCK):
-        column = start + tl.arange(0, BLOCK)[None, :]
-        shift = tl.zeros((1, BLOCK), tl.int64)
-        for slot in tl.static_range(SLOTS):
-            if slot * WIDTH < start + BLOCK and start < (slot + 1) * WIDTH:
-                expert = tl.maximum(tl.load(chosen + slot), 0).to(tl.int64)
-                shift = tl.where(column < slot * WIDTH, shift, (expert * HIDDEN - slot) * WIDTH)
-        inside = column < SLOTS * WIDTH
-        offset = shift + column
-        if WIDTH % 16 == 0:  # Not every Triton can tell that the shift keeps loads whole.
-            offset = tl.max_contiguous(tl.multiple_of(offset, (1, 16)), (1, 16))
-        tile = tl.load(starts + offset, inside, 0.0, eviction_policy="evict_first")
-        products += tile.to(tl.float32) * tl.load(gated + column, inside, 0.0).to(tl.float32)
-    store_result(out + output, tl.sum(products, 1) * scale, output < HIDDEN, ACCUMULATE)
+    acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    for start_k in tl.static_range(0, NUM_SLOTS * K, BLOCK_K):
+        offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
+        # A block may span several slots. `shift` moves each column from its slot to its expert's matrix.
+        shift = tl.zeros((1, BLOCK_K), tl.int64)
+        for slot in tl.static_range(NUM_SLOTS):
+            if slot * K < start_k + BLOCK_K and start_k < (slot + 1) * K:
+                expert = tl.maximum(tl.load(topk_ids + slot), 0).to(tl.int64)
+                shift = tl.where(offs_k < slot * K, shift, (expert * N - slot) * K)
+        mask_k = offs_k < NUM_SLOTS * K
+        offs_w = shift + offs_k
+        if K % 16 == 0:  # Not every version of Triton can tell that the shifted loads may still be vectorized.
+            offs_w = tl.max_contiguous(tl.multiple_of(offs_w, (1, 16)), (1, 16))
+        w_tile = tl.load(w_row_ptrs + offs_w, mask_k, 0.0, eviction_policy="evict_first")
+        acc += w_tile.to(tl.float32) * tl.load(intermediate + offs_k, mask_k, 0.0).to(tl.float32)
+    store_result(out + offs_n, tl.sum(acc, 1) * scale, offs_n < N, ACCUMULATE)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _list_members(
-    members: tl.tensor,
-    counts: tl.tensor,
-    chosen: tl.tensor,
-    tokens: int,
-    SLOTS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _sort_by_expert(
+    expert_pairs: tl.tensor,
+    expert_counts: tl.tensor,
+    topk_ids: tl.tensor,
+    num_tokens: int,
+    NUM_SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Each expert's program scans all of `topk_ids`, so that no atomics are needed."""
     pdl_launch_dependents(PDL)
     expert = tl.program_id(0)
     pdl_wait(PDL)
     count = tl.zeros((), tl.int32)
-    for start in range(0, tokens * SLOTS, BLOCK):
+    for start in range(0, num_tokens * NUM_SLOTS, BLOCK):
         pair = start + tl.arange(0, BLOCK)
-        mine = tl.load(chosen + pair, pair < tokens * SLOTS, -1) == expert
-        tl.store(members + expert * tokens + count + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + expert, count)
+        is_mine = tl.load(topk_ids + pair, pair < num_tokens * NUM_SLOTS, -1) == expert
+        tl.store(expert_pairs + expert * num_tokens + count + tl.cumsum(is_mine.to(tl.int32)) - 1, pair, is_mine)
+        count += tl.sum(is_mine.to(tl.int32))
+    tl.store(expert_counts + expert, count)
 
 
 @triton.jit
-def find_members(
-    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROWS: tl.constexpr
+def find_expert_tile(
+    expert_counts: tl.tensor,
+    pid_m: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's expert, which is EXPERTS or more for a spare tile, and its places in that expert's list."""
-    everyone = tl.arange(0, EXPERT_BLOCK)
-    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), ROWS)
-    earlier = tl.cumsum(tiles) <= tile
-    return tl.sum(earlier.to(tl.int32)), (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    """The expert that owns tile `pid_m`, and the tile's BLOCK_M offsets into that expert's pairs.
+
+    The grid is only an upper bound: a surplus tile gets an expert of NUM_EXPERTS or more.
+    """
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    tiles_per_expert = tl.cdiv(tl.load(expert_counts + experts, experts < NUM_EXPERTS, 0), BLOCK_M)
+    is_earlier = tl.cumsum(tiles_per_expert) <= pid_m
+    expert = tl.sum(is_earlier.to(tl.int32))
+    tile = pid_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
+    return expert, tile * BLOCK_M + tl.arange(0, BLOCK_M)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _project_groups(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_gemm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    members: tl.tensor,
-    counts: tl.tensor,
-    tokens: int,
-    PAIRS_PER_ROW: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    expert_pairs: tl.tensor,
+    expert_counts: tl.tensor,
+    num_tokens: int,
+    PAIRS_PER_X_ROW: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
-    RESULTS: tl.constexpr = OUTPUTS if ACTIVATION is None else OUTPUTS // 2
-    blocks = (WIDTH + RESULTS - 1) // RESULTS
-    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks  # Neighbours share an expert, and so L2.
+    ROWS_PER_OUTPUT: tl.constexpr = 1 if ACTIVATION is None else 2
+    n_blocks = (N + BLOCK_N - 1) // BLOCK_N
+    # Adjacent programs work for the same expert, so they share data in L2.
+    pid_m, pid_n = tl.program_id(0) // n_blocks, tl.program_id(0) % n_blocks
     pdl_wait(PDL)
-    expert, member = find_members(counts, tile, EXPERTS, EXPERT_BLOCK, ROWS)
-    if expert >= EXPERTS:
+    expert, offs_m = find_expert_tile(expert_counts, pid_m, NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    if expert >= NUM_EXPERTS:
         return
-    wanted = member < tl.load(counts + expert)
-    pair = tl.load(members + expert * tokens + member, wanted, 0)
+    mask_m = offs_m < tl.load(expert_counts + expert)
+    pair = tl.load(expert_pairs + expert * num_tokens + offs_m, mask_m, 0)
 
-    output = block * RESULTS + tl.arange(0, RESULTS)
-    source = weight_rows(block * RESULTS, WIDTH, RESULTS, ACTIVATION is not None)
-    column = tl.arange(0, BLOCK)
-    values = x + (pair // PAIRS_PER_ROW).to(tl.int64)[:, None] * DEPTH + column[None, :]
-    weight += expert.to(tl.int64) * (OUTPUTS // RESULTS * WIDTH * DEPTH)
-    weights = weight + source[None, :] * DEPTH + column[:, None]
-    y = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    for start in range(0, DEPTH, BLOCK):
-        inside = (column < DEPTH - start) | (DEPTH % BLOCK == 0)
-        value = tl.load(values + start, wanted[:, None] & inside[None, :], 0.0)
-        y = tl.dot(value, tl.load(weights + start, inside[:, None], 0.0), y, input_precision="ieee")
+    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_rows = weight_rows(pid_n * BLOCK_N, N, BLOCK_N, GATED=ACTIVATION is not None)
+    offs_k = tl.arange(0, BLOCK_K)
+    x_ptrs = x + (pair // PAIRS_PER_X_ROW).to(tl.int64)[:, None] * K + offs_k[None, :]
+    weight += expert.to(tl.int64) * (ROWS_PER_OUTPUT * N * K)
+    w_ptrs = weight + w_rows[None, :] * K + offs_k[:, None]
+    acc = tl.zeros((BLOCK_M, ROWS_PER_OUTPUT * BLOCK_N), tl.float32)
+    for start_k in range(0, K, BLOCK_K):
+        mask_k = (offs_k < K - start_k) | (K % BLOCK_K == 0)
+        x_tile = tl.load(x_ptrs + start_k, mask_m[:, None] & mask_k[None, :], 0.0)
+        w_tile = tl.load(w_ptrs + start_k, mask_k[:, None], 0.0)
+        acc = tl.dot(x_tile, w_tile, acc, input_precision="ieee")
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(y, (ROWS, RESULTS, 2)))
-        y = activate(gate, ACTIVATION) * up
-    tl.store(out + pair.to(tl.int64)[:, None] * WIDTH + output[None, :], y, wanted[:, None] & (output < WIDTH)[None, :])
+        gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N, 2)))
+        acc = activate(gate, ACTIVATION) * up
+    out_ptrs = out + pair.to(tl.int64)[:, None] * N + offs_n[None, :]
+    tl.store(out_ptrs, acc, mask_m[:, None] & (offs_n < N)[None, :])
 
 
 @triton.jit
-def _sum_slots(
+def _moe_sum(
     out: tl.tensor,
-    results: tl.tensor,
-    weights: tl.tensor,
+    expert_out: tl.tensor,
+    topk_weights: tl.tensor,
     scale: float,
-    SLOTS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    NUM_SLOTS: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
     token = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = column < WIDTH
+    offs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = offs < HIDDEN_SIZE
     pdl_wait(PDL)
-    y = tl.zeros((BLOCK,), tl.float32)
-    for slot in tl.static_range(SLOTS):
-        pair = token * SLOTS + slot
-        y += tl.load(weights + pair) * tl.load(results + pair * WIDTH + column, inside, 0.0).to(tl.float32)
-    store_result(out + token * WIDTH + column, y * scale, inside, ACCUMULATE)
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(NUM_SLOTS):
+        pair = token * NUM_SLOTS + slot
+        topk_weight = tl.load(topk_weights + pair)
+        acc += topk_weight * tl.load(expert_out + pair * HIDDEN_SIZE + offs, mask, 0.0).to(tl.float32)
+    store_result(out + token * HIDDEN_SIZE + offs, acc * scale, mask, ACCUMULATE)
