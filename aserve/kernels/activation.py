@@ -1,4 +1,4 @@
-"""Gated activations: the first half of each row, activated, times the second half."""
+"""Gated activations (silu_and_mul, gelu_tanh_and_mul): `activation(gate) * up`, where a row is `gate`, then `up`."""
 
 import torch.nn.functional as F
 import triton
@@ -18,8 +18,8 @@ def reference_gate(x: Tensor, activation: str) -> Tensor:
 
 @custom_op("out")
 def triton_gate(out: Tensor, x: Tensor, activation: str) -> None:
-    rows, width = out.shape
-    _gate[(rows * cdiv(width, _BLOCK),)](out, x, width, _BLOCK, activation, **pdl_options(x.device))
+    M, N = out.shape
+    _act_and_mul[(M * cdiv(N, _BLOCK),)](out, x, N=N, BLOCK=_BLOCK, ACTIVATION=activation, **pdl_options(x.device))
 
 
 @triton.jit
@@ -31,20 +31,20 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _gate(
+def _act_and_mul(
     out: tl.tensor,
     x: tl.tensor,
-    WIDTH: tl.constexpr,
+    N: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
-    blocks = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = column < WIDTH
+    n_blocks = (N + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // n_blocks).to(tl.int64)
+    offs = tl.program_id(0) % n_blocks * BLOCK + tl.arange(0, BLOCK)
+    mask = offs < N
     pdl_wait(PDL)
-    gate = tl.load(x + row * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
-    up = tl.load(x + row * 2 * WIDTH + WIDTH + column, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, activate(gate, ACTIVATION) * up, inside)
+    gate = tl.load(x + row * 2 * N + offs, mask, 0.0).to(tl.float32)
+    up = tl.load(x + row * 2 * N + N + offs, mask, 0.0).to(tl.float32)
+    tl.store(out + row * N + offs, activate(gate, ACTIVATION) * up, mask)

@@ -10,7 +10,8 @@ _BLOCK = 1024
 
 def begin_step(tokens: Tensor, rows: Tensor, last_tokens: Tensor, page_table: Tensor, edits: Tensor) -> None:
     """Negative tokens become their row's last sampled one. `edits` is a count, then triples of row, index and page."""
-    (triton_begin_step if tokens.is_cuda else reference_begin_step)(tokens, rows, last_tokens, page_table, edits)
+    run = triton_begin_step if tokens.is_cuda else reference_begin_step
+    run(tokens, rows, last_tokens, page_table, edits)
 
 
 def reference_begin_step(tokens: Tensor, rows: Tensor, last_tokens: Tensor, page_table: Tensor, edits: Tensor) -> None:
@@ -23,32 +24,42 @@ def edit_page_table(page_table: Tensor, triples: Tensor) -> None:
 
 
 def triton_begin_step(tokens: Tensor, rows: Tensor, last_tokens: Tensor, page_table: Tensor, edits: Tensor) -> None:
-    _begin_step[(2,)](tokens, rows, last_tokens, page_table, edits, len(tokens), page_table.stride(0), _BLOCK)
+    _begin_step[(2,)](
+        tokens=tokens,
+        rows=rows,
+        last_tokens=last_tokens,
+        page_table=page_table,
+        edits=edits,
+        num_tokens=len(tokens),
+        table_stride=page_table.stride(0),
+        BLOCK=_BLOCK,
+    )
 
 
-# Not chained: the kernels after it read the page table before they wait.
-@triton.jit(do_not_specialize=["count", "table_stride"])
+# No PDL here: the kernels after this one read the page table before their `pdl_wait`.
+@triton.jit(do_not_specialize=["num_tokens", "table_stride"])
 def _begin_step(
     tokens: tl.tensor,
     rows: tl.tensor,
     last_tokens: tl.tensor,
     page_table: tl.tensor,
     edits: tl.tensor,
-    count: int,
+    num_tokens: int,
     table_stride: int,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Program 0 fills in the pending tokens, and program 1 edits the page table."""
     if tl.program_id(0) == 0:
-        for start in range(0, count, BLOCK):
+        for start in range(0, num_tokens, BLOCK):
             token = start + tl.arange(0, BLOCK)
-            row = tl.load(rows + token, token < count, 0)
-            pending = tl.load(tokens + token, token < count, 0) < 0
+            row = tl.load(rows + token, token < num_tokens, 0)
+            pending = tl.load(tokens + token, token < num_tokens, 0) < 0
             tl.store(tokens + token, tl.load(last_tokens + row, pending), pending)
     else:
-        edit_count = tl.load(edits)
-        for start in range(0, edit_count, BLOCK):
+        num_edits = tl.load(edits)
+        for start in range(0, num_edits, BLOCK):
             edit = start + tl.arange(0, BLOCK)
-            real = edit < edit_count
+            mask = edit < num_edits
             triple = edits + 1 + 3 * edit
-            target = page_table + tl.load(triple, real) * table_stride + tl.load(triple + 1, real)
-            tl.store(target, tl.load(triple + 2, real), real)
+            target = page_table + tl.load(triple, mask) * table_stride + tl.load(triple + 1, mask)
+            tl.store(target, tl.load(triple + 2, mask), mask)

@@ -1,4 +1,4 @@
-"""RMS normalisation of rows, optionally added onto a residual."""
+"""RMSNorm of rows, optionally added onto a residual."""
 
 import torch
 import triton
@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     if not x.is_cuda:
         return reference_rms_norm(x, weight, eps, residual)
     out = x.new_empty(x.shape) if residual is None else residual
-    triton_rms_norm(out, x, weight, eps, residual is not None)
+    triton_rms_norm(out, x, weight, eps, accumulate=residual is not None)
     return out
 
 
@@ -24,11 +24,19 @@ def reference_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor |
 
 @custom_op("out")
 def triton_rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float, accumulate: bool) -> None:
-    rows, width = x.shape
-    block = next_power_of_2(width)
-    warps = min(max(block // 512, 1), 16)
-    _rms_norm[(rows,)](
-        out, x, weight, eps, x.stride(0), width, block, accumulate, num_warps=warps, **pdl_options(x.device)
+    num_rows, hidden_size = x.shape
+    block = next_power_of_2(hidden_size)
+    _rms_norm[(num_rows,)](
+        out=out,
+        x=x,
+        weight=weight,
+        eps=eps,
+        x_stride=x.stride(0),
+        HIDDEN_SIZE=hidden_size,
+        BLOCK=block,
+        ACCUMULATE=accumulate,
+        num_warps=min(max(block // 512, 1), 16),
+        **pdl_options(x.device),
     )
 
 
@@ -39,19 +47,19 @@ def _rms_norm(
     weight: tl.tensor,
     eps: float,
     x_stride: int,
-    WIDTH: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
     row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    norm_weight = tl.load(weight + column, inside, 0.0)
+    offs = tl.arange(0, BLOCK)
+    mask = offs < HIDDEN_SIZE
+    norm_weight = tl.load(weight + offs, mask, 0.0)
     pdl_wait(PDL)
-    value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * norm_weight
+    y = tl.load(x + row * x_stride + offs, mask, 0.0).to(tl.float32)
+    y *= tl.rsqrt(tl.sum(y * y) / HIDDEN_SIZE + eps) * norm_weight
     if ACCUMULATE:
-        value += tl.load(out + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, value, inside)
+        y += tl.load(out + row * HIDDEN_SIZE + offs, mask, 0.0).to(tl.float32)
+    tl.store(out + row * HIDDEN_SIZE + offs, y, mask)

@@ -19,10 +19,13 @@ from torch import Tensor
 
 from aserve.kernels.launch import cdiv, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
-# A row's record. The first two fields change with the step; `encode_settings` gives the rest.
+# Each row of logits has a record of int32 fields: row, position, temperature, top_k, top_p, min_p, and the seed's low
+# and high halves. The first two change with the step; `encode_settings` gives the rest.
 ROW, POSITION, SETTINGS = 0, 1, 2
 RECORD = 8
 _RECORD = tl.constexpr(RECORD)
+_POSITION = tl.constexpr(POSITION)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED_LOW, _SEED_HIGH = map(tl.constexpr, range(SETTINGS, RECORD))
 _BLOCK = 4096
 
 
@@ -36,59 +39,68 @@ def sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records: Tensor
 
     Logits that hold NaN give a logprob of NaN and some token of the vocabulary.
     """
-    (triton_sample if logits.is_cuda else reference_sample)(results, last_tokens, logits, records)
+    run = triton_sample if logits.is_cuda else reference_sample
+    run(results, last_tokens, logits, records)
 
 
 def reference_sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records: Tensor) -> None:
     for index, record in enumerate(records.cpu().numpy()):
-        row, position, temperature, top_k, top_p, min_p, low, high = struct.unpack("<iIfiffII", record.tobytes())
+        fields = struct.unpack("<iIfiffII", record.tobytes())
+        row, position, temperature, top_k, top_p, min_p, seed_low, seed_high = fields
         scaled = logits[index] / (temperature or 1.0)
         logprobs = scaled.log_softmax(-1)
         if temperature:
-            scaled = scaled + _reference_noise(low, high, position, len(scaled)).to(logits.device)
+            scaled = scaled + _reference_noise(seed_low, seed_high, position, len(scaled)).to(logits.device)
         if temperature and (top_k or top_p < 1 or min_p):
             order = logits[index].argsort(descending=True, stable=True)
-            shares = logprobs[order].exp()
-            allowed = shares >= min_p * shares[0]
+            probs = logprobs[order].exp()
+            allowed = probs >= min_p * probs[0]
             if top_p < 1:
-                allowed &= shares.cumsum(0) - shares < top_p
-            allowed[top_k or len(shares) :] = False
+                allowed &= probs.cumsum(0) - probs < top_p
+            allowed[top_k or len(probs) :] = False
             scaled[order[1:][~allowed[1:]]] = -torch.inf
         token = scaled.argmax()
         results[index, 0] = last_tokens[row] = token
         results[index, 1] = logprobs[token].view(torch.int32)
 
 
-def _reference_noise(low: int, high: int, position: int, size: int) -> Tensor:
+def _reference_noise(seed_low: int, seed_high: int, position: int, size: int) -> Tensor:
     def mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
         bits = (bits ^ bits >> 16) * np.uint32(0x7FEB352D)
         bits = (bits ^ bits >> 15) * np.uint32(0x846CA68B)
         return np.bitwise_xor(bits, bits >> 16)
 
-    first = mix(mix(np.array([low], np.uint32)) + np.uint32(position))
-    second = mix(mix(first) + np.uint32(high) + np.uint32(low))
+    first = mix(mix(np.array([seed_low], np.uint32)) + np.uint32(position))
+    second = mix(mix(first) + np.uint32(seed_high) + np.uint32(seed_low))
     bits = mix(mix(np.arange(size, dtype=np.uint32) ^ first) + second)
     uniform = np.minimum((bits + 0.5) / 2**32, 1 - 2**-24)
     return torch.from_numpy(-np.log(-np.log1p(-uniform))).float()
 
 
 def triton_sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records: Tensor) -> None:
-    rows, vocabulary = logits.shape
-    blocks = cdiv(vocabulary, _BLOCK)
-    summaries = logits.new_empty((rows, 4, blocks))
-    options = pdl_options(logits.device)
-    _summarize[(blocks, rows)](summaries, logits, records, vocabulary, _BLOCK, num_warps=8, **options)
-    _choose[(rows,)](
-        results,
-        last_tokens,
-        summaries,
-        logits,
-        records,
-        vocabulary,
-        _BLOCK,
-        next_power_of_2(blocks),
+    num_rows, vocab_size = logits.shape
+    num_blocks = cdiv(vocab_size, _BLOCK)
+    block_stats = logits.new_empty((num_rows, 4, num_blocks))
+    _sample_blocks[(num_blocks, num_rows)](
+        block_stats=block_stats,
+        logits=logits,
+        records=records,
+        VOCAB_SIZE=vocab_size,
+        BLOCK=_BLOCK,
+        num_warps=8,
+        **pdl_options(logits.device),
+    )
+    _sample_rows[(num_rows,)](
+        results=results,
+        last_tokens=last_tokens,
+        block_stats=block_stats,
+        logits=logits,
+        records=records,
+        VOCAB_SIZE=vocab_size,
+        BLOCK=_BLOCK,
+        PADDED_NUM_BLOCKS=next_power_of_2(num_blocks),
         num_warps=16,
-        **options,
+        **pdl_options(logits.device),
     )
 
 
@@ -100,117 +112,125 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _noise(record: tl.tensor, token: tl.tensor) -> tl.tensor:
-    low = tl.load(record + 6).to(tl.uint32, bitcast=True)
-    first = _mix(_mix(low) + tl.load(record + 1).to(tl.uint32, bitcast=True))
-    second = _mix(_mix(first) + tl.load(record + 7).to(tl.uint32, bitcast=True) + low)
+def _gumbel_noise(record: tl.tensor, token: tl.tensor) -> tl.tensor:
+    seed_low = tl.load(record + _SEED_LOW).to(tl.uint32, bitcast=True)
+    first = _mix(_mix(seed_low) + tl.load(record + _POSITION).to(tl.uint32, bitcast=True))
+    second = _mix(_mix(first) + tl.load(record + _SEED_HIGH).to(tl.uint32, bitcast=True) + seed_low)
     bits = _mix(_mix(token.to(tl.uint32) ^ first) + second)
+    # The constants are 2**-32 and the largest float32 below 1.
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
-    # Winners come from tiny uniforms, for which 1 - uniform would round to 1.
+    # Winners come from tiny uniforms, for which 1 - uniform would round to 1, so -log1p(-uniform) takes its series.
     series = uniform * (1.0 + uniform * (0.5 + uniform * (1.0 / 3.0 + uniform * 0.25)))
     return -tl.log(tl.where(uniform < 0.02, series, -tl.log(1.0 - uniform)))
 
 
 @triton.jit
-def _setting(record: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def _load_float(record: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(record + FIELD).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _best(scores: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """The best score, and the lowest token that has it."""
+def _argmax(scores: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """The highest score, and the lowest token id that has it."""
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF))
 
 
 @triton.jit
-def _summarize(
-    summaries: tl.tensor,
+def _sample_blocks(
+    block_stats: tl.tensor,
     logits: tl.tensor,
     records: tl.tensor,
-    VOCABULARY: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Reduces one block of one row of logits to four numbers of `block_stats` [rows, 4, blocks].
+
+    They are the largest logit, the sum of exponentials relative to it, the best noisy score, and that score's token.
+    """
     pdl_launch_dependents(PDL)
-    block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    block, num_blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     record = records + row * _RECORD
-    temperature = _setting(record, 2)
-    sharpness = 1.0 / tl.where(temperature > 0, temperature, 1.0)
+    temperature = _load_float(record, _TEMPERATURE)
+    inv_temperature = 1.0 / tl.where(temperature > 0, temperature, 1.0)
     token = block * BLOCK + tl.arange(0, BLOCK)
     pdl_wait(PDL)
-    logit = tl.load(logits + row.to(tl.int64) * VOCABULARY + token, token < VOCABULARY, float("-inf"))
-    peak = tl.maximum(tl.max(logit), -1e32)
+    logit = tl.load(logits + row.to(tl.int64) * VOCAB_SIZE + token, token < VOCAB_SIZE, float("-inf"))
+    max_logit = tl.maximum(tl.max(logit), -1e32)
     scores = logit
     if temperature > 0:
-        scores = logit * sharpness + _noise(record, token)
-    score, winner = _best(scores, token)
-    summary = summaries + row * 4 * blocks + block
-    tl.store(summary, peak)
-    tl.store(summary + blocks, tl.sum(tl.exp((logit - peak) * sharpness)))
-    tl.store(summary + 2 * blocks, score)
-    tl.store(summary + 3 * blocks, tl.minimum(winner, VOCABULARY - 1).to(tl.float32))
+        scores = logit * inv_temperature + _gumbel_noise(record, token)
+    score, winner = _argmax(scores, token)
+    stats = block_stats + row * 4 * num_blocks + block
+    tl.store(stats, max_logit)
+    tl.store(stats + num_blocks, tl.sum(tl.exp((logit - max_logit) * inv_temperature)))
+    tl.store(stats + 2 * num_blocks, score)
+    tl.store(stats + 3 * num_blocks, tl.minimum(winner, VOCAB_SIZE - 1).to(tl.float32))
 
 
 @triton.jit
-def _choose(
+def _sample_rows(
     results: tl.tensor,
     last_tokens: tl.tensor,
-    summaries: tl.tensor,
+    block_stats: tl.tensor,
     logits: tl.tensor,
     records: tl.tensor,
-    VOCABULARY: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    PADDED_NUM_BLOCKS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Merges one row's `block_stats` into a winner, and replaces it for as long as the filters reject it."""
     row = tl.program_id(0)
     record = records + row * _RECORD
-    temperature, top_k, top_p, min_p = (
-        _setting(record, 2),
-        tl.load(record + 3),
-        _setting(record, 4),
-        _setting(record, 5),
-    )
-    sharpness = 1.0 / tl.where(temperature > 0, temperature, 1.0)
-    logits += row.to(tl.int64) * VOCABULARY
-    blocks = (VOCABULARY + BLOCK - 1) // BLOCK
-    block = tl.arange(0, BLOCKS)
-    summary = summaries + row * 4 * blocks + block
+    temperature = _load_float(record, _TEMPERATURE)
+    top_k = tl.load(record + _TOP_K)
+    top_p = _load_float(record, _TOP_P)
+    min_p = _load_float(record, _MIN_P)
+    inv_temperature = 1.0 / tl.where(temperature > 0, temperature, 1.0)
+    logits += row.to(tl.int64) * VOCAB_SIZE
+    num_blocks = (VOCAB_SIZE + BLOCK - 1) // BLOCK
+    block = tl.arange(0, PADDED_NUM_BLOCKS)
+    stats = block_stats + row * 4 * num_blocks + block
 
     pdl_wait(PDL)
-    peaks = tl.load(summary, block < blocks, -1e32)
-    peak = tl.max(peaks)
-    total = tl.sum(tl.load(summary + blocks, block < blocks, 0.0) * tl.exp((peaks - peak) * sharpness))
-    winners = tl.load(summary + 3 * blocks, block < blocks, 0.0).to(tl.int32)
-    _, winner = _best(tl.load(summary + 2 * blocks, block < blocks, float("-inf")), winners)
-    winner = tl.minimum(winner, VOCABULARY - 1)
-    level = tl.load(logits + winner)
+    block_maxes = tl.load(stats, block < num_blocks, -1e32)
+    max_logit = tl.max(block_maxes)
+    block_sums = tl.load(stats + num_blocks, block < num_blocks, 0.0)
+    sum_exp = tl.sum(block_sums * tl.exp((block_maxes - max_logit) * inv_temperature))
+    winners = tl.load(stats + 3 * num_blocks, block < num_blocks, 0.0).to(tl.int32)
+    _, winner = _argmax(tl.load(stats + 2 * num_blocks, block < num_blocks, float("-inf")), winners)
+    winner = tl.minimum(winner, VOCAB_SIZE - 1)
+    winner_logit = tl.load(logits + winner)
 
-    unsure = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)) & (total > 0)
-    while unsure:
-        count = tl.zeros((BLOCK,), tl.int32)
-        mass = tl.zeros((BLOCK,), tl.float32)
+    may_reject = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)) & (sum_exp > 0)
+    while may_reject:
+        count_ahead = tl.zeros((BLOCK,), tl.int32)
+        mass_ahead = tl.zeros((BLOCK,), tl.float32)
         best_scores = tl.full((BLOCK,), float("-inf"), tl.float32)
         best_tokens = tl.zeros((BLOCK,), tl.int32)
-        index = tl.min(tl.where(peaks >= level, block, BLOCKS))
-        while index < blocks:  # Only over blocks that reach the winner's logit, which are few for a real model.
+        index = tl.min(tl.where(block_maxes >= winner_logit, block, PADDED_NUM_BLOCKS))
+        # Only blocks that reach the winner's logit hold tokens ahead of it. For a real model they are few.
+        while index < num_blocks:
             token = index * BLOCK + tl.arange(0, BLOCK)
-            logit = tl.load(logits + token, token < VOCABULARY, float("-inf"))
-            index = tl.min(tl.where((peaks >= level) & (block > index), block, BLOCKS))
-            ahead = (logit > level) | ((logit == level) & (token < winner))
-            count += ahead.to(tl.int32)
-            mass += tl.where(ahead, tl.exp((logit - peak) * sharpness), 0.0)
-            scores = tl.where(ahead, logit * sharpness + _noise(record, token), float("-inf"))
+            logit = tl.load(logits + token, token < VOCAB_SIZE, float("-inf"))
+            index = tl.min(tl.where((block_maxes >= winner_logit) & (block > index), block, PADDED_NUM_BLOCKS))
+            ahead = (logit > winner_logit) | ((logit == winner_logit) & (token < winner))
+            count_ahead += ahead.to(tl.int32)
+            mass_ahead += tl.where(ahead, tl.exp((logit - max_logit) * inv_temperature), 0.0)
+            scores = tl.where(ahead, logit * inv_temperature + _gumbel_noise(record, token), float("-inf"))
             best_tokens = tl.where(scores > best_scores, token, best_tokens)
             best_scores = tl.maximum(scores, best_scores)
-        rank = tl.sum(count)
-        unsure = ((top_k > 0) & (rank >= top_k)) | ((top_p < 1) & (tl.sum(mass) >= top_p * total))
-        unsure = (unsure | (tl.exp((level - peak) * sharpness) < min_p)) & (rank > 0)
-        if unsure:
-            _, winner = _best(best_scores, best_tokens)
-            level = tl.load(logits + winner)
+        rank = tl.sum(count_ahead)
+        may_reject = ((top_k > 0) & (rank >= top_k)) | ((top_p < 1) & (tl.sum(mass_ahead) >= top_p * sum_exp))
+        may_reject = (may_reject | (tl.exp((winner_logit - max_logit) * inv_temperature) < min_p)) & (rank > 0)
+        if may_reject:
+            _, winner = _argmax(best_scores, best_tokens)
+            winner_logit = tl.load(logits + winner)
 
     tl.store(results + 2 * row, winner)
-    tl.store(results + 2 * row + 1, ((level - peak) * sharpness - tl.log(total)).to(tl.int32, bitcast=True))
+    logprob_ptr = results + 2 * row + 1
+    logprob = (winner_logit - max_logit) * inv_temperature - tl.log(sum_exp)
+    tl.store(logprob_ptr, logprob.to(tl.int32, bitcast=True))
     tl.store(last_tokens + tl.load(record), winner)

@@ -1,7 +1,7 @@
 """The bookkeeping on either side of a step that verifies drafts. In plain torch it is some fifty launches.
 
-`upcoming` holds, by row, a request's newest token and then its drafts; `next_positions` holds that token's position.
-Neither kernel is chained: those after them read positions before they wait.
+`upcoming` [rows, 1 + drafts] holds each request's newest token and then its drafts, and `next_positions` [rows] that
+token's position. Neither kernel uses PDL: the kernels after them read positions before their `pdl_wait`.
 """
 
 import torch
@@ -12,13 +12,15 @@ from torch import Tensor
 from aserve.kernels import sampling
 from aserve.kernels.launch import cdiv, next_power_of_2
 
-REQUEST = 5  # Integers for each request: row, first sample, samples, the first one's token, and one for the caller.
+# A request's record: its row, the index of its first sample, its number of samples, the index in the step of the token
+# that gives the first sample, and one integer for the caller.
+REQUEST = 5
 _REQUEST, _RECORD = tl.constexpr(REQUEST), tl.constexpr(sampling.RECORD)
 _BLOCK = 256
 
 
 def place_drafts(tokens: Tensor, positions: Tensor, rows: Tensor, upcoming: Tensor, next_positions: Tensor) -> None:
-    """A token of -1 - d becomes column d of its row of `upcoming`, and gets its position."""
+    """Fills in what the host could not know: a placeholder token -1 - d becomes `upcoming[row, d]`, at its position."""
     place = triton_place_drafts if tokens.is_cuda else reference_place_drafts
     place(tokens, positions, rows, upcoming, next_positions)
 
@@ -35,53 +37,86 @@ def triton_place_drafts(
     tokens: Tensor, positions: Tensor, rows: Tensor, upcoming: Tensor, next_positions: Tensor
 ) -> None:
     grid = (cdiv(len(tokens), _BLOCK),)
-    _place_drafts[grid](tokens, positions, rows, upcoming, next_positions, len(tokens), upcoming.shape[1], _BLOCK)
+    _place_drafts[grid](
+        tokens=tokens,
+        positions=positions,
+        rows=rows,
+        upcoming=upcoming,
+        next_positions=next_positions,
+        num_tokens=len(tokens),
+        MAX_SAMPLES=upcoming.shape[1],
+        BLOCK=_BLOCK,
+    )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _place_drafts(
     tokens: tl.tensor,
     positions: tl.tensor,
     rows: tl.tensor,
     upcoming: tl.tensor,
     next_positions: tl.tensor,
-    count: int,
-    WIDTH: tl.constexpr,
+    num_tokens: int,
+    MAX_SAMPLES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    depth = -1 - tl.load(tokens + token, token < count, 0)
+    depth = -1 - tl.load(tokens + token, token < num_tokens, 0)
     pending = depth >= 0
     row = tl.load(rows + token, pending, 0)
     tl.store(positions + token, tl.load(next_positions + row, pending) + depth, pending)
-    tl.store(tokens + token, tl.load(upcoming + row * WIDTH + depth, pending), pending)
+    tl.store(tokens + token, tl.load(upcoming + row * MAX_SAMPLES + depth, pending), pending)
 
 
 def accept(requests: Tensor, step: tuple[Tensor, ...], kept: tuple[Tensor, ...]) -> None:
-    """Finds each request's tip: the first sampled token that is not its draft. Padding has no samples.
+    """Accepts each request's drafts up to its tip: the first sampled token that differs from its draft, or the last.
 
-    `step` is the sampler's results and records, and the tokens' positions. `kept` is what it writes: `upcoming` and
-    `next_positions`; by token of the step, the one sampled after it; by request, the tip's token, its position and the
-    step's token that gave it; and the request's record.
+    `requests` is [requests, REQUEST]; padding has no samples. `step` is read:
+
+        results [samples, 2], records [samples, RECORD]    the sampler's output and input
+        positions [tokens]
+
+    `kept` is written:
+
+        upcoming, next_positions          the tip becomes the request's newest token
+        following [tokens]                the token sampled after each token of the step
+        tips [requests, 3]                the tip's token, its position, and the index of the step's token that gave it
+        tip_records [requests, RECORD]    the request's sampling record
     """
-    (triton_accept if requests.is_cuda else reference_accept)(requests, step, kept)
+    run = triton_accept if requests.is_cuda else reference_accept
+    run(requests, step, kept)
 
 
 def reference_accept(requests: Tensor, step: tuple[Tensor, ...], kept: tuple[Tensor, ...]) -> None:
-    (results, records, positions), (upcoming, next_positions, following, tips, tip_records) = step, kept
+    results, records, positions = step
+    upcoming, next_positions, following, tips, tip_records = kept
     for index, (row, first, count, offset, _) in enumerate(requests.tolist()):
-        drawn = results[first : first + min(count, upcoming.shape[1]), 0]
-        accepted = int((drawn[:-1] == upcoming[row, 1 : len(drawn)]).cumprod(0).sum())
-        following[offset : offset + len(drawn)] = drawn
-        tips[index, 0] = upcoming[row, 0] = drawn[accepted] if count else 0
+        sampled = results[first : first + min(count, upcoming.shape[1]), 0]
+        accepted = int((sampled[:-1] == upcoming[row, 1 : len(sampled)]).cumprod(0).sum())
+        following[offset : offset + len(sampled)] = sampled
+        tips[index, 0] = upcoming[row, 0] = sampled[accepted] if count else 0
         tips[index, 1] = next_positions[row] = positions[offset + accepted] + 1
         tips[index, 2] = offset + accepted
         tip_records[index] = records[first]
 
 
 def triton_accept(requests: Tensor, step: tuple[Tensor, ...], kept: tuple[Tensor, ...]) -> None:
-    width = kept[0].shape[1]
-    _accept[(len(requests),)](requests, *step, *kept, width, next_power_of_2(width), num_warps=1)
+    results, records, positions = step
+    upcoming, next_positions, following, tips, tip_records = kept
+    _accept[(len(requests),)](
+        requests=requests,
+        results=results,
+        records=records,
+        positions=positions,
+        upcoming=upcoming,
+        next_positions=next_positions,
+        following=following,
+        tips=tips,
+        tip_records=tip_records,
+        MAX_SAMPLES=upcoming.shape[1],
+        BLOCK=next_power_of_2(upcoming.shape[1]),
+        num_warps=1,
+    )
 
 
 @triton.jit
@@ -95,21 +130,22 @@ def _accept(
     following: tl.tensor,
     tips: tl.tensor,
     tip_records: tl.tensor,
-    WIDTH: tl.constexpr,
+    MAX_SAMPLES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     request = requests + index * _REQUEST
     row, first, offset = tl.load(request), tl.load(request + 1), tl.load(request + 3)
-    count = tl.minimum(tl.load(request + 2), WIDTH)
+    count = tl.minimum(tl.load(request + 2), MAX_SAMPLES)
     depth = tl.arange(0, BLOCK)
-    drawn = tl.load(results + 2 * (first + depth), depth < count, 0)
-    drafts = tl.load(upcoming + row * WIDTH + depth + 1, depth + 1 < count, -1)
-    accepted = tl.min(tl.where(drawn != drafts, depth, BLOCK))
-    token = tl.sum(tl.where(depth == accepted, drawn, 0))
+    sampled = tl.load(results + 2 * (first + depth), depth < count, 0)
+    drafts = tl.load(upcoming + row * MAX_SAMPLES + depth + 1, depth + 1 < count, -1)
+    # The last sample has no draft. It meets the -1 above, so it always counts as a mismatch.
+    accepted = tl.min(tl.where(sampled != drafts, depth, BLOCK))
+    token = tl.sum(tl.where(depth == accepted, sampled, 0))
     position = tl.load(positions + offset + accepted) + 1
-    tl.store(following + offset + depth, drawn, depth < count)
-    tl.store(upcoming + row * WIDTH, token)
+    tl.store(following + offset + depth, sampled, depth < count)
+    tl.store(upcoming + row * MAX_SAMPLES, token)
     tl.store(next_positions + row, position)
     tl.store(tips + 3 * index, token)
     tl.store(tips + 3 * index + 1, position)

@@ -19,6 +19,7 @@ EXPECTED = {
     "_mla_rope_and_cache",
     "_grouped_gemm",
     "_select_experts",
+    "_sample_rows",
     "_accept",
     "_ngram_lookup",
     "_attend_recent",
