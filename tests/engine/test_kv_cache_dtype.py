@@ -16,9 +16,9 @@ from aserve.messages import LogprobParams
 from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
+from tests.kernels.attention.test_attention import SMALL, TRUE
 from tests.kernels.checks import assert_close, randn
 from tests.kernels.steps import make_step
-from tests.kernels.test_attention import SMALL, TRUE
 from tests.tiny import DEVICE, oracle_logprobs, save_tiny_model
 
 FP8 = torch.float8_e4m3fn
