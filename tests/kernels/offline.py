@@ -15,14 +15,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-CHIPS = {80: (108, 166912), 86: (84, 101376), 90: (132, 232448)}  # Multiprocessors, shared bytes.
+CHIPS = {80: (108, 166912), 86: (84, 101376), 90: (132, 232448)}  # SMs, shared bytes.
 STEPS = [(1, 0), (32, 0), (50, 0), (100, 0), (200, 0), (300, 3000)]  # Decodes, prompt tokens.
 
 
 def compile_instead_of_launching(capability):
     """Returns the dictionary that will collect the kernels."""
-    processors, shared = CHIPS[capability]
-    properties = {"multiprocessor_count": processors, "max_shared_mem": shared}
+    num_sms, shared = CHIPS[capability]
+    properties = {"multiprocessor_count": num_sms, "max_shared_mem": shared}
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,

@@ -33,18 +33,18 @@ def draw(sample, logits, settings, seeds, positions=7):
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "repeats"), [(100, 3), (9000, 1), pytest.param(151936, 8, marks=pytest.mark.gpu)]
+    ("vocab_size", "repeats"), [(100, 3), (9000, 1), pytest.param(151936, 8, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("form", ["peaked", "tied", "masked"])
-def test_kernel_draws_the_reference_tokens(vocabulary, repeats, form):
+def test_kernel_draws_the_reference_tokens(vocab_size, repeats, form):
     torch.manual_seed(0)
     settings = SETTINGS * repeats
-    logits = randn(len(settings), vocabulary, scale=3.0)
+    logits = randn(len(settings), vocab_size, scale=3.0)
     if form == "tied":
         logits = (logits / 4).round()
         settings = [(1.0, *rest) if temperature == 1e-6 else (temperature, *rest) for temperature, *rest in settings]
     if form == "masked":
-        logits[:, : vocabulary // 2] = -torch.inf
+        logits[:, : vocab_size // 2] = -torch.inf
     seeds = [index * 0x9E3779B97F4A7C15 - 5 for index in range(len(settings))]
     tokens, logprobs = draw(sampling.triton_sample, logits, settings, seeds)
     expected_tokens, expected_logprobs = draw(sampling.reference_sample, logits, settings, seeds)
@@ -67,10 +67,10 @@ def test_rows_of_nan_give_nan_and_a_valid_token(sample):
     [((1.0, 0, 1.0, 0.0), 6), ((1.0, 4, 1.0, 0.0), 4), ((1.0, 0, 0.7, 0.0), 3), ((1.0, 0, 1.0, 0.5), 2)],
 )
 def test_draws_follow_the_filtered_distribution(setting, kept, varied):
-    draws, shares = 4000, torch.tensor([0.4, 0.25, 0.15, 0.1, 0.07, 0.03])
+    draws, probs = 4000, torch.tensor([0.4, 0.25, 0.15, 0.1, 0.07, 0.03])
     seeds, positions = (range(draws), 7) if varied == "seed" else ([1] * draws, np.arange(draws))
-    logits = shares.log().repeat(draws, 1).to(DEVICE)
+    logits = probs.log().repeat(draws, 1).to(DEVICE)
     counts = draw(sampling.sample, logits, [setting] * draws, seeds, positions)[0].bincount(minlength=6)
-    expected = draws * shares[:kept] / shares[:kept].sum()
+    expected = draws * probs[:kept] / probs[:kept].sum()
     assert counts[kept:].sum() == 0
     assert ((counts[:kept] - expected) ** 2 / expected).sum() < 20.5  # Chi-squared, 5 degrees, p = 0.001.

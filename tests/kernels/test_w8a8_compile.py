@@ -1,4 +1,4 @@
-"""The 8-bit kernels compile for chips with and without FP8, and fit their shared memory."""
+"""The W8A8 kernels compile for chips with and without FP8, and fit their shared memory."""
 
 import json
 import os

@@ -24,20 +24,20 @@ def assert_close(got, wanted):
     torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance)
 
 
-def check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype=torch.float32):
+def check_store(tokens, heads, nope_dim, rope_dim, rank, absorbed, interleaved, dtype=torch.float32):
     torch.manual_seed(0)
-    both = normal(tokens, heads * (plain + rotary) + rank + rotary, dtype=dtype)
-    raw_queries, latents = both[:, : -rank - rotary].unflatten(1, (heads, -1)), both[:, -rank - rotary :]
-    w_uk = normal(heads, plain, rank, dtype=dtype, scale=plain**-0.5) if absorbed else None
+    both = normal(tokens, heads * (nope_dim + rope_dim) + rank + rope_dim, dtype=dtype)
+    raw_queries, latents = both[:, : -rank - rope_dim].unflatten(1, (heads, -1)), both[:, -rank - rope_dim :]
+    w_uk = normal(heads, nope_dim, rank, dtype=dtype, scale=nope_dim**-0.5) if absorbed else None
     pages = tokens // PAGE_SIZE + 2
     page_table = torch.randperm(2 * pages, dtype=torch.int32, device=DEVICE).view(2, pages)
     positions = torch.arange(3, 3 + tokens, dtype=torch.int32, device=DEVICE)
-    cos_sin_cache, norm_weight = normal(tokens + 3, rotary, dtype=torch.float32), normal(rank, dtype=torch.float32)
+    cos_sin_cache, norm_weight = normal(tokens + 3, rope_dim, dtype=torch.float32), normal(rank, dtype=torch.float32)
 
     results = []
     for store in (triton_mla_rope_and_cache, reference_mla_rope_and_cache):
-        queries = both.new_zeros((tokens, heads, (rank if absorbed else plain) + rotary))
-        cache = both.new_zeros((2 * pages, 1, 1, PAGE_SIZE, rank + rotary))
+        queries = both.new_zeros((tokens, heads, (rank if absorbed else nope_dim) + rope_dim))
+        cache = both.new_zeros((2 * pages, 1, 1, PAGE_SIZE, rank + rope_dim))
         step = (page_table, positions % 2, positions)
         store(queries, raw_queries, latents, w_uk, cache, *step, cos_sin_cache, norm_weight, 1e-6, interleaved)
         results.append((queries, cache))
@@ -45,15 +45,15 @@ def check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype
         assert_close(got, wanted)
 
 
-def check_values(tokens, heads, rank, width, dtype=torch.float32):
+def check_values(tokens, heads, rank, v_head_dim, dtype=torch.float32):
     torch.manual_seed(0)
-    mixed, w_uv = (
+    attn_out, w_uv = (
         normal(tokens, heads, rank, dtype=dtype),
-        normal(heads, width, rank, dtype=dtype, scale=rank**-0.5),
+        normal(heads, v_head_dim, rank, dtype=dtype, scale=rank**-0.5),
     )
-    out = mixed.new_zeros((tokens, heads, width))
-    triton_expand_values(out, mixed, w_uv)
-    assert_close(out, reference_expand_values(mixed, w_uv))
+    out = attn_out.new_zeros((tokens, heads, v_head_dim))
+    triton_expand_values(out, attn_out, w_uv)
+    assert_close(out, reference_expand_values(attn_out, w_uv))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -83,11 +83,11 @@ def test_values(tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 40, 300])
 @pytest.mark.parametrize(
-    ("heads", "plain", "rotary", "rank", "interleaved", "dtype"),
+    ("heads", "nope_dim", "rope_dim", "rank", "interleaved", "dtype"),
     [(16, 128, 64, 512, True, torch.bfloat16), (40, 64, 32, 256, False, torch.float16)],
     ids=["deepseek-v2-lite", "minicpm3-4b"],
 )
-def test_true_shapes(tokens, heads, plain, rotary, rank, interleaved, dtype):
+def test_true_shapes(tokens, heads, nope_dim, rope_dim, rank, interleaved, dtype):
     for absorbed in (True, False):
-        check_store(tokens, heads, plain, rotary, rank, absorbed, interleaved, dtype)
-    check_values(tokens, heads, rank, plain, dtype)
+        check_store(tokens, heads, nope_dim, rope_dim, rank, absorbed, interleaved, dtype)
+    check_values(tokens, heads, rank, nope_dim, dtype)

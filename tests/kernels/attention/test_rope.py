@@ -8,7 +8,7 @@ from tests.tiny import DEVICE
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "rotated", "head_norms"),
+    ("heads", "kv_heads", "head_dim", "rotary_dim", "head_norms"),
     [
         (16, 8, 128, 128, True),
         (9, 3, 64, 64, False),
@@ -18,14 +18,17 @@ from tests.tiny import DEVICE
         (16, 2, 80, 20, True),
     ],
 )
-def test_rotate_and_store(dtype, heads, kv_heads, width, rotated, head_norms):
+def test_rope_and_cache(dtype, heads, kv_heads, head_dim, rotary_dim, head_norms):
     page_table = torch.tensor([[0, 0], [3, 1], [2, 4]], dtype=torch.int32, device=DEVICE)
     rows, positions = torch.tensor([[1, 1, 2, 2], [15, 16, 0, 31]], dtype=torch.int32, device=DEVICE)
-    qkv, cache = randn(4, (heads + 2 * kv_heads) * width, dtype=dtype), randn(5, 2, kv_heads, 16, width, dtype=dtype)
-    rest = (page_table, rows, positions, randn(32, rotated), randn(2, width) if head_norms else None, 0.1)
-    expected_queries, expected_cache = randn(4, heads, width), cache.float().clone()
+    qkv, cache = (
+        randn(4, (heads + 2 * kv_heads) * head_dim, dtype=dtype),
+        randn(5, 2, kv_heads, 16, head_dim, dtype=dtype),
+    )
+    rest = (page_table, rows, positions, randn(32, rotary_dim), randn(2, head_dim) if head_norms else None, 0.1)
+    expected_queries, expected_cache = randn(4, heads, head_dim), cache.float().clone()
     reference_rope_and_cache(expected_queries, qkv.float(), expected_cache, *rest)
-    queries = poisoned(4, heads, width, dtype=dtype)
+    queries = poisoned(4, heads, head_dim, dtype=dtype)
     triton_rope_and_cache(queries, qkv, cache, *rest)
     assert_close(queries, expected_queries, dtype)
     assert_close(cache, expected_cache, dtype)

@@ -12,14 +12,12 @@ FORMS = {
 }
 
 
-def check(dtype, rows, width, depth, norm=False, bias=False, activation=None, accumulate=False, scale=1.0, wide=False):
-    outputs = 2 * width if activation else width
-    x, weight = randn(rows, depth, dtype=dtype), randn(outputs, depth, dtype=dtype, scale=depth**-0.5)
-    bias = randn(outputs, dtype=dtype) if bias else None
-    norm_weight = randn(depth) if norm else None
-    out = (
-        randn(rows, width, dtype=dtype) if accumulate else poisoned(rows, width, dtype=torch.float32 if wide else dtype)
-    )
+def check(dtype, M, N, K, norm=False, bias=False, activation=None, accumulate=False, scale=1.0, wide=False):
+    weight_rows = 2 * N if activation else N
+    x, weight = randn(M, K, dtype=dtype), randn(weight_rows, K, dtype=dtype, scale=K**-0.5)
+    bias = randn(weight_rows, dtype=dtype) if bias else None
+    norm_weight = randn(K) if norm else None
+    out = randn(M, N, dtype=dtype) if accumulate else poisoned(M, N, dtype=torch.float32 if wide else dtype)
     wide_bias, residual = None if bias is None else bias.float(), out.float() if accumulate else None
     expected = reference_fused_linear(
         x.float(), weight.float(), wide_bias, norm_weight, 0.1, activation, residual, scale
@@ -30,17 +28,17 @@ def check(dtype, rows, width, depth, norm=False, bias=False, activation=None, ac
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("dtype", "rows"),
+    ("dtype", "M"),
     [(torch.float32, 1), (torch.float32, 5), (torch.float16, 1), (torch.float16, 19)],
 )
-def test_ragged_shapes(form, dtype, rows):
-    check(dtype, rows, 37, 1096, **FORMS[form])
+def test_ragged_shapes(form, dtype, M):
+    check(dtype, M, 37, 1096, **FORMS[form])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 3, 4, 24, 64, 100, 300])
+@pytest.mark.parametrize("M", [1, 3, 4, 24, 64, 100, 300])
 @pytest.mark.parametrize(
-    ("width", "depth", "form"),
+    ("N", "K", "form"),
     [
         (6144, 4096, {"norm": True}),
         (14336, 4096, {"norm": True, "activation": "silu"}),
@@ -51,5 +49,5 @@ def test_ragged_shapes(form, dtype, rows):
         (73448, 2560, {"norm": True, "wide": True, "scale": 0.1}),
     ],
 )
-def test_true_shapes(rows, width, depth, form):
-    check(torch.bfloat16, rows, width, depth, **form)
+def test_true_shapes(M, N, K, form):
+    check(torch.bfloat16, M, N, K, **form)

@@ -24,22 +24,22 @@ def seeded():
     torch.manual_seed(0)
 
 
-def random_weight(format, width, depth, experts=None):
-    """Scales differ by row and by group, so that a misplaced one shows."""
-    runs, groups = format.scale_shape([width], depth)
+def random_weight(format, N, K, experts=None):
+    """Scales differ by row and by block, so that a misplaced one shows."""
+    scale_rows, scales_per_row = format.scale_shape([N], K)
     stack = [
-        reference_quantize(randn(width, depth), format.dtype, groups, run=width // runs) for _ in range(experts or 1)
+        reference_quantize(randn(N, K), format.dtype, scales_per_row, run=N // scale_rows) for _ in range(experts or 1)
     ]
     codes, scales = (torch.stack(parts) if experts else parts[0] for parts in zip(*stack, strict=True))
-    return codes, scales * (0.5 + torch.rand_like(scales)) * depth**-0.5
+    return codes, scales * (0.5 + torch.rand_like(scales)) * K**-0.5
 
 
-def check_linear(format, dtype, rows, width, depth, norm=False, bias=False, gate=None, accumulate=False, scale=1.0):
-    x = randn(rows, (2 if gate else 1) * depth + 16, dtype=dtype)[:, :-16]
-    bias, norm_weight = randn(width, dtype=dtype) if bias else None, randn(depth) if norm else None
-    out = randn(rows, width, dtype=dtype) if accumulate else poisoned(rows, width, dtype=dtype)
+def check_linear(format, dtype, M, N, K, norm=False, bias=False, gate=None, accumulate=False, scale=1.0):
+    x = randn(M, (2 if gate else 1) * K + 16, dtype=dtype)[:, :-16]
+    bias, norm_weight = randn(N, dtype=dtype) if bias else None, randn(K) if norm else None
+    out = randn(M, N, dtype=dtype) if accumulate else poisoned(M, N, dtype=dtype)
     expected = out.float().clone()
-    arguments = (x, *random_weight(format, width, depth), bias, norm_weight, 0.1, gate, accumulate, scale)
+    arguments = (x, *random_weight(format, N, K), bias, norm_weight, 0.1, gate, accumulate, scale)
     reference_w8a8_linear(expected, *arguments)
     triton_w8a8_linear(out, *arguments)
     assert_close(out, expected, dtype)
@@ -47,9 +47,9 @@ def check_linear(format, dtype, rows, width, depth, norm=False, bias=False, gate
 
 @formats
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("rows", "width", "depth"), [(1, 13, 336), (1, 8, 70), (5, 40, 1096), (70, 128, 160)])
-def test_ragged_shapes(format, form, rows, width, depth):
-    check_linear(format, SMALL_DTYPE, rows, width, depth, **FORMS[form])
+@pytest.mark.parametrize(("M", "N", "K"), [(1, 13, 336), (1, 8, 70), (5, 40, 1096), (70, 128, 160)])
+def test_ragged_shapes(format, form, M, N, K):
+    check_linear(format, SMALL_DTYPE, M, N, K, **FORMS[form])
 
 
 @formats
@@ -59,10 +59,10 @@ def test_one_row_longer_than_a_block(format):
 
 @pytest.mark.gpu
 @formats
-@pytest.mark.parametrize("rows", [1, 4, 64, 100, 200, 601])
+@pytest.mark.parametrize("M", [1, 4, 64, 100, 200, 601])
 @pytest.mark.parametrize(
-    ("width", "depth", "form"),
+    ("N", "K", "form"),
     [(28672, 4096, {"norm": True}), (4096, 14336, {"gate": "silu", "accumulate": True}), (2112, 7168, {"bias": True})],
 )
-def test_true_linears(format, rows, width, depth, form):
-    check_linear(format, torch.bfloat16, rows, width, depth, **form)
+def test_true_linears(format, M, N, K, form):
+    check_linear(format, torch.bfloat16, M, N, K, **form)

@@ -37,33 +37,38 @@ def router_inputs(tokens, hidden, experts, routing, dtype=torch.float32):
 
 def run_router(inputs, routing):
     x = inputs[0]
-    chosen = x.new_full((len(x), routing.shared + routing.top_k), 9999, dtype=torch.int32)
-    results = (torch.empty_like(x), chosen, torch.empty_like(chosen, dtype=torch.float32))
+    topk_ids = x.new_full((len(x), routing.shared + routing.top_k), 9999, dtype=torch.int32)
+    results = (torch.empty_like(x), topk_ids, torch.empty_like(topk_ids, dtype=torch.float32))
     triton_route(*results, *inputs, *routing)
     return results
 
 
 def check_router(tokens, hidden, experts, routing, dtype=torch.float32):
     inputs = router_inputs(tokens, hidden, experts, routing, dtype)
-    normed, chosen, weights = run_router(inputs, routing)
-    wanted_normed, wanted_chosen, wanted_weights = reference_route(*inputs, routing)
+    normed, topk_ids, topk_weights = run_router(inputs, routing)
+    wanted_normed, wanted_ids, wanted_weights = reference_route(*inputs, routing)
     torch.testing.assert_close(normed, wanted_normed)
-    same = (chosen == wanted_chosen).all(1)
+    same = (topk_ids == wanted_ids).all(1)
     # In 16 bits a normalised value may round the other way, and that may swap two nearly equal experts.
     assert (~same).sum() <= (0 if dtype == torch.float32 else 1 + tokens // 100)
     tolerance = 1e-5 if dtype == torch.float32 else 2e-3
-    torch.testing.assert_close(weights[same], wanted_weights[same], atol=tolerance, rtol=0)
+    torch.testing.assert_close(topk_weights[same], wanted_weights[same], atol=tolerance, rtol=0)
 
 
-def check_experts(tokens, hidden, width, experts, routing, dtype=torch.float32, activation="silu", accumulate=True):
-    x, chosen, weights = reference_route(*router_inputs(tokens, hidden, experts, routing, dtype), routing)
+def check_experts(
+    tokens, hidden, intermediate, experts, routing, dtype=torch.float32, activation="silu", accumulate=True
+):
+    x, topk_ids, topk_weights = reference_route(*router_inputs(tokens, hidden, experts, routing, dtype), routing)
     total = experts + routing.shared
-    gate_up, down = normal(total, 2 * width, hidden, dtype=dtype), normal(total, hidden, width, dtype=dtype)
+    gate_up, down = (
+        normal(total, 2 * intermediate, hidden, dtype=dtype),
+        normal(total, hidden, intermediate, dtype=dtype),
+    )
     out = torch.randn_like(x)
     wanted = out.float().clone()
     rest = (routing.shared, activation, accumulate, 0.7)
-    triton_fused_experts(out, x, chosen, weights, gate_up, down, *rest)
-    reference_fused_experts(wanted, x.float(), chosen, weights, gate_up.float(), down.float(), *rest)
+    triton_fused_experts(out, x, topk_ids, topk_weights, gate_up, down, *rest)
+    reference_fused_experts(wanted, x.float(), topk_ids, topk_weights, gate_up.float(), down.float(), *rest)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(out.float(), wanted, atol=tolerance, rtol=tolerance)
 
@@ -104,24 +109,24 @@ def test_nan_tokens_stay_in_range_and_change_no_other_token(kind):
     gate_up, down = normal(experts + routing.shared, 32, 32), normal(experts + routing.shared, 32, 16)
 
     def run():
-        normed, chosen, weights = run_router(inputs, routing)
+        normed, topk_ids, topk_weights = run_router(inputs, routing)
         out = torch.empty_like(normed)
-        triton_fused_experts(out, normed, chosen, weights, gate_up, down, routing.shared, "silu", False, 1.0)
-        return out, chosen
+        triton_fused_experts(out, normed, topk_ids, topk_weights, gate_up, down, routing.shared, "silu", False, 1.0)
+        return out, topk_ids
 
     clean, _ = run()
     inputs[0][2:] = torch.nan
     inputs[-1][3] = 0  # Token 2 is a request's, and token 3 is padding.
-    out, chosen = run()
+    out, topk_ids = run()
     assert torch.equal(out[:2], clean[:2])
-    assert len(set(chosen[2].tolist()) & set(range(experts + routing.shared))) == routing.shared + routing.top_k
-    assert (chosen[3] == NO_EXPERT).all()
+    assert len(set(topk_ids[2].tolist()) & set(range(experts + routing.shared))) == routing.shared + routing.top_k
+    assert (topk_ids[3] == NO_EXPERT).all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 256, 2000])
 @pytest.mark.parametrize(
-    ("hidden", "width", "experts", "routing", "dtype"),
+    ("hidden", "intermediate", "experts", "routing", "dtype"),
     [
         (2048, 1408, 64, V2_LITE, torch.bfloat16),
         (7168, 128, 256, R1, torch.bfloat16),
@@ -129,6 +134,6 @@ def test_nan_tokens_stay_in_range_and_change_no_other_token(kind):
     ],
     ids=["deepseek-v2-lite", "a sixteenth of deepseek-r1", "qwen3-30b-a3b"],
 )
-def test_true_shapes(tokens, hidden, width, experts, routing, dtype):
+def test_true_shapes(tokens, hidden, intermediate, experts, routing, dtype):
     check_router(tokens, hidden, experts, routing, dtype)
-    check_experts(tokens, hidden, width, experts, routing, dtype)
+    check_experts(tokens, hidden, intermediate, experts, routing, dtype)

@@ -16,11 +16,14 @@ def seeded():
     torch.manual_seed(0)
 
 
-def expert_inputs(format, dtype, tokens, hidden, width, experts, routing):
-    x, chosen, weights = reference_route(*router_inputs(tokens, hidden, experts, routing, dtype), routing)
+def expert_inputs(format, dtype, tokens, hidden, intermediate, experts, routing):
+    x, topk_ids, topk_weights = reference_route(*router_inputs(tokens, hidden, experts, routing, dtype), routing)
     total = experts + routing.shared
-    matrices = [*random_weight(format, 2 * width, hidden, total), *random_weight(format, hidden, width, total)]
-    return x, chosen, weights, matrices, routing.shared, "silu", True, 0.7
+    matrices = [
+        *random_weight(format, 2 * intermediate, hidden, total),
+        *random_weight(format, hidden, intermediate, total),
+    ]
+    return x, topk_ids, topk_weights, matrices, routing.shared, "silu", True, 0.7
 
 
 def check_experts(*shape):
@@ -39,24 +42,24 @@ def check_experts(*shape):
 
 
 @formats
-@pytest.mark.parametrize(("tokens", "width"), [(1, 144), (1, 40), (7, 128), (21, 136)])
-def test_experts(format, tokens, width):
-    check_experts(format, SMALL_DTYPE, tokens, 144, width, 4, Routing(2, False, 1.5, shared=1))
+@pytest.mark.parametrize(("tokens", "intermediate"), [(1, 144), (1, 40), (7, 128), (21, 136)])
+def test_experts(format, tokens, intermediate):
+    check_experts(format, SMALL_DTYPE, tokens, 144, intermediate, 4, Routing(2, False, 1.5, shared=1))
 
 
 @formats
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_padding_changes_no_other_row(format):
-    x, chosen, weights, matrices, *rest = expert_inputs(format, SMALL_DTYPE, 4, 144, 16, 3, Routing(2, True))
+    x, topk_ids, topk_weights, matrices, *rest = expert_inputs(format, SMALL_DTYPE, 4, 144, 16, 3, Routing(2, True))
 
     def run():
         mixed, projected = torch.zeros_like(x), x.new_empty((4, 32))
-        triton_w8a8_experts(mixed, x, chosen, weights, matrices, *rest)
+        triton_w8a8_experts(mixed, x, topk_ids, topk_weights, matrices, *rest)
         triton_w8a8_linear(projected, x, matrices[0][0], matrices[1][0], None, None, 0.0, None, False, 1.0)
         return torch.cat([mixed, projected], 1)[:2]
 
     clean = run()
-    x[2:], chosen[3] = torch.nan, NO_EXPERT
+    x[2:], topk_ids[3] = torch.nan, NO_EXPERT
     assert torch.equal(run(), clean)
 
 
