@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from aserve.actors.base import Actor
 from aserve.api.generation import Generation
-from aserve.api.model import Served
+from aserve.api.served_model import Served
 from aserve.api.types import Delta, Ending, Sample
 from aserve.errors import AserveError, EngineError
 from aserve.messages import Abort, Finish, Output, Prefill, StepResult
 from aserve.observability.metrics import Metrics
 from aserve.observability.request_log import log_end
-from aserve.tokenization.detokenize import SearchBudget, StopFinder, TextDecoder
+from aserve.tokenization.detokenize import TextDecoder
+from aserve.tokenization.stops import SearchBudget, StopFinder
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from aserve.api.dialects.chat import ChatCompletions
 from aserve.api.dialects.completions import Completions
 from aserve.api.dialects.sglang import Generate
 from aserve.api.errors import WrongMethod
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields, invalid, parse_body
+from aserve.api.served_model import Served
 from aserve.api.types import Call
 from aserve.errors import RequestError
 from aserve.http import info

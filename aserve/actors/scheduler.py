@@ -11,7 +11,7 @@ from aserve.actors.base import Actor
 from aserve.actors.detokenizer import Close, Detokenizer, Open
 from aserve.api.errors import Unavailable
 from aserve.api.generation import Generation
-from aserve.api.model import Served
+from aserve.api.served_model import Served
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Abort, Control, ControlDone, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
 from aserve.observability.metrics import Metrics

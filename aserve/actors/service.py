@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, TypeVar
 from aserve.actors.scheduler import AbortByName, Admit, Release, RunControl, Scheduler
 from aserve.api.errors import Unavailable
 from aserve.api.generation import Generation
-from aserve.api.model import Served, load_served
-from aserve.api.prepare import RequestMaker
+from aserve.api.input_processor import RequestMaker
+from aserve.api.served_model import Served, load_served
 from aserve.api.types import Job
 from aserve.api.workers import Workers
 from aserve.errors import StartError

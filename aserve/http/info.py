@@ -2,7 +2,7 @@
 
 from aserve import __version__
 from aserve.api.errors import NotFound
-from aserve.api.model import Served
+from aserve.api.served_model import Served
 from aserve.messages import EngineInfo
 from aserve.observability.metrics import Metrics
 

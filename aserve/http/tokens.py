@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_conversation
 from aserve.api.parsing.sampling_params import MAX_SAMPLES, read_prompts
+from aserve.api.served_model import Served
 from aserve.errors import RequestError
 from aserve.messages import EngineInfo
 

@@ -1,17 +1,11 @@
-"""Turns one sample's tokens into text as they come, and cuts it at the first stop."""
+"""Turns one sample's tokens into text as they come."""
 
-import time
 from codecs import utf_8_decode
 from dataclasses import dataclass
 
 import regex
 
-from aserve.errors import RequestError
 from aserve.tokenization.tokenizer import Tokenizer
-
-_LOOKBEHIND_CHARS = 64
-_SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.
-_SEARCH_SECONDS_PER_TOKEN = 0.0002
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,72 +42,3 @@ class TextDecoder:
 
     def finish(self) -> str:
         return self._partial.decode(errors="replace")
-
-
-@dataclass(slots=True)
-class SearchBudget:
-    """What stop patterns may still spend. All the samples of a request share one, however many they are."""
-
-    seconds: float = _SEARCH_SECONDS
-
-
-class StopFinder:
-    """Holds back the text that may yet become a stop."""
-
-    def __init__(self, rules: TextRules, budget: SearchBudget) -> None:
-        self._rules = rules
-        self._first_chars = {stop[0] for stop in rules.stop_strings}
-        self._budget = budget
-        self._released = ""  # The end of what went out, for anchors and lookbehinds.
-        self.held = ""
-        self.matched: str | None = None
-
-    def feed(self, piece: str, is_last: bool = False) -> str:
-        """The text that is now safe to send. After a match, that is the last."""
-        text = self.held + piece
-        spans, hold = self._find_strings(text)
-        if self._rules.stop_patterns:
-            hold = min(hold, self._find_patterns(text, spans, is_last))
-            if spans and not is_last:  # The output ends here, so a match that waited is certain, and may be earlier.
-                self._find_patterns(text, spans, is_last=True)
-            self._released = (self._released + text[:hold])[-_LOOKBEHIND_CHARS:]
-        if spans:
-            start, end = min(spans)
-            self.held, self.matched = "", text[start:end]
-            return text[: end if self._rules.keep_stop else start]
-        self.held = text[hold:]
-        return text[:hold]
-
-    def _find_strings(self, text: str) -> tuple[list[tuple[int, int]], int]:
-        """The matches, and where the first possible one starts."""
-        if self._first_chars.isdisjoint(text):
-            return [], len(text)
-        stops = self._rules.stop_strings
-        spans = [(start, start + len(stop)) for stop in stops if (start := text.find(stop)) >= 0]
-        for start, char in enumerate(text):
-            if char in self._first_chars and any(stop.startswith(text[start:]) for stop in stops):
-                return spans, start
-        return spans, len(text)
-
-    def _find_patterns(self, text: str, spans: list[tuple[int, int]], is_last: bool) -> int:
-        """Add the matches to `spans`, and say where the first possible one starts."""
-        offset, hold, began = len(self._released), len(text), time.thread_time()
-        try:
-            for pattern in self._rules.stop_patterns:
-                match = pattern.search(self._released + text, offset, partial=True, timeout=_SEARCH_SECONDS)
-                if match and (match.partial or (not is_last and _awaits_next_character(match))):
-                    hold = min(hold, max(match.start() - offset, 0))
-                elif match:
-                    spans.append((max(match.start() - offset, 0), match.end() - offset))
-                if time.thread_time() - began > self._budget.seconds:
-                    raise TimeoutError
-        except TimeoutError:
-            raise RequestError("The stop_regex takes too long to match.") from None
-        spent = time.thread_time() - began
-        self._budget.seconds = min(self._budget.seconds - spent + _SEARCH_SECONDS_PER_TOKEN, _SEARCH_SECONDS)
-        return hold
-
-
-def _awaits_next_character(match: regex.Match[str]) -> bool:
-    """A word boundary or a negative lookahead holds at the end of any text, and what follows may undo that."""
-    return match.end() == len(match.string) and any(mark in match.re.pattern for mark in (r"\b", r"\B", "(?!"))

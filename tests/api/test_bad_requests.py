@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aserve.tokenization import stop_patterns
+from aserve.tokenization import stop_regex
 from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER, VOCAB_SIZE, save_tokenizer
 from tests.api.serving import ENDLESS, serving
@@ -214,7 +214,7 @@ async def test_a_failing_decoder_or_parser_ends_only_its_request(scripted, monke
         raise KeyError("fault")
 
     neighbour = await scripted.open_stream()
-    monkeypatch.setattr("aserve.tokenization.detokenize.StopFinder.feed", fail)
+    monkeypatch.setattr("aserve.tokenization.stops.StopFinder.feed", fail)
     monkeypatch.setattr("aserve.api.replies.parsers.ReplyParser.feed", fail)
     for path, body in (("/v1/completions", {**ENDLESS, "stop": "x"}), ("/v1/chat/completions", {"messages": USER})):
         assert "KeyError" in await scripted.refusal(path, body, status=500)
@@ -226,7 +226,7 @@ async def test_a_failing_decoder_or_parser_ends_only_its_request(scripted, monke
 
 async def test_the_samples_of_a_request_share_one_budget_for_stop_patterns(scripted, monkeypatch):
     monkeypatch.setattr(
-        "aserve.tokenization.detokenize.time", SimpleNamespace(thread_time=itertools.count(0, 0.005).__next__)
+        "aserve.tokenization.stops.time", SimpleNamespace(thread_time=itertools.count(0, 0.005).__next__)
     )
     body = {"prompt": "<story>", "max_tokens": 2, "stop_regex": "never"}  # Each search seems to take 10 ms.
     assert await scripted.status("/v1/completions", body) == 200
@@ -244,7 +244,7 @@ async def test_cheap_patterns_and_schemas_are_not_taken_for_costly_ones(scripted
 
 async def test_a_batch_compiles_its_shared_stop_pattern_once_and_off_the_loop(scripted, monkeypatch):
     compiled = []
-    gate = Gate(monkeypatch, stop_patterns, "_compile", lambda source: not compiled.append(source))
+    gate = Gate(monkeypatch, stop_regex, "_compile", lambda source: not compiled.append(source))
     body = {"text": ["<story>"] * 3, "sampling_params": [{"stop_regex": r"\bEN\b|came", "temperature": 0}] * 3}
     replies = asyncio.create_task(scripted.json("/generate", body))
     await gate.reached()

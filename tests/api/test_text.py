@@ -8,8 +8,9 @@ from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from aserve.errors import RequestError
-from aserve.tokenization.detokenize import SearchBudget, StopFinder, TextDecoder, TextRules
-from aserve.tokenization.stop_patterns import StopPatterns
+from aserve.tokenization.detokenize import TextDecoder, TextRules
+from aserve.tokenization.stop_regex import StopPatterns
+from aserve.tokenization.stops import SearchBudget, StopFinder
 from aserve.tokenization.tokenizer import Tokenizer
 from tests.api.models import BOS, EOS, OTHER_EOS, STORY, TOKENIZER, VOCAB_SIZE, script_ids
 

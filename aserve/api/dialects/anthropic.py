@@ -5,13 +5,13 @@ from typing import Any
 
 import orjson
 
-from aserve.api.model import Served
 from aserve.api.parsing.constraints import read_schema
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import MAX_TOOLS, part_text, read_text, thinking_switches, tools_of
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_options, read_rid
+from aserve.api.replies.chat_turn import Span, Turn
 from aserve.api.replies.parsers import ToolUse
-from aserve.api.replies.turn import Span, Turn
+from aserve.api.served_model import Served
 from aserve.api.types import Call, Delta
 from aserve.errors import RequestError
 from aserve.tokenization.conversation import Conversation

@@ -7,11 +7,11 @@ from typing import Any
 from orjson import dumps
 
 from aserve.api.dialects.openai import OpenAICall
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_conversation, read_tool_use
 from aserve.api.parsing.sampling_params import read_options, read_top_logprobs
-from aserve.api.replies.turn import Span, Turn, joined
+from aserve.api.replies.chat_turn import Span, Turn, joined
+from aserve.api.served_model import Served
 from aserve.api.types import Delta
 from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs

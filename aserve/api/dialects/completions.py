@@ -7,9 +7,9 @@ from typing import Any
 from orjson import dumps
 
 from aserve.api.dialects.openai import OpenAICall
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import read_options, read_prompts, read_top_logprobs
+from aserve.api.served_model import Served
 from aserve.api.types import Delta, Job, Sample
 from aserve.messages import LogprobParams, TokenLogprobs
 from aserve.tokenization.detokenize import TextDecoder

@@ -5,9 +5,9 @@ from typing import Any
 
 import orjson
 
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_rid
+from aserve.api.served_model import Served
 from aserve.api.types import DONE, Call, Delta
 from aserve.errors import RequestError
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
 from aserve.api.parsing.messages import read_conversation, read_tool_use
 from aserve.api.parsing.sampling_params import read_options, read_rid, read_top_logprobs
-from aserve.api.replies.turn import Span, Turn, joined
+from aserve.api.replies.chat_turn import Span, Turn, joined
+from aserve.api.served_model import Served
 from aserve.api.types import Delta, Job
 from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs

@@ -6,14 +6,14 @@ from typing import Any
 
 import orjson
 
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
-from aserve.api.replies.turn import ReasoningCount
+from aserve.api.replies.chat_turn import ReasoningCount
+from aserve.api.served_model import Served
 from aserve.api.types import Call, Delta, Ending, Job, Options, Sample
 from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs
-from aserve.tokenization.stop_patterns import StopPatterns
+from aserve.tokenization.stop_regex import StopPatterns
 
 MAX_SCORED_IDS = 1024
 _DEFAULT_BUDGET = 128

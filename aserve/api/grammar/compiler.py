@@ -11,7 +11,8 @@ from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from aserve.api.grammar.deep_stack import DeepStack
-from aserve.api.grammar.definition import Definition, GrammarSpec
+from aserve.api.grammar.spec import GrammarSpec
+from aserve.api.grammar.translator import Definition
 from aserve.api.grammar.vocabulary import Vocabulary
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Grammar

@@ -3,8 +3,8 @@
 from typing import Any
 
 from aserve.api.grammar import GrammarSpec
-from aserve.api.model import Served
 from aserve.api.parsing.fields import Fields, to_json
+from aserve.api.served_model import Served
 from aserve.errors import RequestError
 
 _GRAMMAR_FIELDS = {

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from aserve.api.model import Served
 from aserve.api.parsing.constraints import read_grammar
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
+from aserve.api.served_model import Served
 from aserve.api.types import Options
 from aserve.errors import RequestError
 from aserve.messages import SamplingParams
 from aserve.tokenization.detokenize import TextRules
-from aserve.tokenization.stop_patterns import StopPatterns
+from aserve.tokenization.stop_regex import StopPatterns
 
 MAX_N = 128
 MAX_SAMPLES = 4096  # Prompts times n, in one request.

@@ -11,8 +11,8 @@ Joined, the pieces are the same however the text was split.
 
 from aserve.api.replies.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from aserve.api.replies.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
-from aserve.api.replies.parsers.plan import ReplyFormat, ReplyPlan, Tool, ToolUse
-from aserve.api.replies.parsers.reply import ReplyParser
+from aserve.api.replies.parsers.reply_format import ReplyFormat, ReplyPlan, Tool, ToolUse
+from aserve.api.replies.parsers.reply_parser import ReplyParser
 
 __all__ = [
     "REASONING_PARSERS",

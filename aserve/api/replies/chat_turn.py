@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from aserve.api.model import Served
 from aserve.api.replies.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyFormat, ReplyParser, ToolUse
+from aserve.api.served_model import Served
 from aserve.api.types import Delta, Job, Options
 from aserve.messages import LogprobParams
 from aserve.tokenization.conversation import Conversation

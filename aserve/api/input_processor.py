@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from aserve.api.grammar import GrammarSpec
-from aserve.api.model import Served
 from aserve.api.parsing.fields import pack_ids
 from aserve.api.parsing.sampling_params import MAX_SAMPLES
+from aserve.api.served_model import Served
 from aserve.api.types import Job, Sample
 from aserve.api.workers import Workers
 from aserve.errors import RequestError

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from aserve.api.grammar import GrammarSpec
 from aserve.api.replies.parsers import formats
 from aserve.api.replies.parsers.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
-from aserve.api.replies.parsers.reply import ReplyParser, Thinking
+from aserve.api.replies.parsers.reply_parser import ReplyParser, Thinking
 from aserve.errors import RequestError, StartError
 
 

@@ -1,14 +1,14 @@
-"""What a request asks for, and its translation into llguidance's input."""
+"""Translates a `GrammarSpec` into llguidance's input."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from aserve.api.grammar.spec import GrammarSpec
 from aserve.api.grammar.vocabulary import Vocabulary
 
 _MAX_GBNF_CHARACTERS = 1 << 16  # Its converter is Python, and quadratic in the number of rules.
@@ -22,17 +22,6 @@ _JSON_OPTIONS = {
     # Turns what llguidance cannot enforce into warnings, which the compiler sorts into harmless and not.
     "lenient": True,
 }
-
-
-@dataclass(frozen=True, slots=True)
-class GrammarSpec:
-    """`ebnf` is GBNF or Lark, `choice` a JSON list of strings, and `json_object` needs no text."""
-
-    kind: Literal["json_schema", "json_object", "regex", "ebnf", "choice", "structural_tag", "lark"]
-    text: str = ""
-    # Both are structural-tag formats as JSON. The output is the prelude, then the grammar or its alternative.
-    prelude: str = ""
-    alternative: str = ""
 
 
 class Definition:
