@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from aserve.actors.service import Service
-from aserve.api.dialects.python import ChatCall, Completion, PromptCall
+from aserve.api.dialects.python import ChatRequest, Completion, PromptRequest
 from aserve.settings import make_settings
 
 
@@ -44,39 +44,39 @@ class Engine:
 
     async def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion:
         """Continue a text or a list of token ids."""
-        return await self._whole(self._prompt_call(prompt, options))
+        return await self._complete(self._prompt_request(prompt, options))
 
     def stream(self, prompt: str | Iterable[int], **options: Any) -> AsyncGenerator[Completion, None]:
         """Like `generate`, with the output in parts as it comes."""
-        return self._parts(self._prompt_call(prompt, options))
+        return self._stream(self._prompt_request(prompt, options))
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion:
         """Write the assistant's next message."""
-        return await self._whole(self._chat_call(messages, options))
+        return await self._complete(self._chat_request(messages, options))
 
     def stream_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[Completion, None]:
         """Like `chat`, with the output in parts as it comes."""
-        return self._parts(self._chat_call(messages, options))
+        return self._stream(self._chat_request(messages, options))
 
     async def flush_cache(self) -> bool:
         """Empty the prefix cache unless a request is running, and say whether it was emptied."""
         return await self._service.flush_cache(0)
 
-    def _prompt_call(self, prompt: str | Iterable[int], options: Mapping[str, Any]) -> PromptCall:
+    def _prompt_request(self, prompt: str | Iterable[int], options: Mapping[str, Any]) -> PromptRequest:
         self._service.check_serving()
-        return PromptCall(self._service.served, prompt, options)
+        return PromptRequest(self._service.served, prompt, options)
 
-    def _chat_call(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatCall:
+    def _chat_request(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatRequest:
         self._service.check_serving()
-        return ChatCall(self._service.served, messages, options)
+        return ChatRequest(self._service.served, messages, options)
 
-    async def _whole(self, call: PromptCall | ChatCall) -> Completion:
-        async with self._service.generate([call.job], math.inf) as generation:
+    async def _complete(self, api_request: PromptRequest | ChatRequest) -> Completion:
+        async with self._service.generate([api_request.input], math.inf) as generation:
             (delta,) = await generation.whole()
-        return call.completion(delta)
+        return api_request.completion(delta)
 
-    async def _parts(self, call: PromptCall | ChatCall) -> AsyncGenerator[Completion, None]:
-        async with self._service.generate([call.job], self._service.settings.stream_interval) as generation:
+    async def _stream(self, api_request: PromptRequest | ChatRequest) -> AsyncGenerator[Completion, None]:
+        async with self._service.generate([api_request.input], self._service.settings.stream_interval) as generation:
             while not generation.exhausted:
                 for delta in await generation.take():
-                    yield call.completion(delta)
+                    yield api_request.completion(delta)

@@ -10,25 +10,25 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aserve.actors.service import Service
-from aserve.api.dialects.anthropic import Messages, count_tokens
-from aserve.api.dialects.chat import ChatCompletions
-from aserve.api.dialects.completions import Completions
-from aserve.api.dialects.sglang import Generate
+from aserve.api.dialects.anthropic import MessagesRequest, count_tokens
+from aserve.api.dialects.chat import ChatCompletionRequest
+from aserve.api.dialects.completions import CompletionRequest
+from aserve.api.dialects.sglang import GenerateRequest
 from aserve.api.errors import WrongMethod
 from aserve.api.parsing.fields import Fields, invalid, parse_body
-from aserve.api.served_model import Served
-from aserve.api.types import Call
+from aserve.api.served_model import ServedModel
+from aserve.api.types import ApiRequest
 from aserve.errors import RequestError
 from aserve.http import info
 from aserve.http.access import allow_origins, check_key
 from aserve.http.body import read_body
-from aserve.http.connections import ConnectionWatch
+from aserve.http.connections import ConnectionMonitor
 from aserve.http.page import Page
 from aserve.http.replies import error_response, json_for_unknown_routes, json_response
 from aserve.http.sse import send_events
 from aserve.http.tokens import detokenize, tokenize
 
-Dialect = Callable[[Fields, Served], Call]
+Dialect = Callable[[Fields, ServedModel], ApiRequest]
 
 _INLINE_BYTES = 2**16  # A larger body is checked in another thread.
 _SMALL_REPLY_BYTES = 2**14  # Any socket takes this much at once.
@@ -40,7 +40,7 @@ class Frontend:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._settings = service.settings
-        self._connections = ConnectionWatch(service.settings.slow_client_timeout)
+        self._connections = ConnectionMonitor(service.settings.slow_client_timeout)
         self._live_handlers = 0
 
     def application(self) -> web.Application:
@@ -48,10 +48,10 @@ class Frontend:
         user = self._settings.api_key
         admin = self._settings.admin_api_key or user
         routes: list[tuple[str, str, Handler, str | None]] = [
-            ("POST PUT", "/generate", partial(self._generate, Generate), user),
-            ("POST", "/v1/completions", partial(self._generate, Completions), user),
-            ("POST", "/v1/chat/completions", partial(self._generate, ChatCompletions), user),
-            ("POST", "/v1/messages", partial(self._generate, Messages), user),
+            ("POST PUT", "/generate", partial(self._generate, GenerateRequest), user),
+            ("POST", "/v1/completions", partial(self._generate, CompletionRequest), user),
+            ("POST", "/v1/chat/completions", partial(self._generate, ChatCompletionRequest), user),
+            ("POST", "/v1/messages", partial(self._generate, MessagesRequest), user),
             ("POST", "/v1/messages/count_tokens", partial(self._compute, count_tokens), user),
             ("POST", "/tokenize /v1/tokenize", self._tokenize, user),
             ("POST", "/detokenize /v1/detokenize", partial(self._compute, detokenize), user),
@@ -105,27 +105,29 @@ class Frontend:
         return handle
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
-        service, arrived = self._service, time.monotonic()
+        service, arrival_time = self._service, time.monotonic()
         service.check_serving()
-        call = await self._read_call(dialect, request)
-        interval = (call.interval or self._settings.stream_interval) if call.stream else math.inf
-        async with service.generate(call.jobs, interval, arrived) as generation:
+        api_request = await self._parse_request(dialect, request)
+        stream_interval = (
+            (api_request.stream_interval or self._settings.stream_interval) if api_request.stream else math.inf
+        )
+        async with service.generate(api_request.inputs, stream_interval, arrival_time) as generation:
             with self._connections.watching(request.transport, generation):
-                if call.stream:
-                    return await send_events(request, call, generation, service.workers)
+                if api_request.stream:
+                    return await send_events(request, api_request, generation, service.workers)
                 deltas = await generation.whole()
-        return json_response(await service.workers.word(call.whole, deltas))
+        return json_response(await service.workers.serialize(api_request.serialize_response, deltas))
 
-    async def _read_call(self, dialect: Dialect, request: web.Request) -> Call:
+    async def _parse_request(self, dialect: Dialect, request: web.Request) -> ApiRequest:
         body, service = await read_body(request, self._settings), self._service
         # Rendering a template and compiling patterns can both be slow.
-        if len(body) > _INLINE_BYTES or dialect in (ChatCompletions, Messages) or b"stop_regex" in body:
-            return await service.workers.text(lambda: dialect(parse_body(body), service.served))
+        if len(body) > _INLINE_BYTES or dialect in (ChatCompletionRequest, MessagesRequest) or b"stop_regex" in body:
+            return await service.workers.run_text(lambda: dialect(parse_body(body), service.served))
         return dialect(parse_body(body), service.served)
 
-    async def _compute(self, answer: Callable[[Fields, Served], object], request: web.Request) -> web.Response:
+    async def _compute(self, answer: Callable[[Fields, ServedModel], object], request: web.Request) -> web.Response:
         body, service = await read_body(request, self._settings), self._service
-        run = service.workers.bulk if len(body) > _INLINE_BYTES else service.workers.text
+        run = service.workers.run_bulk if len(body) > _INLINE_BYTES else service.workers.run_text
         return json_response(await run(lambda: answer(parse_body(body), service.served)))
 
     async def _tokenize(self, request: web.Request) -> web.Response:

@@ -11,7 +11,7 @@ from aserve.actors.base import Actor
 from aserve.actors.detokenizer import Close, Detokenizer, Open
 from aserve.api.errors import Unavailable
 from aserve.api.generation import Generation
-from aserve.api.served_model import Served
+from aserve.api.served_model import ServedModel
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Abort, Control, ControlDone, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
 from aserve.observability.metrics import Metrics
@@ -40,7 +40,7 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class AbortByName:
+class AbortByRid:
     rid_prefix: str
 
 
@@ -52,7 +52,7 @@ class RunControl:
     error: asyncio.Future[str | None]
 
 
-Message = Admit | Release | AbortByName | RunControl | Abort | Event
+Message = Admit | Release | AbortByRid | RunControl | Abort | Event
 
 
 class Scheduler(Actor[Message]):
@@ -75,7 +75,7 @@ class Scheduler(Actor[Message]):
         self._timer: asyncio.TimerHandle | None = None
         self._logged = time.monotonic()
 
-    def attach(self, thread: "EngineThread", served: Served, info: EngineInfo) -> None:
+    def attach(self, thread: "EngineThread", served: ServedModel, info: EngineInfo) -> None:
         self._thread, self._settings, self._info = thread, served.settings, info
         self.metrics = Metrics(served.name, info.max_total_tokens)
         self._detokenizer = Detokenizer(served, self.metrics, self.post, self._on_own_failure)
@@ -96,7 +96,7 @@ class Scheduler(Actor[Message]):
                 self._release(generation)
             case Abort():
                 self._abort(message.keys)
-            case AbortByName(prefix):
+            case AbortByRid(prefix):
                 pairs = (pair for g in self._generations for pair in zip(g.samples, g.requests, strict=True))
                 self._abort(tuple(request.key for sample, request in pairs if sample.rid.startswith(prefix)))
             case RunControl(op, future):
@@ -140,7 +140,7 @@ class Scheduler(Actor[Message]):
     def _admit(self, generation: Generation) -> None:
         if generation.admitted.cancelled():
             return
-        if error := self._objection(generation):
+        if error := self._admission_error(generation):
             generation.admitted.set_exception(error)
             return
         self._generations.add(generation)
@@ -154,12 +154,14 @@ class Scheduler(Actor[Message]):
         if self._timer is None:
             self._arm_timer()
 
-    def _objection(self, generation: Generation) -> Exception | None:
+    def _admission_error(self, generation: Generation) -> Exception | None:
         if self.refusal:
             return Unavailable(self.refusal)
         load, limit = self.metrics.load, self._settings.max_queued_requests
-        if (count := len(generation.requests)) > (most := self._info.max_running_requests + limit):
-            return RequestError(f"The request asks for {count} samples, and at most {most} can run or wait at once.")
+        if (count := len(generation.requests)) > (max_count := self._info.max_running_requests + limit):
+            return RequestError(
+                f"The request asks for {count} samples, and at most {max_count} can run or wait at once."
+            )
         # Once requests wait, the batch is as large as it can be; until then it may still grow.
         places = load.running if load.waiting else self._info.max_running_requests
         if len(self._live) + count > places + limit:

@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from aserve.actors.scheduler import AbortByName, Admit, Release, RunControl, Scheduler
+from aserve.actors.scheduler import AbortByRid, Admit, Release, RunControl, Scheduler
 from aserve.api.errors import Unavailable
 from aserve.api.generation import Generation
-from aserve.api.input_processor import RequestMaker
-from aserve.api.served_model import Served, load_served
-from aserve.api.types import Job
+from aserve.api.input_processor import InputProcessor
+from aserve.api.served_model import ServedModel, load_served_model
+from aserve.api.types import GenerateInput
 from aserve.api.workers import Workers
 from aserve.errors import StartError
 from aserve.messages import EngineFailed, EngineInfo, Event, FlushCache
@@ -34,10 +34,10 @@ _CPU_STALL_SECONDS = 120.0  # There, a large model's prompt chunk may rightly ta
 
 
 class Service:
-    served: Served
+    served: ServedModel
     info: EngineInfo
     metrics: Metrics
-    _maker: RequestMaker
+    _input_processor: InputProcessor
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -57,7 +57,7 @@ class Service:
                 raise StartError("The engine was closed while it started.")
             self._thread = thread
             thread.start()
-            self.served = await _in_thread(lambda: load_served(self.settings, checkpoint))
+            self.served = await _in_thread(lambda: load_served_model(self.settings, checkpoint))
             event = await scheduler.first_event
             if isinstance(event, EngineFailed):
                 if isinstance(event.error, StartError):
@@ -68,7 +68,7 @@ class Service:
             await self.close()
             raise
         self.info = event
-        self._maker = RequestMaker(self.served, event, self.workers)
+        self._input_processor = InputProcessor(self.served, event, self.workers)
         scheduler.attach(thread, self.served, event)
         self.metrics = scheduler.metrics
         self.has_started = True
@@ -86,8 +86,8 @@ class Service:
         self._scheduler.end("The server has shut down.")
         self.workers.close()
         if self._thread and not self._closing:
-            patience = self.settings.watchdog_timeout if self.has_started else None
-            self._closing = _in_thread(partial(self._thread.close, patience))
+            timeout = self.settings.watchdog_timeout if self.has_started else None
+            self._closing = _in_thread(partial(self._thread.close, timeout))
         if self._closing and not self._scheduler.is_frozen:  # A frozen thread ends if and when its step does.
             await asyncio.shield(self._closing)
 
@@ -116,11 +116,13 @@ class Service:
             raise Unavailable(f"The engine has been in one step for {seconds:.0f} s.")
 
     @contextlib.asynccontextmanager
-    async def generate(self, jobs: Sequence[Job], interval: float, arrived: float = 0.0) -> AsyncIterator[Generation]:
+    async def generate(
+        self, inputs: Sequence[GenerateInput], stream_interval: float, arrival_time: float = 0.0
+    ) -> AsyncIterator[Generation]:
         """Entering checks and admits the jobs. Leaving aborts whatever still runs."""
-        scheduler, arrived = self._started(), arrived or time.monotonic()
-        samples, requests = await self._maker.make(jobs)
-        generation = Generation(samples, requests, interval, arrived)
+        scheduler, arrival_time = self._started(), arrival_time or time.monotonic()
+        samples, requests = await self._input_processor.process(inputs)
+        generation = Generation(samples, requests, stream_interval, arrival_time)
         scheduler.post(Admit(generation))
         try:
             await generation.admitted
@@ -131,7 +133,7 @@ class Service:
             scheduler.post(Release(generation))
 
     def abort(self, rid_prefix: str) -> None:
-        self._started().post(AbortByName(rid_prefix))
+        self._started().post(AbortByRid(rid_prefix))
 
     async def flush_cache(self, timeout: float) -> bool:
         """Empty the prefix cache as soon as no request runs, and say whether that happened in time."""

@@ -10,17 +10,19 @@ from aserve.messages import Request
 class Generation:
     """Output merges into one delta per sample until it is taken, so a slow reader gets fewer and larger events."""
 
-    def __init__(self, samples: Sequence[Sample], requests: Sequence[Request], interval: float, arrived: float) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], requests: Sequence[Request], stream_interval: float, arrival_time: float
+    ) -> None:
         self.samples = samples
         self.requests = requests
-        self.interval = interval  # Tokens that make a delta worth a wake-up; infinite for a whole reply.
-        self.arrived = arrived
+        self.stream_interval = stream_interval  # Tokens that make a delta worth a wake-up; infinite for a whole reply.
+        self.arrival_time = arrival_time
         self.unfinished = len(samples)
         self.pending: dict[int, Delta] = {}
         self._spare: dict[int, Delta] = {}
         self.ready = False
         # May take output in place of the waiting reader, and says whether it did. The end always goes to the reader.
-        self.shortcut: Callable[[], bool] | None = None
+        self.direct_write: Callable[[], bool] | None = None
         self._error: Exception | None = None
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -39,7 +41,7 @@ class Generation:
         """With thousands of streams, new deltas would outlive the young collections and set off full ones."""
         for delta in deltas:
             delta.tokens.clear()
-            delta.pieces.clear()
+            delta.token_texts.clear()
             delta.logprobs.clear()
             self._spare[delta.sample.index] = delta
 
@@ -71,7 +73,7 @@ class Generation:
         waiter = self._waiter
         if waiter is None or waiter.done():
             return
-        if not (self.shortcut and self.unfinished and not self._error and self.shortcut()):
+        if not (self.direct_write and self.unfinished and not self._error and self.direct_write()):
             waiter.set_result(None)
 
     def fail(self, error: Exception) -> None:

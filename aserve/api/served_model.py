@@ -28,7 +28,7 @@ _DEFAULT_RANGES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServedModel:
     settings: Settings
     checkpoint: "Checkpoint"
     name: str
@@ -41,18 +41,18 @@ class Served:
     template: ChatTemplate | None
     grammars: GrammarCompiler | None
 
-    def need_tokenizer(self, purpose: str) -> Tokenizer:
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer, and --skip-tokenizer-init is set.")
         return self.tokenizer
 
-    def render(self, conversation: Conversation) -> str:
-        self.need_tokenizer("A chat")
+    def apply_chat_template(self, conversation: Conversation) -> str:
+        self.require_tokenizer("A chat")
         assert self.template
         return self.template.render(conversation, self.reply_format.has_plain_calls)
 
 
-def load_served(settings: Settings, checkpoint: "Checkpoint") -> Served:
+def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedModel:
     """Blocks while it reads the tokenizer."""
     tokenizer = template = grammars = None
     eos_ids = checkpoint.eos_token_ids
@@ -63,7 +63,7 @@ def load_served(settings: Settings, checkpoint: "Checkpoint") -> Served:
         template = ChatTemplate(tokenizer.hf, settings.chat_template)
         grammars = GrammarCompiler(tokenizer.hf, checkpoint.vocab_size, eos_ids)
     template_text = template.text if template else None
-    return Served(
+    return ServedModel(
         settings=settings,
         checkpoint=checkpoint,
         name=settings.served_model_name or settings.model,

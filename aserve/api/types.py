@@ -6,34 +6,34 @@ from typing import NamedTuple
 
 from aserve.api.grammar import GrammarSpec
 from aserve.messages import LogprobParams, Prefill, SamplingParams, TokenLogprobs
-from aserve.tokenization.detokenize import TextRules
+from aserve.tokenization.detokenize import DetokenizeParams
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class GenerationOptions:
     """Checked in every way that does not depend on the prompt."""
 
     max_tokens: int | None  # None fills the context.
     sampling: SamplingParams  # Its budget is set once the prompt's length is known.
-    text: TextRules
+    detokenize: DetokenizeParams
     grammar: GrammarSpec | None
     n: int
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class GenerateInput:
     """One prompt, to be sampled `options.n` times."""
 
     rid: str
     prompt: str | Sequence[int]
-    options: Options
+    options: GenerationOptions
     logprob_params: LogprobParams | None = None
     add_special_tokens: bool = True  # A chat template writes its own.
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
 
 
 @dataclass(slots=True)
-class Acceptance:
+class SpecDecodeStats:
     """Sums over the steps that verified drafts."""
 
     steps: int = 0
@@ -46,11 +46,11 @@ class Acceptance:
         self.tokens += tokens
 
     @property
-    def rate(self) -> float:
+    def accept_rate(self) -> float:
         return (self.tokens - self.steps) / max(self.drafted, 1)
 
     @property
-    def length(self) -> float:
+    def accept_length(self) -> float:
         return self.tokens / max(self.steps, 1)
 
 
@@ -58,21 +58,21 @@ class Acceptance:
 class Sample:
     index: int  # Within its call, prompt-major.
     rid: str
-    job: Job
+    input: GenerateInput
     prompt: Sequence[int]
     is_truncated: bool = False
     prefill: Prefill = Prefill(0, 0.0)  # Replaced before the sample's first delta.  # noqa: RUF009
-    acceptance: Acceptance = field(default_factory=Acceptance)
+    spec_stats: SpecDecodeStats = field(default_factory=SpecDecodeStats)
 
     @property
-    def leads_its_prompt(self) -> bool:
-        return self.index % self.job.options.n == 0
+    def is_first_of_prompt(self) -> bool:
+        return self.index % self.input.options.n == 0
 
 
-class Ending(NamedTuple):
+class FinishInfo(NamedTuple):
     reason: str  # stop, length or abort.
     matched: int | str | None  # The stop token or text.
-    seconds: float
+    e2e_latency: float
     retractions: int
 
 
@@ -82,37 +82,37 @@ class Delta:
 
     sample: Sample
     tokens: list[int]
-    pieces: list[str]  # The text that each token released.
+    token_texts: list[str]  # The text that each token released.
     logprobs: list[TokenLogprobs]
-    total: int = 0  # The sample's tokens so far, these included.
-    ending: Ending | None = None
+    completion_tokens: int = 0  # The sample's tokens so far, these included.
+    finish: FinishInfo | None = None
 
     @property
     def is_first(self) -> bool:
-        return self.total == len(self.tokens)
+        return self.completion_tokens == len(self.tokens)
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join(self.token_texts)
 
 
 DONE = b"data: [DONE]\n\n"
 
 
-class Call:
+class ApiRequest:
     """One request in some dialect: its jobs, and the way to word their output."""
 
-    jobs: Sequence[Job]
+    inputs: Sequence[GenerateInput]
     stream: bool = False
-    interval: int | None = None  # Tokens in an event, if the client chose.
+    stream_interval: int | None = None  # Tokens in an event, if the client chose.
 
-    def events(self, delta: Delta) -> bytes:
+    def serialize_delta(self, delta: Delta) -> bytes:
         """The delta may be emptied and used again afterwards, so nothing may keep it."""
         raise NotImplementedError
 
-    def last_events(self) -> bytes:
+    def serialize_end(self) -> bytes:
         return DONE
 
-    def whole(self, deltas: list[Delta]) -> object:
+    def serialize_response(self, deltas: list[Delta]) -> object:
         """The reply, from one delta for each sample, in order."""
         raise NotImplementedError

@@ -30,10 +30,10 @@ class Workers:
         for pool in (self._text_pool, self._grammar_pool, self._bulk_pool):
             pool.shutdown(wait=False)
 
-    async def text(self, work: Callable[[], T]) -> T:
+    async def run_text(self, work: Callable[[], T]) -> T:
         return await self._run(self._text_pool, work)
 
-    async def grammar(self, work: Callable[[], T], seconds: float) -> T:
+    async def run_grammar(self, work: Callable[[], T], seconds: float) -> T:
         """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if no thread comes free as long."""
         loop, began = asyncio.get_running_loop(), asyncio.Event()
 
@@ -54,15 +54,15 @@ class Workers:
         finally:
             task.cancel()
 
-    async def bulk(self, work: Callable[[], T]) -> T:
+    async def run_bulk(self, work: Callable[[], T]) -> T:
         """For a text that is tokenized whole, however long: that can take many seconds."""
         return await self._run(self._bulk_pool, work)
 
-    async def word(self, wording: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
+    async def serialize(self, serializer: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
         """Word some output: right here, unless it is heavy."""
         if not is_heavy(deltas):
-            return wording(deltas)
-        return await self.text(lambda: wording(deltas))
+            return serializer(deltas)
+        return await self.run_text(lambda: serializer(deltas))
 
     async def _run(self, pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         if self._is_closed:  # The last replies of a shutdown are still to be worded.
@@ -76,9 +76,9 @@ def is_heavy(deltas: Iterable[Delta]) -> bool:
 
 
 def _entries(delta: Delta) -> int:
-    sample, logprob_params = delta.sample, delta.sample.job.logprob_params
+    sample, logprob_params = delta.sample, delta.sample.input.logprob_params
     positions = len(delta.tokens) + (len(sample.prefill.logprobs) if delta.is_first else 0)
-    repeated = len(sample.prompt) if sample.job.repeats_prompt and delta.is_first else 0
+    repeated = len(sample.prompt) if sample.input.repeats_prompt and delta.is_first else 0
     return repeated + (
         positions * (1 + logprob_params.top + len(logprob_params.token_ids)) if logprob_params else positions
     )

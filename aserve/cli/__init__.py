@@ -30,7 +30,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, words = _split_command(list(sys.argv[1:] if argv is None else argv))
+    name, args = _split_command(list(sys.argv[1:] if argv is None else argv))
     module = import_module(COMMANDS[name].module)
     listing = "".join(f"\n  aserve {other:<16}{command.summary}" for other, command in COMMANDS.items())
     parser = make_parser(f"aserve {name}", f"{COMMANDS[name].summary}\n\ncommands:{listing}")
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(parser)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     try:
-        settings, arguments = parse(parser, words)
+        settings, arguments = parse(parser, args)
         logging.getLogger("aserve").setLevel(settings.log_level.upper())
         return module.run(settings, arguments)
     except AserveError as error:
@@ -48,9 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _split_command(words: list[str]) -> tuple[str, list[str]]:
+def _split_command(args: list[str]) -> tuple[str, list[str]]:
     for name in COMMANDS:
         parts = name.split()
-        if words[: len(parts)] == parts:
-            return name, words[len(parts) :]
-    return "serve", words
+        if args[: len(parts)] == parts:
+            return name, args[len(parts) :]
+    return "serve", args

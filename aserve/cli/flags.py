@@ -50,21 +50,21 @@ def make_parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[Settings, argparse.Namespace]:
-    arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
+def parse(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[Settings, argparse.Namespace]:
+    arguments, unknown = parser.parse_known_args([_with_dashes(arg) for arg in args])
     given = {name.removeprefix(_PREFIX): value for name, value in vars(arguments).items() if name.startswith(_PREFIX)}
-    for word in unknown:  # The settings refuse it, and suggest a spelling. The words after it may be secret.
-        if not word.startswith("--"):
-            parser.error(f"{word!r} belongs to no flag")
-        make_settings({word.partition("=")[0][2:].replace("-", "_"): True})
+    for arg in unknown:  # The settings refuse it, and suggest a spelling. The words after it may be secret.
+        if not arg.startswith("--"):
+            parser.error(f"{arg!r} belongs to no flag")
+        make_settings({arg.partition("=")[0][2:].replace("-", "_"): True})
     if arguments.model is not None and given.setdefault("model", arguments.model) != arguments.model:
         parser.error(f"{arguments.model!r} belongs to no flag")
     return make_settings(read_config(arguments.config) if arguments.config else {}, given), arguments
 
 
-def _with_dashes(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _with_dashes(arg: str) -> str:
+    name, equals, value = arg.partition("=")
+    return name.replace("_", "-") + equals + value if arg.startswith("--") else arg
 
 
 def _shape(setting: Setting) -> dict[str, Any]:

@@ -6,13 +6,15 @@ from aserve.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the batch")
+    batch_flags = parser.add_argument_group("the batch")
     for names, default, meaning in (
         (["--batch", "--batch-size"], 1, "Requests that run together."),
         (["--input-len"], 1024, "Tokens in each prompt."),
         (["--output-len"], 128, "Tokens that each request generates."),
     ):
-        group.add_argument(*names, type=_count, default=default, metavar="N", help=f"{meaning} Default: {default}.")
+        batch_flags.add_argument(
+            *names, type=_count, default=default, metavar="N", help=f"{meaning} Default: {default}."
+        )
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:

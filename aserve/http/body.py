@@ -8,22 +8,22 @@ from aserve.api.errors import TooLarge, TooSlow
 from aserve.errors import RequestError
 from aserve.settings.server import Settings
 
-_LEAST_PATIENCE = 1.0  # Seconds. Even a fast client's body comes in pieces.
+_MIN_TIMEOUT = 1.0  # Seconds. Even a fast client's body comes in pieces.
 
 
 async def read_body(request: web.Request, settings: Settings) -> bytes:
-    limit, patience = settings.max_body_size, max(settings.slow_client_timeout, _LEAST_PATIENCE)
+    limit, timeout = settings.max_body_size, max(settings.slow_client_timeout, _MIN_TIMEOUT)
     if request.content.at_eof():  # It is empty, or a host's middleware has read it.
         chunks = [await request.read()]
         size = len(chunks[0])
     else:
         chunks, size = [], 0
         try:
-            while max(size, request.content_length or 0) <= limit and (chunk := await _next_chunk(request, patience)):
+            while max(size, request.content_length or 0) <= limit and (chunk := await _next_chunk(request, timeout)):
                 chunks.append(chunk)
                 size += len(chunk)
         except TimeoutError:
-            raise TooSlow(f"The body stopped coming for {patience:g} s (--slow-client-timeout).") from None
+            raise TooSlow(f"The body stopped coming for {timeout:g} s (--slow-client-timeout).") from None
         except web.RequestPayloadError as error:
             raise RequestError(f"The body cannot be read: {' '.join(str(error).split())}") from None
     if max(size, request.content_length or 0) > limit:
@@ -31,8 +31,8 @@ async def read_body(request: web.Request, settings: Settings) -> bytes:
     return b"".join(chunks)
 
 
-async def _next_chunk(request: web.Request, patience: float) -> bytes:
+async def _next_chunk(request: web.Request, timeout: float) -> bytes:
     if request.content.is_eof():  # It has all arrived, as it usually has, so no timer is needed.
         return await request.content.readany()
-    async with asyncio.timeout(patience):
+    async with asyncio.timeout(timeout):
         return await request.content.readany()

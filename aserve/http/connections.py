@@ -21,11 +21,11 @@ class _Connection:
     backlog_since: float = 0.0
 
 
-class ConnectionWatch:
+class ConnectionMonitor:
     """aiohttp tells a handler of a disconnect only if the runner is set to, so a timer looks while requests run."""
 
     def __init__(self, slow_client_timeout: float) -> None:
-        self._patience = slow_client_timeout
+        self._timeout = slow_client_timeout
         self._connections: dict[asyncio.Transport, _Connection] = {}
         self._timer: asyncio.TimerHandle | None = None
 
@@ -61,7 +61,7 @@ class ConnectionWatch:
             backlog = _backlog(transport)
             if backlog != connection.backlog:
                 connection.backlog, connection.backlog_since = backlog, loop.time()
-            elif backlog and loop.time() - connection.backlog_since > self._patience:
+            elif backlog and loop.time() - connection.backlog_since > self._timeout:
                 transport.abort()
             if isinstance(connection.work, Generation):
                 if transport.is_closing():

@@ -2,12 +2,12 @@
 
 from aserve import __version__
 from aserve.api.errors import NotFound
-from aserve.api.served_model import Served
+from aserve.api.served_model import ServedModel
 from aserve.messages import EngineInfo
 from aserve.observability.metrics import Metrics
 
 
-def models(served: Served, engine: EngineInfo, name: str | None) -> object:
+def models(served: ServedModel, engine: EngineInfo, name: str | None) -> object:
     """The list of models, or the one that is named."""
     card = {
         "id": served.name,
@@ -25,7 +25,7 @@ def models(served: Served, engine: EngineInfo, name: str | None) -> object:
     return card
 
 
-def model_info(served: Served) -> dict[str, object]:
+def model_info(served: ServedModel) -> dict[str, object]:
     settings, config = served.settings, served.checkpoint.config
     return {
         "model_path": settings.model,
@@ -43,11 +43,11 @@ def model_info(served: Served) -> dict[str, object]:
     }
 
 
-def server_info(served: Served, engine: EngineInfo, metrics: Metrics, is_serving: bool) -> object:
+def server_info(served: ServedModel, engine: EngineInfo, metrics: Metrics, is_serving: bool) -> object:
     settings = served.settings.shown()
     state = {"last_gen_throughput": metrics.tokens_per_second, "memory_usage": dict(engine.memory)}
     if served.settings.speculative_algorithm:
-        state["avg_spec_accept_length"] = metrics.acceptance.length
+        state["avg_spec_accept_length"] = metrics.spec_stats.accept_length
     return {
         "dp_size": 1,  # Routers read it.
         **settings,

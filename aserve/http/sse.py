@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import HttpVersion11, web
 
 from aserve.api.generation import Generation
-from aserve.api.types import Call, Delta
+from aserve.api.types import ApiRequest, Delta
 from aserve.api.workers import Workers, is_heavy
 from aserve.http.replies import error_events
 
@@ -16,7 +16,9 @@ _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control":
 _LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
-async def send_events(request: web.Request, call: Call, generation: Generation, workers: Workers) -> web.StreamResponse:
+async def send_events(
+    request: web.Request, api_request: ApiRequest, generation: Generation, workers: Workers
+) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
     if request.version < HttpVersion11:  # Without chunks, only closing the connection marks the end.
         response.force_close()
@@ -24,13 +26,15 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
         await response.prepare(request)
         is_plain = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
         write = (
-            _write_if_light if any(job.logprob_params or job.repeats_prompt for job in call.jobs) else _write_directly
+            _write_if_light
+            if any(gen_input.logprob_params or gen_input.repeats_prompt for gen_input in api_request.inputs)
+            else _write_directly
         )
         while True:
             try:
-                events = await workers.word(partial(_events, call), await generation.take())
+                events = await workers.serialize(partial(_events, api_request), await generation.take())
                 if generation.exhausted:
-                    events += _on_one_line(call.last_events())
+                    events += _on_one_line(api_request.serialize_end())
                     break
             except ConnectionError:
                 raise
@@ -40,17 +44,17 @@ async def send_events(request: web.Request, call: Call, generation: Generation, 
             if events:
                 await response.write(events)
                 if is_plain and request.transport:  # The headers are certain to be out by now.
-                    generation.shortcut = partial(write, request.transport, call, generation)
+                    generation.direct_write = partial(write, request.transport, api_request, generation)
         await response.write_eof(events)
     except ConnectionError:
         response.force_close()
     finally:
-        generation.shortcut = None
+        generation.direct_write = None
     return response
 
 
-def _events(call: Call, deltas: list[Delta]) -> bytes:
-    return _on_one_line(b"".join(map(call.events, deltas)))
+def _events(api_request: ApiRequest, deltas: list[Delta]) -> bytes:
+    return _on_one_line(b"".join(map(api_request.serialize_delta, deltas)))
 
 
 def _on_one_line(events: bytes) -> bytes:
@@ -60,17 +64,17 @@ def _on_one_line(events: bytes) -> bytes:
     return events
 
 
-def _write_if_light(transport: asyncio.Transport, call: Call, generation: Generation) -> bool:
-    return not is_heavy(generation.pending.values()) and _write_directly(transport, call, generation)
+def _write_if_light(transport: asyncio.Transport, api_request: ApiRequest, generation: Generation) -> bool:
+    return not is_heavy(generation.pending.values()) and _write_directly(transport, api_request, generation)
 
 
-def _write_directly(transport: asyncio.Transport, call: Call, generation: Generation) -> bool:
+def _write_directly(transport: asyncio.Transport, api_request: ApiRequest, generation: Generation) -> bool:
     """Write one HTTP chunk to a client that keeps up, which costs less than waking its handler."""
     if transport.is_closing() or transport.get_write_buffer_size():
         return False
     try:
         deltas = generation.take_now()
-        if events := _events(call, deltas):
+        if events := _events(api_request, deltas):
             transport.write(b"%x\r\n%b\r\n" % (len(events), events))
         generation.recycle(deltas)
     except Exception as error:

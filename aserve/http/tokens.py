@@ -5,17 +5,17 @@ import numpy as np
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_conversation
 from aserve.api.parsing.sampling_params import MAX_SAMPLES, read_prompts
-from aserve.api.served_model import Served
+from aserve.api.served_model import ServedModel
 from aserve.errors import RequestError
 from aserve.messages import EngineInfo
 
 
-def tokenize(engine: EngineInfo, body: Fields, served: Served) -> object:
-    tokenizer = served.need_tokenizer("Tokenizing")
+def tokenize(engine: EngineInfo, body: Fields, served: ServedModel) -> object:
+    tokenizer = served.require_tokenizer("Tokenizing")
     is_chat = body.get("messages") is not None
     if is_chat == (body.get("prompt") is not None):
         raise RequestError("The request needs either prompt or messages.")
-    texts = [served.render(read_conversation(body))] if is_chat else body.strings("prompt", MAX_SAMPLES)
+    texts = [served.apply_chat_template(read_conversation(body))] if is_chat else body.strings("prompt", MAX_SAMPLES)
     add_special_tokens = body.flag("add_special_tokens", True) and not is_chat
     tokens = [np.asarray(ids) for ids in tokenizer.encode_whole(texts, add_special_tokens)]
     if isinstance(body.get("prompt"), list):
@@ -23,8 +23,8 @@ def tokenize(engine: EngineInfo, body: Fields, served: Served) -> object:
     return {"tokens": tokens[0], "count": len(tokens[0]), "max_model_len": engine.context_length}
 
 
-def detokenize(body: Fields, served: Served) -> object:
-    tokenizer = served.need_tokenizer("Detokenizing")
+def detokenize(body: Fields, served: ServedModel) -> object:
+    tokenizer = served.require_tokenizer("Detokenizing")
     body.require("tokens")
     runs, is_batch = read_prompts(body, "tokens", served)
     skip_special_tokens = body.flag("skip_special_tokens", True)

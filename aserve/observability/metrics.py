@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from aserve.api.types import Acceptance
+from aserve.api.types import SpecDecodeStats
 from aserve.messages import Load
 
 _BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 4, 6, 8))
@@ -36,7 +36,7 @@ class Metrics(Collector):
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.first_token, self.inter_token = Histogram(), Histogram()
         self.end_to_end, self.queue_time = Histogram(), Histogram()
-        self.acceptance = Acceptance()
+        self.spec_stats = SpecDecodeStats()
         self.tokens_per_second = 0.0
         self.idle_share = 1.0
         self.open_window()
@@ -84,7 +84,12 @@ class Metrics(Collector):
             (gauge, "sglang:token_usage", "Share of the cache that live requests hold.", self.pool_share),
             (gauge, "sglang:cache_hit_rate", "Share of all prompt tokens found in the cache.", self.hit_rate),
             (gauge, "sglang:gen_throughput", "Tokens generated in the last second.", self.tokens_per_second),
-            (gauge, "sglang:spec_accept_length", "Tokens from a step that verifies drafts.", self.acceptance.length),
+            (
+                gauge,
+                "sglang:spec_accept_length",
+                "Tokens from a step that verifies drafts.",
+                self.spec_stats.accept_length,
+            ),
             (gauge, "aserve:device_idle_ratio", "Share of the last second without a step.", self.idle_share),
             (counter, "aserve:device_busy_seconds", "Time spent executing steps.", self.load.busy_seconds),
             (counter, "sglang:prompt_tokens", "Prompt tokens served.", self.prompt_tokens),

@@ -19,7 +19,7 @@ def log_start(settings: Settings, sample: Sample, request: Request) -> None:
     if level >= 1:
         line += f", {request.sampling}"
     if level >= 2:
-        given = sample.job.prompt
+        given = sample.input.prompt
         prompt = repr(given if isinstance(given, str) else list(given))
         if level == 2 and len(prompt) > _SHORT_CHARS:
             prompt = f"{prompt[: _SHORT_CHARS // 2]} ... {prompt[-_SHORT_CHARS // 2 :]}"

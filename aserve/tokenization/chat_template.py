@@ -37,7 +37,7 @@ class ChatTemplate:
         """With `plain_calls`, tools are written out as text even if the template has its own way."""
         if not self.text:
             raise RequestError("This model has no chat template; start the server with --chat-template.")
-        for name in _RESERVED.intersection(conversation.variables):
+        for name in _RESERVED.intersection(conversation.template_kwargs):
             raise RequestError(f"chat_template_kwargs must not set {name}.")
         messages, tools = conversation.messages, conversation.tools
         if plain_calls or "tool_calls" not in self._names:
@@ -52,9 +52,9 @@ class ChatTemplate:
             return self._apply(
                 messages,
                 tools=tools or None,
-                add_generation_prompt=conversation.opens_reply and not conversation.continue_final,
-                continue_final_message=conversation.continue_final,
-                **conversation.variables,
+                add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
+                continue_final_message=conversation.continue_final_message,
+                **conversation.template_kwargs,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"The chat template refuses these messages: {' '.join(str(error).split())}") from None
@@ -65,8 +65,8 @@ class ChatTemplate:
 
         template = self._hf.get_chat_template(self._override, arguments.get("tools"))
         conversations: Any = [messages]
-        variables = self._hf.special_tokens_map | arguments
-        return render_jinja_template(conversations, chat_template=template, **variables)[0][0]
+        template_kwargs = self._hf.special_tokens_map | arguments
+        return render_jinja_template(conversations, chat_template=template, **template_kwargs)[0][0]
 
     def _adapt(self, given: dict[str, Any]) -> dict[str, Any]:
         message = dict(given)

@@ -11,6 +11,6 @@ class Conversation:
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = field(default_factory=list)
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    continue_final: bool = False
-    opens_reply: bool = True  # Unless the final message is continued.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # Unless the final message is continued.

@@ -9,31 +9,31 @@ from aserve.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class TextRules:
+class DetokenizeParams:
     stop_strings: tuple[str, ...] = ()
-    stop_patterns: tuple[regex.Pattern[str], ...] = ()
-    keep_stop: bool = False
+    stop_regexes: tuple[regex.Pattern[str], ...] = ()
+    no_stop_trim: bool = False
     skip_special_tokens: bool = True
     kept_tokens: frozenset[int] = frozenset()  # Special tokens that a parser must see.
 
 
-class TextDecoder:
+class IncrementalDetokenizer:
     """Each character comes out once, whole, with the token that completes it."""
 
-    __slots__ = ("_partial", "_rules", "_texts", "_tokenizer")
+    __slots__ = ("_params", "_partial", "_texts", "_tokenizer")
 
-    def __init__(self, tokenizer: Tokenizer, rules: TextRules) -> None:
+    def __init__(self, tokenizer: Tokenizer, params: DetokenizeParams) -> None:
         self._tokenizer = tokenizer
         self._texts = tokenizer.texts
-        self._rules = rules
+        self._params = params
         self._partial = b""
 
     def step(self, token: int) -> str:
         text = self._texts.get(token)
         if text is not None and not self._partial:
             return text
-        rules = self._rules
-        if rules.skip_special_tokens and token in self._tokenizer.special_ids and token not in rules.kept_tokens:
+        params = self._params
+        if params.skip_special_tokens and token in self._tokenizer.special_ids and token not in params.kept_tokens:
             return ""
         data = self._partial + self._tokenizer.token_bytes(token)
         text, used = utf_8_decode(data, "replace", False)

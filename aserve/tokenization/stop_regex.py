@@ -11,7 +11,7 @@ _MAX_UNROLLED = 1_000_000  # Characters. Each takes some 30 bytes.
 _MATCH_SECONDS = 0.25
 
 
-class StopPatterns:
+class StopRegexCompiler:
     """One request's patterns, each compiled once."""
 
     def __init__(self) -> None:

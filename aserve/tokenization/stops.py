@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import regex
 
 from aserve.errors import RequestError
-from aserve.tokenization.detokenize import TextRules
+from aserve.tokenization.detokenize import DetokenizeParams
 
 _LOOKBEHIND_CHARS = 64
 _SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.
@@ -14,18 +14,18 @@ _SEARCH_SECONDS_PER_TOKEN = 0.0002
 
 
 @dataclass(slots=True)
-class SearchBudget:
+class RegexTimeBudget:
     """What stop patterns may still spend. All the samples of a request share one, however many they are."""
 
     seconds: float = _SEARCH_SECONDS
 
 
-class StopFinder:
+class StopChecker:
     """Holds back the text that may yet become a stop."""
 
-    def __init__(self, rules: TextRules, budget: SearchBudget) -> None:
-        self._rules = rules
-        self._first_chars = {stop[0] for stop in rules.stop_strings}
+    def __init__(self, params: DetokenizeParams, budget: RegexTimeBudget) -> None:
+        self._params = params
+        self._first_chars = {stop[0] for stop in params.stop_strings}
         self._budget = budget
         self._released = ""  # The end of what went out, for anchors and lookbehinds.
         self.held = ""
@@ -35,15 +35,15 @@ class StopFinder:
         """The text that is now safe to send. After a match, that is the last."""
         text = self.held + piece
         spans, hold = self._find_strings(text)
-        if self._rules.stop_patterns:
-            hold = min(hold, self._find_patterns(text, spans, is_last))
+        if self._params.stop_regexes:
+            hold = min(hold, self._find_regexes(text, spans, is_last))
             if spans and not is_last:  # The output ends here, so a match that waited is certain, and may be earlier.
-                self._find_patterns(text, spans, is_last=True)
+                self._find_regexes(text, spans, is_last=True)
             self._released = (self._released + text[:hold])[-_LOOKBEHIND_CHARS:]
         if spans:
             start, end = min(spans)
             self.held, self.matched = "", text[start:end]
-            return text[: end if self._rules.keep_stop else start]
+            return text[: end if self._params.no_stop_trim else start]
         self.held = text[hold:]
         return text[:hold]
 
@@ -51,18 +51,18 @@ class StopFinder:
         """The matches, and where the first possible one starts."""
         if self._first_chars.isdisjoint(text):
             return [], len(text)
-        stops = self._rules.stop_strings
+        stops = self._params.stop_strings
         spans = [(start, start + len(stop)) for stop in stops if (start := text.find(stop)) >= 0]
         for start, char in enumerate(text):
             if char in self._first_chars and any(stop.startswith(text[start:]) for stop in stops):
                 return spans, start
         return spans, len(text)
 
-    def _find_patterns(self, text: str, spans: list[tuple[int, int]], is_last: bool) -> int:
+    def _find_regexes(self, text: str, spans: list[tuple[int, int]], is_last: bool) -> int:
         """Add the matches to `spans`, and say where the first possible one starts."""
         offset, hold, began = len(self._released), len(text), time.thread_time()
         try:
-            for pattern in self._rules.stop_patterns:
+            for pattern in self._params.stop_regexes:
                 match = pattern.search(self._released + text, offset, partial=True, timeout=_SEARCH_SECONDS)
                 if match and (match.partial or (not is_last and _awaits_next_character(match))):
                     hold = min(hold, max(match.start() - offset, 0))

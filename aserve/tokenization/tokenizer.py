@@ -63,13 +63,13 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The text holds a lone surrogate, which is not a character.") from None
-        most_chars = len(text) if self._backend is None else min(len(text), WINDOW_CHARS)
+        max_chars = len(text) if self._backend is None else min(len(text), WINDOW_CHARS)
         chars = min((limit + _CUT_MARGIN) * _TYPICAL_TOKEN_CHARS, WINDOW_CHARS)
-        while chars < most_chars:
+        while chars < max_chars:
             if len(start := self._encode(text[:chars], add_special_tokens)) > limit + _CUT_MARGIN:
                 return array("i", start[:-_CUT_MARGIN])
             chars *= 2
-        if len(text) == most_chars:
+        if len(text) == max_chars:
             return array("i", self._encode(text, add_special_tokens))
         ids = array("i")
         for part in encode_in_windows(self._backend, text, add_special_tokens):

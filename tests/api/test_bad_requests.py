@@ -187,10 +187,10 @@ async def test_error_shapes(tiny):
     assert "POST" in await tiny.refusal("/v1/completions", status=405)
 
 
-async def test_prompt_plus_budget_may_equal_the_context(tiny):
-    for budget in (11, 12):
-        reply = await tiny.complete(prompt=[5] * 500, max_tokens=budget, ignore_eos=True)
-        assert reply["usage"]["total_tokens"] == 500 + budget
+async def test_prompt_plus_max_tokens_may_equal_the_context(tiny):
+    for max_tokens in (11, 12):
+        reply = await tiny.complete(prompt=[5] * 500, max_tokens=max_tokens, ignore_eos=True)
+        assert reply["usage"]["total_tokens"] == 500 + max_tokens
     message = await tiny.refusal("/v1/completions", {"prompt": [5] * 500, "max_tokens": 13})
     assert "maximum context length is 512 tokens" in message
 
@@ -214,7 +214,7 @@ async def test_a_failing_decoder_or_parser_ends_only_its_request(scripted, monke
         raise KeyError("fault")
 
     neighbour = await scripted.open_stream()
-    monkeypatch.setattr("aserve.tokenization.stops.StopFinder.feed", fail)
+    monkeypatch.setattr("aserve.tokenization.stops.StopChecker.feed", fail)
     monkeypatch.setattr("aserve.api.replies.parsers.ReplyParser.feed", fail)
     for path, body in (("/v1/completions", {**ENDLESS, "stop": "x"}), ("/v1/chat/completions", {"messages": USER})):
         assert "KeyError" in await scripted.refusal(path, body, status=500)

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_conversation
-from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
+from aserve.api.replies.parsers import ReplyFormat, Tool, ToolOptions
 from aserve.tokenization.chat_template import ChatTemplate
 from tests.api.models import STORY, TOKENIZER, cue
 from tests.api.replies.replies import parse
@@ -136,10 +136,10 @@ async def test_a_model_without_a_call_format_is_asked_for_json(scripted_folder):
 def test_plain_calls_are_read_however_they_are_wrapped_and_split(form, name, cuts):
     text = form % json.dumps({"name": name, "arguments": {"zone": 1}})
     pieces = [text[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
-    use = ToolUse([Tool("clock")])
+    use = ToolOptions([Tool("clock")])
     expected = ("", "", [("clock", '{"zone": 1}')]) if name == "clock" else ("", text, [])
-    assert parse(ReplyFormat.choose("").plan("", use), pieces) == expected
-    assert parse(ReplyFormat.choose("", "none").plan("", use), pieces) == ("", text, [])
+    assert parse(ReplyFormat.choose("").for_request("", use), pieces) == expected
+    assert parse(ReplyFormat.choose("", "none").for_request("", use), pieces) == ("", text, [])
 
 
 def test_parsers_answer_to_vllms_names():

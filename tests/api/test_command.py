@@ -234,7 +234,7 @@ async def test_a_drain_waits_for_a_live_handler_but_not_for_abandoned_work(scrip
 
 
 async def test_a_signal_ends_a_start_that_hangs(scripted_folder):
-    async with command_after(hanging("runner.Runner.__init__"), scripted_folder) as child:
+    async with command_after(hanging("runner.ModelRunner.__init__"), scripted_folder) as child:
         await child.stdout.readuntil(b"hangs")
         child.send_signal(signal.SIGINT)
         assert await asyncio.wait_for(child.wait(), 60) == 0

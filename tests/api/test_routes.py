@@ -32,7 +32,7 @@ async def test_generate_batches_are_flat_and_prompt_major(scripted):
     assert last == {0: "Once", 1: "Once", 2: "Bye", 3: "Bye"}
 
 
-async def test_default_budgets(tiny):
+async def test_default_max_tokens(tiny):
     for parameters, length in (({}, 128), ({"max_new_tokens": None}, 212)):
         body = {"input_ids": [5] * 300, "sampling_params": {**parameters, "ignore_eos": True}}
         assert len((await tiny.json("/generate", body))["output_ids"]) == length

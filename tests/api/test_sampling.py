@@ -118,20 +118,20 @@ async def test_schemas_in_every_spelling(tiny):
         assert all(json.loads(choice["text"]) in ({"ok": True}, {"ok": False}) for choice in reply["choices"])
 
 
-@pytest.mark.parametrize("budget", [0, 1])
-async def test_echo_scores_the_prompt_alike_cold_and_cached(tiny, oracle, budget):
+@pytest.mark.parametrize("max_tokens", [0, 1])
+async def test_echo_scores_the_prompt_alike_cold_and_cached(tiny, oracle, max_tokens):
     expected = oracle_logprobs(oracle, PROMPT)
     assert await tiny.status("/flush_cache") == 200
     for _ in range(2):
-        (choice,) = (await tiny.complete(prompt=[PROMPT], echo=True, logprobs=1, max_tokens=budget))["choices"]
+        (choice,) = (await tiny.complete(prompt=[PROMPT], echo=True, logprobs=1, max_tokens=max_tokens))["choices"]
         columns = choice["logprobs"]
-        assert {len(column) for column in columns.values()} == {len(PROMPT) + budget}
+        assert {len(column) for column in columns.values()} == {len(PROMPT) + max_tokens}
         assert (columns["token_logprobs"][0], columns["top_logprobs"][0]) == (None, None)
         scored = columns["token_logprobs"][1 : len(PROMPT)]
         assert scored == close([expected[i, token].item() for i, token in enumerate(PROMPT[1:])])
         best = [max(top.values()) for top in columns["top_logprobs"][1:]]
         assert best == close(expected.max(-1).values.tolist()[: len(best)])
-        assert not budget or best[-1] == columns["token_logprobs"][-1]
+        assert not max_tokens or best[-1] == columns["token_logprobs"][-1]
 
 
 async def test_a_prompt_that_fills_context_and_pool_is_scored_in_slices(random_folder, oracle, monkeypatch):

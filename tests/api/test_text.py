@@ -8,9 +8,9 @@ from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from aserve.errors import RequestError
-from aserve.tokenization.detokenize import TextDecoder, TextRules
-from aserve.tokenization.stop_regex import StopPatterns
-from aserve.tokenization.stops import SearchBudget, StopFinder
+from aserve.tokenization.detokenize import DetokenizeParams, IncrementalDetokenizer
+from aserve.tokenization.stop_regex import StopRegexCompiler
+from aserve.tokenization.stops import RegexTimeBudget, StopChecker
 from aserve.tokenization.tokenizer import Tokenizer
 from tests.api.models import BOS, EOS, OTHER_EOS, STORY, TOKENIZER, VOCAB_SIZE, script_ids
 
@@ -82,7 +82,7 @@ async def test_raw_prompts_get_one_bos_and_so_do_chats(scripted):
 
 
 def decode_in_steps(tokenizer, ids, **rules):
-    decoder = TextDecoder(tokenizer, TextRules(**rules))
+    decoder = IncrementalDetokenizer(tokenizer, DetokenizeParams(**rules))
     return "".join(map(decoder.step, ids)) + decoder.finish()
 
 
@@ -109,17 +109,19 @@ def test_a_sentencepiece_continuation_reads_as_the_joint_decoding():
 )
 def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, as_patterns):
     rules = (
-        TextRules(stop_patterns=tuple(map(StopPatterns().compile, stops))) if as_patterns else TextRules(tuple(stops))
+        DetokenizeParams(stop_regexes=tuple(map(StopRegexCompiler().compile, stops)))
+        if as_patterns
+        else DetokenizeParams(tuple(stops))
     )
-    finder, seen, released = StopFinder(rules, SearchBudget()), "", ""
+    checker, seen, released = StopChecker(rules, RegexTimeBudget()), "", ""
     for piece in pieces:
         seen += piece
-        released += finder.feed(piece)
+        released += checker.feed(piece)
         if starts := [seen.index(stop) for stop in stops if stop in seen]:
             assert released == seen[: min(starts)]
-            assert finder.matched in stops
+            assert checker.matched in stops
             return
-    assert (released + finder.held, finder.matched) == (seen, None)
+    assert (released + checker.held, checker.matched) == (seen, None)
 
 
 @pytest.mark.parametrize(
@@ -133,18 +135,23 @@ def test_no_part_of_a_stop_is_released_and_no_other_text_is_lost(pieces, stops, 
     ],
 )
 def test_a_stop_pattern_that_depends_on_the_next_character_waits_for_it(pattern, pieces, text, matched):
-    finder, released = StopFinder(TextRules(stop_patterns=(StopPatterns().compile(pattern),)), SearchBudget()), ""
+    checker, released = (
+        StopChecker(DetokenizeParams(stop_regexes=(StopRegexCompiler().compile(pattern),)), RegexTimeBudget()),
+        "",
+    )
     for count, piece in enumerate(pieces, 1):
-        released += "" if finder.matched else finder.feed(piece, is_last=count == len(pieces))
-    assert (released + finder.held, finder.matched) == (text, matched)
+        released += "" if checker.matched else checker.feed(piece, is_last=count == len(pieces))
+    assert (released + checker.held, checker.matched) == (text, matched)
 
 
 def test_a_match_that_waits_still_wins_over_a_later_stop():
-    finder = StopFinder(TextRules(("pon",), (StopPatterns().compile(r"upon\b"),)), SearchBudget())
-    assert (finder.feed("Once upon"), finder.matched) == ("Once ", "upon")
+    checker = StopChecker(DetokenizeParams(("pon",), (StopRegexCompiler().compile(r"upon\b"),)), RegexTimeBudget())
+    assert (checker.feed("Once upon"), checker.matched) == ("Once ", "upon")
 
 
 def test_a_stop_pattern_that_backtracks_without_end_is_given_up():
-    finder = StopFinder(TextRules(stop_patterns=(StopPatterns().compile(r"(a|aa)+\1(?<!a)b"),)), SearchBudget())
+    checker = StopChecker(
+        DetokenizeParams(stop_regexes=(StopRegexCompiler().compile(r"(a|aa)+\1(?<!a)b"),)), RegexTimeBudget()
+    )
     with pytest.raises(RequestError, match="too long"):
-        finder.feed("a" * 200 + "cb")
+        checker.feed("a" * 200 + "cb")

@@ -38,7 +38,7 @@ async def client(logging_url):
     ids=["generate", "completions", "chat", "messages"],
 )
 async def test_output_and_names_forge_no_event_and_no_log_line(client, caplog, path, body, text_of):
-    caplog.set_level(logging.INFO, "aserve.api")
+    caplog.set_level(logging.INFO, "aserve.observability")
     status, stream = await client.send(path, body)
     assert status == 200
     lines = [line.encode() for line in stream.splitlines() if line]  # Some clients break at more than CR and LF.

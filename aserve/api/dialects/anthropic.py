@@ -7,12 +7,12 @@ import orjson
 
 from aserve.api.parsing.constraints import read_schema
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.messages import MAX_TOOLS, part_text, read_text, thinking_switches, tools_of
+from aserve.api.parsing.messages import MAX_TOOLS, part_text, read_text, thinking_kwargs, tools_of
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_options, read_rid
-from aserve.api.replies.chat_turn import Span, Turn
-from aserve.api.replies.parsers import ToolUse
-from aserve.api.served_model import Served
-from aserve.api.types import Call, Delta
+from aserve.api.replies.chat_turn import ChatTurn, Span
+from aserve.api.replies.parsers import ToolOptions
+from aserve.api.served_model import ServedModel
+from aserve.api.types import ApiRequest, Delta
 from aserve.errors import RequestError
 from aserve.tokenization.conversation import Conversation
 
@@ -20,12 +20,12 @@ from aserve.tokenization.conversation import Conversation
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
+    "tool_call": ("input_json_delta", "partial_json"),
 }
 
 
-class Messages(Call):
-    def __init__(self, body: Fields, served: Served) -> None:
+class MessagesRequest(ApiRequest):
+    def __init__(self, body: Fields, served: ServedModel) -> None:
         body.refuse(UNSUPPORTED)
         body.require("model", "max_tokens")
         conversation = _read_conversation(body)
@@ -37,18 +37,25 @@ class Messages(Call):
                 raise RequestError("Only one constraint can apply, but the request has an output format and another.")
             options = replace(options, grammar=read_schema(output_format))
         self._model = read_model_name(body)
-        self._turn = Turn(served, read_rid(body, "msg_"), conversation, _read_tool_use(body, conversation), options)
-        self.jobs = [self._turn.job]
+        self._turn = ChatTurn(
+            served, read_rid(body, "msg_"), conversation, _read_tool_options(body, conversation), options
+        )
+        self.inputs = [self._turn.input]
         self.stream = body.flag("stream")
         self._open_kind: str | None = None
         self._index = -1
 
-    def whole(self, deltas: list[Delta]) -> object:
+    def serialize_response(self, deltas: list[Delta]) -> object:
         (delta,) = deltas
         blocks = [_block(span, span.text) for span in self._turn.read(delta)]
-        return {**self._message(delta), "content": blocks, **self._stop(delta), "usage": _usage(delta, delta.total)}
+        return {
+            **self._message(delta),
+            "content": blocks,
+            **self._stop(delta),
+            "usage": _usage(delta, delta.completion_tokens),
+        }
 
-    def events(self, delta: Delta) -> bytes:
+    def serialize_delta(self, delta: Delta) -> bytes:
         events = []
         if delta.is_first:
             events.append(_event("message_start", message=self._message(delta)))
@@ -60,12 +67,14 @@ class Messages(Call):
             if span.text:
                 kind, key = _DELTAS[span.kind]
                 events.append(_event("content_block_delta", index=self._index, delta={"type": kind, key: span.text}))
-        if delta.ending:
+        if delta.finish:
             events += self._close_block()
-            events.append(_event("message_delta", delta=self._stop(delta), usage=_usage(delta, delta.total)))
+            events.append(
+                _event("message_delta", delta=self._stop(delta), usage=_usage(delta, delta.completion_tokens))
+            )
         return b"".join(events)
 
-    def last_events(self) -> bytes:
+    def serialize_end(self) -> bytes:
         return _event("message_stop")
 
     def _close_block(self) -> list[bytes]:
@@ -84,16 +93,16 @@ class Messages(Call):
         }
 
     def _stop(self, delta: Delta) -> dict[str, str | None]:
-        reason, matched = self._turn.finish_reason(delta), delta.ending and delta.ending.matched
+        reason, matched = self._turn.finish_reason(delta), delta.finish and delta.finish.matched
         if reason == "stop" and isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         names = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "abort"}
         return {"stop_reason": names.get(str(reason), "end_turn"), "stop_sequence": None}
 
 
-def count_tokens(body: Fields, served: Served) -> object:
-    prompt = served.render(_read_conversation(body))
-    (ids,) = served.need_tokenizer("Counting").encode_whole([prompt], add_special_tokens=False)
+def count_tokens(body: Fields, served: ServedModel) -> object:
+    prompt = served.apply_chat_template(_read_conversation(body))
+    (ids,) = served.require_tokenizer("Counting").encode_whole([prompt], add_special_tokens=False)
     return {"input_tokens": len(ids)}
 
 
@@ -130,17 +139,17 @@ def _read_conversation(body: Fields) -> Conversation:
         raise RequestError("messages must hold at least one message.")
     if system := read_text(body, "system"):
         messages.insert(0, {"role": "system", "content": system})
-    variables = dict(body.child("chat_template_kwargs").values)
+    template_kwargs = dict(body.child("chat_template_kwargs").values)
     if thinking := body.child("thinking").string("type"):
-        variables = thinking_switches(thinking != "disabled") | variables
+        template_kwargs = thinking_kwargs(thinking != "disabled") | template_kwargs
     tools = [_read_tool(tool) for tool in body.children("tools", MAX_TOOLS)]
     if body.child("tool_choice").get("type") == "none":
         tools = []
     last = messages[-1]
     is_prefilled = last["role"] == "assistant" and "tool_calls" not in last
     if is_prefilled and not last["content"] and len(messages) > 1:
-        return Conversation(messages[:-1], tools, variables)
-    return Conversation(messages, tools, variables, continue_final=is_prefilled)
+        return Conversation(messages[:-1], tools, template_kwargs)
+    return Conversation(messages, tools, template_kwargs, continue_final_message=is_prefilled)
 
 
 def _read_message(given: Fields) -> list[dict[str, Any]]:
@@ -184,13 +193,13 @@ def _read_tool(tool: Fields) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _read_tool_use(body: Fields, conversation: Conversation) -> ToolUse:
+def _read_tool_options(body: Fields, conversation: Conversation) -> ToolOptions:
     choice = body.child("tool_choice")
-    use = ToolUse(tools_of(conversation), parallel=not choice.flag("disable_parallel_tool_use"))
+    tool_options = ToolOptions(tools_of(conversation), parallel=not choice.flag("disable_parallel_tool_use"))
     match choice.choice("type", ("auto", "any", "tool", "none"), "auto"):
         case "tool":
             choice.require("name")
-            return replace(use, name=choice.string("name"))
+            return replace(tool_options, name=choice.string("name"))
         case "any":
-            return replace(use, choice="required")
-    return use
+            return replace(tool_options, choice="required")
+    return tool_options

@@ -6,12 +6,12 @@ from typing import Any
 
 from orjson import dumps
 
-from aserve.api.dialects.openai import OpenAICall
+from aserve.api.dialects.openai import OpenAIRequest
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.messages import read_conversation, read_tool_use
+from aserve.api.parsing.messages import read_conversation, read_tool_options
 from aserve.api.parsing.sampling_params import read_options, read_top_logprobs
-from aserve.api.replies.chat_turn import Span, Turn, joined
-from aserve.api.served_model import Served
+from aserve.api.replies.chat_turn import ChatTurn, Span, joined
+from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta
 from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs
@@ -23,89 +23,89 @@ _UNSUPPORTED = {
     "input_ids": "token ids in a chat",
     "add_special_tokens": "special tokens beyond the template's",
 }
-_BARE_CHUNK = (
+_TEXT_ONLY_CHUNK = (
     b'%b{"index":%d,"delta":{"content":%b,"reasoning_content":null,"reasoning":null},'
     b'"logprobs":null,"finish_reason":null,"matched_stop":null}]}\n\n'
 )
 
 
-class ChatCompletions(OpenAICall):
+class ChatCompletionRequest(OpenAIRequest):
     id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Fields, served: Served) -> None:
+    def __init__(self, body: Fields, served: ServedModel) -> None:
         super().__init__(body, served)
         body.refuse(_UNSUPPORTED)
         if set(body.strings("modalities")) - {"text"}:
             raise body.invalid("modalities", "only text")
-        self._tokenizer = served.need_tokenizer("A chat")
+        self._tokenizer = served.require_tokenizer("A chat")
         conversation = read_conversation(body)
         top = read_top_logprobs(body, "top_logprobs", served)
         if top and not body.flag("logprobs"):
             raise RequestError("top_logprobs needs logprobs to be true.")
         logprob_params = LogprobParams(top) if body.flag("logprobs") else None
         options = read_options(body, served, None, served.chat_defaults)
-        use = read_tool_use(body, conversation)
-        self._turn = Turn(
-            served, self.rid, conversation, use, options, logprob_params, body.flag("separate_reasoning", True)
+        tool_options = read_tool_options(body, conversation)
+        self._turn = ChatTurn(
+            served, self.rid, conversation, tool_options, options, logprob_params, body.flag("separate_reasoning", True)
         )
-        self.jobs = [replace(self._turn.job, repeats_prompt=self.with_token_ids)]
+        self.inputs = [replace(self._turn.input, repeats_prompt=self.with_token_ids)]
         self._streams_reasoning = body.flag("stream_reasoning", True)
         self._held_reasoning: dict[int, str] = {}
-        self.is_bare &= logprob_params is None and self._streams_reasoning
+        self.is_text_only &= logprob_params is None and self._streams_reasoning
 
     def reasoning_tokens(self) -> int:
         return self._turn.reasoning_tokens
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         spans = self._turn.read(delta)
-        calls = [_call(span) for span in spans if span.kind == "call"]
+        calls = [_call(span) for span in spans if span.kind == "tool_call"]
         message = _message(joined(spans, "content") or (None if calls else ""), joined(spans, "reasoning"))
         return {
             **self.common_fields(delta),
             "message": {"role": "assistant", **message, "tool_calls": calls or None},
-            "logprobs": self._logprobs(delta.logprobs) if delta.sample.job.logprob_params else None,
+            "logprobs": self._logprobs(delta.logprobs) if delta.sample.input.logprob_params else None,
             "finish_reason": self._turn.finish_reason(delta),
         }
 
-    def events(self, delta: Delta) -> bytes:
+    def serialize_delta(self, delta: Delta) -> bytes:
         spans, is_first = self._turn.read(delta), delta.is_first
-        if self.is_bare and not (is_first or delta.ending) and len(spans) == 1 and spans[0].kind == "content":
-            return _BARE_CHUNK % (self.chunk_start, delta.sample.index, dumps(spans[0].text))
+        if self.is_text_only and not (is_first or delta.finish) and len(spans) == 1 and spans[0].kind == "content":
+            return _TEXT_ONLY_CHUNK % (self.chunk_start, delta.sample.index, dumps(spans[0].text))
         if not self._streams_reasoning:
             spans = self._hold_reasoning(delta, spans)
-        changes = [_change(span) for span in spans]
+        message_deltas = [_message_delta(span) for span in spans]
         fields = self.common_fields(delta)
         plain = {"index": delta.sample.index, "logprobs": None, "finish_reason": None, "matched_stop": None}
         details = {name: value for name, value in fields.items() if name not in plain}
         if delta.logprobs:
             details["logprobs"] = self._logprobs(delta.logprobs)
-        if details and not changes:
-            changes = [_message(None)]
-        choices: list[dict[str, Any]] = [{**plain, "delta": change} for change in changes]
+        if details and not message_deltas:
+            message_deltas = [_message(None)]
+        choices: list[dict[str, Any]] = [{**plain, "delta": message_delta} for message_delta in message_deltas]
         if choices:
             choices[0] |= details
         if is_first:
             choices.insert(0, {**plain, "delta": {"role": "assistant", **_message("")}})
-        if delta.ending:
-            ending = {"finish_reason": self._turn.finish_reason(delta), "matched_stop": delta.ending.matched}
-            choices.append({**plain, "delta": _message(None), **ending})
+        if delta.finish:
+            finish = {"finish_reason": self._turn.finish_reason(delta), "matched_stop": delta.finish.matched}
+            choices.append({**plain, "delta": _message(None), **finish})
         return b"".join(map(self.chunk, choices))
 
     def _hold_reasoning(self, delta: Delta, spans: list[Span]) -> list[Span]:
         """The reasoning goes out in one piece, once it has ended."""
         reasoning = self._held_reasoning.pop(delta.sample.index, "") + joined(spans, "reasoning")
         answer = [span for span in spans if span.kind != "reasoning"]
-        if answer or delta.ending:
+        if answer or delta.finish:
             return [Span("reasoning", reasoning), *answer] if reasoning else answer
         self._held_reasoning[delta.sample.index] = reasoning
         return []
 
-    def _logprobs(self, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
+    def _logprobs(self, logprobs: Sequence[TokenLogprobs]) -> dict[str, Any]:
         content = [
-            {**self._entry(score.token, score.logprob), "top_logprobs": [self._entry(*pair) for pair in score.top]}
-            for score in scores
+            {**self._entry(entry.token, entry.logprob), "top_logprobs": [self._entry(*pair) for pair in entry.top]}
+            for entry in logprobs
         ]
         return {"content": content}
 
@@ -119,8 +119,8 @@ def _message(content: str | None, reasoning: str | None = None) -> dict[str, Any
     return {"content": content, "reasoning_content": reasoning or None, "reasoning": reasoning or None}
 
 
-def _change(span: Span) -> dict[str, Any]:
-    if span.kind == "call":
+def _message_delta(span: Span) -> dict[str, Any]:
+    if span.kind == "tool_call":
         return {**_message(None), "tool_calls": [_call(span)]}
     return _message(span.text) if span.kind == "content" else _message(None, span.text)
 

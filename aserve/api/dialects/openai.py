@@ -7,17 +7,17 @@ import orjson
 
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_rid
-from aserve.api.served_model import Served
-from aserve.api.types import DONE, Call, Delta
+from aserve.api.served_model import ServedModel
+from aserve.api.types import DONE, ApiRequest, Delta
 from aserve.errors import RequestError
 
 
-class OpenAICall(Call):
+class OpenAIRequest(ApiRequest):
     id_prefix: str
-    whole_object: str
+    response_object: str
     chunk_object: str
 
-    def __init__(self, body: Fields, served: Served) -> None:
+    def __init__(self, body: Fields, served: ServedModel) -> None:
         body.refuse(UNSUPPORTED)
         model = read_model_name(body) or served.name
         if model.startswith(f"{served.name}:"):
@@ -31,7 +31,7 @@ class OpenAICall(Call):
         self.with_token_ids = body.flag("return_token_ids")
         self.envelope = {"id": self.rid, "object": self.chunk_object, "created": int(time.time()), "model": model}
         self.chunk_start = b'data: %b,"choices":[' % orjson.dumps(self.envelope)[:-1]
-        self.is_bare = not (self._running_usage or self.with_token_ids)  # Most chunks then hold only text.
+        self.is_text_only = not (self._running_usage or self.with_token_ids)  # Most chunks then hold only text.
         self._counted: dict[int, int] = {}  # Each sample's tokens in the usage so far.
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -42,11 +42,11 @@ class OpenAICall(Call):
     def reasoning_tokens(self) -> int:
         return 0
 
-    def whole(self, deltas: list[Delta]) -> object:
+    def serialize_response(self, deltas: list[Delta]) -> object:
         choices = [self.choice(delta) for delta in deltas]
-        return {**self.envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return {**self.envelope, "object": self.response_object, "choices": choices, "usage": self._usage()}
 
-    def last_events(self) -> bytes:
+    def serialize_end(self) -> bytes:
         if not self._final_usage:
             return DONE
         return b'%b],"usage":%b}\n\n%b' % (self.chunk_start, orjson.dumps(self._usage()), DONE)
@@ -57,13 +57,13 @@ class OpenAICall(Call):
 
     def common_fields(self, delta: Delta) -> dict[str, Any]:
         """The fields that choices have on both routes. This also counts the delta towards the usage."""
-        sample, ending = delta.sample, delta.ending
+        sample, finish = delta.sample, delta.finish
         self._count(delta)
         fields: dict[str, Any] = {
             "index": sample.index,
             "logprobs": None,
-            "finish_reason": ending and ending.reason,
-            "matched_stop": ending and ending.matched,
+            "finish_reason": finish and finish.reason,
+            "matched_stop": finish and finish.matched,
         }
         if self.with_token_ids:
             fields["token_ids"] = delta.tokens
@@ -73,11 +73,11 @@ class OpenAICall(Call):
 
     def _count(self, delta: Delta) -> None:
         sample = delta.sample
-        if sample.index not in self._counted and sample.leads_its_prompt:
+        if sample.index not in self._counted and sample.is_first_of_prompt:
             self._prompt_tokens += len(sample.prompt)
             self._cached_tokens += sample.prefill.cached_tokens
-        self._completion_tokens += delta.total - self._counted.get(sample.index, 0)
-        self._counted[sample.index] = delta.total
+        self._completion_tokens += delta.completion_tokens - self._counted.get(sample.index, 0)
+        self._counted[sample.index] = delta.completion_tokens
 
     def _usage(self) -> dict[str, Any]:
         prompt, completion, reasoning = self._prompt_tokens, self._completion_tokens, self.reasoning_tokens()

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
-from aserve.api.parsing.messages import read_conversation, read_tool_use
+from aserve.api.parsing.messages import read_conversation, read_tool_options
 from aserve.api.parsing.sampling_params import read_options, read_rid, read_top_logprobs
-from aserve.api.replies.chat_turn import Span, Turn, joined
-from aserve.api.served_model import Served
-from aserve.api.types import Delta, Job
+from aserve.api.replies.chat_turn import ChatTurn, Span, joined
+from aserve.api.served_model import ServedModel
+from aserve.api.types import Delta, GenerateInput
 from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs
 
@@ -43,51 +43,58 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)  # In a stream they come whole, at the end.
 
 
-class PromptCall:
-    def __init__(self, served: Served, prompt: str | Iterable[int], keywords: Mapping[str, Any]) -> None:
+class PromptRequest:
+    def __init__(self, served: ServedModel, prompt: str | Iterable[int], keywords: Mapping[str, Any]) -> None:
         fields = Fields(dict(keywords))
         if not isinstance(prompt, str):
             if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
                 raise invalid("prompt", "a string or token ids", prompt)
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)  # Arrays and tensors.
             prompt = pack_ids("prompt", ids, served.vocab_size)
-        options, logprob_params = read_options(fields, served, None), _read_scoring(fields, served)
-        self.job = Job(read_rid(fields), prompt, options, logprob_params, fields.flag("add_special_tokens", True))
-        _refuse_the_rest(fields, self.job)
+        options, logprob_params = read_options(fields, served, None), _read_logprob_params(fields, served)
+        self.input = GenerateInput(
+            read_rid(fields), prompt, options, logprob_params, fields.flag("add_special_tokens", True)
+        )
+        _refuse_unsupported(fields, self.input)
 
     def completion(self, delta: Delta) -> Completion:
-        return Completion(text=delta.text, finish_reason=delta.ending.reason if delta.ending else None, **_facts(delta))
+        return Completion(
+            text=delta.text, finish_reason=delta.finish.reason if delta.finish else None, **_common_fields(delta)
+        )
 
 
-class ChatCall:
-    def __init__(self, served: Served, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> None:
+class ChatRequest:
+    def __init__(self, served: ServedModel, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> None:
         fields = Fields({**keywords, "messages": messages})
         conversation = read_conversation(fields)
-        use, options = read_tool_use(fields, conversation), read_options(fields, served, None, served.chat_defaults)
-        logprob_params, separate = _read_scoring(fields, served), fields.flag("separate_reasoning", True)
-        self._turn = Turn(served, read_rid(fields), conversation, use, options, logprob_params, separate)
-        self.job = self._turn.job
+        tool_options, options = (
+            read_tool_options(fields, conversation),
+            read_options(fields, served, None, served.chat_defaults),
+        )
+        logprob_params, separate = _read_logprob_params(fields, served), fields.flag("separate_reasoning", True)
+        self._turn = ChatTurn(served, read_rid(fields), conversation, tool_options, options, logprob_params, separate)
+        self.input = self._turn.input
         self._calls: list[Span] = []
-        _refuse_the_rest(fields, self.job)
+        _refuse_unsupported(fields, self.input)
 
     def completion(self, delta: Delta) -> Completion:
         spans = self._turn.read(delta)
         for span in spans:
             if span.name:
                 self._calls.append(span)
-            elif span.kind == "call":
+            elif span.kind == "tool_call":
                 self._calls[-1].text += span.text
-        calls = self._calls if delta.ending else []
+        calls = self._calls if delta.finish else []
         return Completion(
             text=joined(spans, "content"),
             reasoning=joined(spans, "reasoning"),
             tool_calls=[ToolCall(id=str(call.call_id), name=str(call.name), arguments=call.text) for call in calls],
             finish_reason=self._turn.finish_reason(delta),
-            **_facts(delta),
+            **_common_fields(delta),
         )
 
 
-def _read_scoring(fields: Fields, served: Served) -> LogprobParams | None:
+def _read_logprob_params(fields: Fields, served: ServedModel) -> LogprobParams | None:
     top, of_prompt = read_top_logprobs(fields, "top_logprobs", served), fields.flag("prompt_logprobs")
     return (
         LogprobParams(top, prompt_start=0 if of_prompt else None)
@@ -96,13 +103,13 @@ def _read_scoring(fields: Fields, served: Served) -> LogprobParams | None:
     )
 
 
-def _refuse_the_rest(fields: Fields, job: Job) -> None:
+def _refuse_unsupported(fields: Fields, gen_input: GenerateInput) -> None:
     fields.refuse_unread()
-    if job.options.n != 1:
+    if gen_input.options.n != 1:
         raise RequestError("n must be 1 here; for more samples make several calls at once.")
 
 
-def _facts(delta: Delta) -> dict[str, Any]:
+def _common_fields(delta: Delta) -> dict[str, Any]:
     prefill = delta.sample.prefill
     return {
         "token_ids": delta.tokens,
@@ -113,5 +120,5 @@ def _facts(delta: Delta) -> dict[str, Any]:
     }
 
 
-def _logprobs(scores: Sequence[TokenLogprobs]) -> list[Logprob]:
-    return [Logprob(token_id=score.token, logprob=score.logprob, top=dict(score.top)) for score in scores]
+def _logprobs(logprobs: Sequence[TokenLogprobs]) -> list[Logprob]:
+    return [Logprob(token_id=entry.token, logprob=entry.logprob, top=dict(entry.top)) for entry in logprobs]

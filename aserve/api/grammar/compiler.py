@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from aserve.api.grammar.deep_stack import DeepStack
 from aserve.api.grammar.spec import GrammarSpec
-from aserve.api.grammar.translator import Definition
+from aserve.api.grammar.translator import GrammarTranslator
 from aserve.api.grammar.vocabulary import Vocabulary
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Grammar
@@ -28,7 +28,7 @@ class CompiledGrammar:
 
     def start(self) -> Grammar:
         """A position at the start of the grammar, for one sample. The output ends with an EOS token."""
-        return _Position(self._matcher.deep_copy(), self._vocabulary)
+        return _GrammarMatcher(self._matcher.deep_copy(), self._vocabulary)
 
 
 class GrammarCompiler:
@@ -55,7 +55,7 @@ class GrammarCompiler:
     def _compile(self, spec: GrammarSpec) -> CompiledGrammar:
         vocabulary = self._load_vocabulary()
         try:
-            definition = Definition(vocabulary).of(spec)
+            definition = GrammarTranslator(vocabulary).translate(spec)
             # The default limits bound the work of compiling and of each mask.
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(vocabulary.tokenizer, definition, log_level=0, limits=limits)
@@ -79,7 +79,7 @@ class GrammarCompiler:
             return self._vocabulary
 
 
-class _Position:
+class _GrammarMatcher:
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary

@@ -24,7 +24,7 @@ _JSON_OPTIONS = {
 }
 
 
-class Definition:
+class GrammarTranslator:
     """Writes llguidance's input: one Lark grammar that arranges markers and free text around sub-grammars."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -34,7 +34,7 @@ class Definition:
         self._gbnf_characters = 0
         self._optional_parts = 0
 
-    def of(self, spec: GrammarSpec) -> str:
+    def translate(self, spec: GrammarSpec) -> str:
         start = self._body(spec)
         if spec.alternative:
             start = f"({start} | {self._format(json.loads(spec.alternative))})"

@@ -4,7 +4,7 @@ from typing import Any
 
 from aserve.api.grammar import GrammarSpec
 from aserve.api.parsing.fields import Fields, to_json
-from aserve.api.served_model import Served
+from aserve.api.served_model import ServedModel
 from aserve.errors import RequestError
 
 _GRAMMAR_FIELDS = {
@@ -30,7 +30,7 @@ _STRUCTURED_OUTPUTS = {
 }
 
 
-def read_grammar(fields: Fields, served: Served) -> GrammarSpec | None:
+def read_grammar(fields: Fields, served: ServedModel) -> GrammarSpec | None:
     found: dict[str, GrammarSpec] = {}
     structured = fields.child("structured_outputs")
     structured.refuse(_SCHEMA_TUNING)
@@ -43,7 +43,7 @@ def read_grammar(fields: Fields, served: Served) -> GrammarSpec | None:
     if len(found) > 1:
         raise RequestError(f"Only one constraint can apply, but the request has {' and '.join(found)}.")
     for name, spec in found.items():
-        served.need_tokenizer(name)
+        served.require_tokenizer(name)
         return spec
     return None
 

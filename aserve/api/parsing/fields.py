@@ -71,7 +71,7 @@ class Fields:
         value = self.values.get(name)
         return default if value is None else value
 
-    def spelling(self, *names: str) -> str:
+    def resolve_alias(self, *names: str) -> str:
         """The first of a field's names that is present, or else the first."""
         self._read.update(names)
         return next((name for name in names if self.values.get(name) is not None), names[0])
@@ -130,32 +130,32 @@ class Fields:
             raise self.invalid(name, f"one of {', '.join(choices)}")
         return value
 
-    def items(self, name: str, most: int | None = None) -> list[Any]:
+    def items(self, name: str, max_count: int | None = None) -> list[Any]:
         value = self.get(name, [])
         if not isinstance(value, list | tuple):
             raise self.invalid(name, "a list")
-        if most is not None and len(value) > most:
-            raise RequestError(f"{self.path(name)} has {len(value)} entries, and the limit is {most}.")
+        if max_count is not None and len(value) > max_count:
+            raise RequestError(f"{self.path(name)} has {len(value)} entries, and the limit is {max_count}.")
         return list(value)
 
-    def strings(self, name: str, most: int | None = None) -> list[str]:
+    def strings(self, name: str, max_count: int | None = None) -> list[str]:
         """One string, or a list of them."""
         value = self.get(name, [])
         if isinstance(value, str):
             return [value]
         if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
             raise self.invalid(name, "a string or a list of strings")
-        return self.items(name, most)
+        return self.items(name, max_count)
 
-    def ids(self, name: str, vocab_size: int, most: int | None = None) -> list[int]:
-        ids = self.items(name, most)
+    def ids(self, name: str, vocab_size: int, max_count: int | None = None) -> list[int]:
+        ids = self.items(name, max_count)
         return ids and list(pack_ids(self.path(name), ids, vocab_size))
 
     def child(self, name: str) -> "Fields":
         return Fields(self.get(name, {}), self.path(name))
 
-    def children(self, name: str, most: int | None = None) -> list["Fields"]:
-        return [Fields(item, f"{self.path(name)}[{index}]") for index, item in enumerate(self.items(name, most))]
+    def children(self, name: str, max_count: int | None = None) -> list["Fields"]:
+        return [Fields(item, f"{self.path(name)}[{index}]") for index, item in enumerate(self.items(name, max_count))]
 
     def refuse(self, features: Mapping[str, str]) -> None:
         """Refuse the fields that ask for a feature which aserve lacks."""

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from aserve.api.parsing.fields import Fields
-from aserve.api.replies.parsers import Tool, ToolUse
+from aserve.api.replies.parsers import Tool, ToolOptions
 from aserve.errors import RequestError
 from aserve.tokenization.conversation import Conversation
 
@@ -18,30 +18,32 @@ def read_conversation(body: Fields) -> Conversation:
     messages = [_read_message(message) for message in body.children("messages")]
     if not messages:
         raise RequestError("messages must hold at least one message.")
-    variables = dict(body.child("chat_template_kwargs").values)
+    template_kwargs = dict(body.child("chat_template_kwargs").values)
     if effort := body.string("reasoning_effort") or body.child("reasoning").string("effort"):
-        variables = {"reasoning_effort": effort} | thinking_switches(effort != "none") | variables
-    continue_final = body.flag("continue_final_message") and messages[-1]["role"] == "assistant"
+        template_kwargs = {"reasoning_effort": effort} | thinking_kwargs(effort != "none") | template_kwargs
+    continue_final_message = body.flag("continue_final_message") and messages[-1]["role"] == "assistant"
     tools = [_read_tool(tool) for tool in body.children("tools", MAX_TOOLS)]
     shown = [] if body.get("tool_choice") == "none" else tools
-    return Conversation(messages, shown, variables, continue_final, body.flag("add_generation_prompt", True))
+    return Conversation(
+        messages, shown, template_kwargs, continue_final_message, body.flag("add_generation_prompt", True)
+    )
 
 
-def read_tool_use(body: Fields, conversation: Conversation) -> ToolUse:
-    use = ToolUse(tools_of(conversation), parallel=body.flag("parallel_tool_calls", True))
+def read_tool_options(body: Fields, conversation: Conversation) -> ToolOptions:
+    tool_options = ToolOptions(tools_of(conversation), parallel=body.flag("parallel_tool_calls", True))
     if isinstance(body.get("tool_choice"), dict):
         function = body.child("tool_choice").child("function")
         function.require("name")
-        return replace(use, name=function.string("name"))
+        return replace(tool_options, name=function.string("name"))
     choice: Any = body.choice("tool_choice", ("auto", "none", "required"), "auto")
-    return replace(use, choice=choice)
+    return replace(tool_options, choice=choice)
 
 
 def tools_of(conversation: Conversation) -> list[Tool]:
     return [Tool(tool["function"]["name"], tool["function"].get("parameters")) for tool in conversation.tools]
 
 
-def thinking_switches(on: bool) -> dict[str, bool]:
+def thinking_kwargs(on: bool) -> dict[str, bool]:
     """The template variable, in Qwen's spelling and in DeepSeek's."""
     return {"enable_thinking": on, "thinking": on}
 
@@ -74,14 +76,14 @@ def _read_message(given: Fields) -> dict[str, Any]:
     for name in ("name", "tool_call_id"):
         if value := given.string(name):
             message[name] = value
-    if reasoning := given.string(given.spelling("reasoning_content", "reasoning")):
+    if reasoning := given.string(given.resolve_alias("reasoning_content", "reasoning")):
         message["reasoning_content"] = reasoning
     if calls := given.children("tool_calls"):  # Templates test whether the key is present.
-        message["tool_calls"] = [_read_call(call) for call in calls]
+        message["tool_calls"] = [_parse_request(call) for call in calls]
     return message
 
 
-def _read_call(call: Fields) -> dict[str, Any]:
+def _parse_request(call: Fields) -> dict[str, Any]:
     function = call.child("function")
     function.require("name")
     arguments = function.get("arguments", {})

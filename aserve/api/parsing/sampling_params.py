@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from aserve.api.parsing.constraints import read_grammar
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
-from aserve.api.served_model import Served
-from aserve.api.types import Options
+from aserve.api.served_model import ServedModel
+from aserve.api.types import GenerationOptions
 from aserve.errors import RequestError
 from aserve.messages import SamplingParams
-from aserve.tokenization.detokenize import TextRules
-from aserve.tokenization.stop_regex import StopPatterns
+from aserve.tokenization.detokenize import DetokenizeParams
+from aserve.tokenization.stop_regex import StopRegexCompiler
 
 MAX_N = 128
 MAX_SAMPLES = 4096  # Prompts times n, in one request.
@@ -55,24 +55,24 @@ UNSUPPORTED = {
 
 def read_options(
     fields: Fields,
-    served: Served,
+    served: ServedModel,
     max_tokens: int | None,
     defaults: Mapping[str, float] | None = None,
-    patterns: StopPatterns | None = None,
-) -> Options:
+    regex_compiler: StopRegexCompiler | None = None,
+) -> GenerationOptions:
     """A request that has several sets of options passes the same `patterns` for each."""
-    return Options(
+    return GenerationOptions(
         max_tokens=fields.integer(
-            fields.spelling("max_completion_tokens", "max_tokens", "max_new_tokens"), max_tokens, low=0
+            fields.resolve_alias("max_completion_tokens", "max_tokens", "max_new_tokens"), max_tokens, low=0
         ),
         sampling=_read_sampling(fields, served, defaults or {}),
-        text=_read_text_rules(fields, served, patterns or StopPatterns()),
+        detokenize=_read_detokenize_params(fields, served, regex_compiler or StopRegexCompiler()),
         grammar=read_grammar(fields, served),
         n=fields.integer("n", 1, low=1, high=MAX_N),
     )
 
 
-def read_top_logprobs(fields: Fields, name: str, served: Served) -> int:
+def read_top_logprobs(fields: Fields, name: str, served: ServedModel) -> int:
     return min(fields.integer(name, 0, low=0, high=MAX_TOP_LOGPROBS), served.vocab_size)
 
 
@@ -84,15 +84,15 @@ def read_model_name(fields: Fields) -> str | None:
     return _read_label(fields, "model", MAX_MODEL_CHARS)
 
 
-def _read_label(fields: Fields, name: str, most_chars: int) -> str | None:
+def _read_label(fields: Fields, name: str, max_chars: int) -> str | None:
     """A text that every event repeats."""
     label = fields.string(name)
-    if label and len(label) > most_chars:
-        raise fields.invalid(name, f"at most {most_chars} characters long")
+    if label and len(label) > max_chars:
+        raise fields.invalid(name, f"at most {max_chars} characters long")
     return label
 
 
-def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | Sequence[int]], bool]:
+def read_prompts(fields: Fields, name: str, served: ServedModel) -> tuple[list[str | Sequence[int]], bool]:
     """The prompts in a field that holds a text, a list of ids or a batch of these, and whether it was a batch."""
     value = fields.get(name)
     is_batch = isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
@@ -102,7 +102,7 @@ def read_prompts(fields: Fields, name: str, served: Served) -> tuple[list[str | 
     return [p if isinstance(p, str) else pack_ids(name, p, served.vocab_size) for p in prompts], is_batch
 
 
-def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]) -> SamplingParams:
+def _read_sampling(fields: Fields, served: ServedModel, defaults: Mapping[str, float]) -> SamplingParams:
     temperature = fields.number("temperature", defaults.get("temperature", 1.0), low=0)
     top_k = fields.integer("top_k", int(defaults.get("top_k", 0)), low=-1)
     top_p = fields.number("top_p", defaults.get("top_p", 1.0), 0, 1)
@@ -114,12 +114,12 @@ def _read_sampling(fields: Fields, served: Served, defaults: Mapping[str, float]
     stop_ids = fields.ids("stop_token_ids", served.vocab_size, MAX_STOP_IDS)
     return SamplingParams(
         max_new_tokens=0,
-        min_new_tokens=fields.integer(fields.spelling("min_tokens", "min_new_tokens"), 0, low=0),
+        min_new_tokens=fields.integer(fields.resolve_alias("min_tokens", "min_new_tokens"), 0, low=0),
         temperature=0.0 if temperature < _GREEDY_BELOW or top_k == 1 else temperature,
         top_k=top_k if 0 < top_k < served.vocab_size else 0,
         top_p=max(top_p, _SMALLEST_FACTOR),
         min_p=fields.number("min_p", defaults.get("min_p", 0.0), 0, 1),
-        seed=fields.integer(fields.spelling("seed", "sampling_seed")),
+        seed=fields.integer(fields.resolve_alias("seed", "sampling_seed")),
         frequency_penalty=fields.number("frequency_penalty", 0.0, -2, 2),
         presence_penalty=fields.number("presence_penalty", 0.0, -2, 2),
         repetition_penalty=max(repetition_penalty, _SMALLEST_FACTOR),
@@ -140,20 +140,20 @@ def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]
     return tuple(by_token.items())
 
 
-def _read_text_rules(fields: Fields, served: Served, patterns: StopPatterns) -> TextRules:
+def _read_detokenize_params(fields: Fields, served: ServedModel, regex_compiler: StopRegexCompiler) -> DetokenizeParams:
     fields.flag("spaces_between_special_tokens")  # No tokenizer here adds such spaces.
-    return TextRules(
-        stop_strings=_read_stops(fields, fields.spelling("stop", "stop_sequences"), served),
-        stop_patterns=tuple(map(patterns.compile, _read_stops(fields, "stop_regex", served))),
-        keep_stop=fields.flag(fields.spelling("no_stop_trim", "include_stop_str_in_output")),
+    return DetokenizeParams(
+        stop_strings=_read_stops(fields, fields.resolve_alias("stop", "stop_sequences"), served),
+        stop_regexes=tuple(map(regex_compiler.compile, _read_stops(fields, "stop_regex", served))),
+        no_stop_trim=fields.flag(fields.resolve_alias("no_stop_trim", "include_stop_str_in_output")),
         skip_special_tokens=fields.flag("skip_special_tokens", True),
     )
 
 
-def _read_stops(fields: Fields, name: str, served: Served) -> tuple[str, ...]:
+def _read_stops(fields: Fields, name: str, served: ServedModel) -> tuple[str, ...]:
     stops = tuple(filter(None, fields.strings(name, MAX_STOPS)))
     if stops:
-        served.need_tokenizer(fields.path(name))
+        served.require_tokenizer(fields.path(name))
         if max(map(len, stops)) > MAX_STOP_CHARS:
             raise RequestError(f"Each entry of {fields.path(name)} may have at most {MAX_STOP_CHARS} characters.")
     return stops

@@ -3,9 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from aserve.api.replies.parsers import CallArguments, CallStart, Piece, Reasoning, ReplyFormat, ReplyParser, ToolUse
-from aserve.api.served_model import Served
-from aserve.api.types import Delta, Job, Options
+from aserve.api.replies.parsers import (
+    Piece,
+    Reasoning,
+    ReplyFormat,
+    ReplyParser,
+    ToolCallArguments,
+    ToolCallStart,
+    ToolOptions,
+)
+from aserve.api.served_model import ServedModel
+from aserve.api.types import Delta, GenerateInput, GenerationOptions
 from aserve.messages import LogprobParams
 from aserve.tokenization.conversation import Conversation
 from aserve.tokenization.tokenizer import Tokenizer
@@ -22,43 +30,43 @@ class Span:
     name: str | None = None
 
 
-class Turn:
+class ChatTurn:
     def __init__(
         self,
-        served: Served,
+        served: ServedModel,
         rid: str,
         conversation: Conversation,
-        use: ToolUse,
-        options: Options,
+        tool_options: ToolOptions,
+        options: GenerationOptions,
         logprob_params: LogprobParams | None = None,
         separate_reasoning: bool = True,
     ) -> None:
         self._format = served.reply_format
-        prompt = served.render(conversation)
-        continued = conversation.messages[-1]["content"] if conversation.continue_final else None
-        self._plan = self._format.plan(
-            prompt, use, options.grammar, separate_reasoning=separate_reasoning, continued=continued
+        prompt = served.apply_chat_template(conversation)
+        continued = conversation.messages[-1]["content"] if conversation.continue_final_message else None
+        self._spec = self._format.for_request(
+            prompt, tool_options, options.grammar, separate_reasoning=separate_reasoning, continued=continued
         )
-        kept = served.need_tokenizer("A chat").special_ids_of(self._plan.kept_tokens)
-        options = replace(options, grammar=self._plan.grammar, text=replace(options.text, kept_tokens=kept))
-        self.job = Job(rid, prompt, options, logprob_params, add_special_tokens=False)
-        self._readers: dict[int, _Reader] = {}
+        kept = served.require_tokenizer("A chat").special_ids_of(self._spec.kept_tokens)
+        options = replace(options, grammar=self._spec.grammar, detokenize=replace(options.detokenize, kept_tokens=kept))
+        self.input = GenerateInput(rid, prompt, options, logprob_params, add_special_tokens=False)
+        self._parsers: dict[int, _SampleParser] = {}
 
     @property
     def reasoning_tokens(self) -> int:
-        return sum(reader.reasoning_tokens for reader in self._readers.values())
+        return sum(sample_parser.reasoning_tokens for sample_parser in self._parsers.values())
 
     def read(self, delta: Delta) -> list[Span]:
-        reader = self._readers.get(delta.sample.index)
-        if reader is None:
-            reader = self._readers[delta.sample.index] = _Reader(self._plan.parser())
+        sample_parser = self._parsers.get(delta.sample.index)
+        if sample_parser is None:
+            sample_parser = self._parsers[delta.sample.index] = _SampleParser(self._spec.make_parser())
         spans: list[Span] = []
-        for piece in reader.read(delta):
-            if isinstance(piece, CallStart):
-                spans.append(Span("call", "", piece.index, self._format.new_call_id(), piece.name))
+        for piece in sample_parser.read(delta):
+            if isinstance(piece, ToolCallStart):
+                spans.append(Span("tool_call", "", piece.index, self._format.new_call_id(), piece.name))
                 continue
-            is_call = isinstance(piece, CallArguments)
-            kind = "call" if is_call else "reasoning" if isinstance(piece, Reasoning) else "content"
+            is_call = isinstance(piece, ToolCallArguments)
+            kind = "tool_call" if is_call else "reasoning" if isinstance(piece, Reasoning) else "content"
             if spans and spans[-1].kind == kind:
                 spans[-1].text += piece.text
             else:
@@ -67,28 +75,28 @@ class Turn:
 
     def finish_reason(self, delta: Delta) -> str | None:
         """Valid once the delta has been read."""
-        reason = delta.ending.reason if delta.ending else None
-        return "tool_calls" if reason == "stop" and self._readers[delta.sample.index].parser.calls else reason
+        reason = delta.finish.reason if delta.finish else None
+        return "tool_calls" if reason == "stop" and self._parsers[delta.sample.index].parser.calls else reason
 
 
 def joined(spans: Iterable[Span], kind: str) -> str:
     return "".join(span.text for span in spans if span.kind == kind)
 
 
-class ReasoningCount:
+class ReasoningTokenCounter:
     """Counts the reasoning tokens of a sample whose text goes out unparsed."""
 
     def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._reader = _Reader(reply_format.plan(tokenizer.decode(prompt[-16:], False)).parser())
+        self._parser = _SampleParser(reply_format.for_request(tokenizer.decode(prompt[-16:], False)).make_parser())
 
-    def after(self, delta: Delta) -> int:
-        if not self._reader.is_answering:  # The delta's own text may lack the markers, if they are special tokens.
-            self._reader.read(replace(delta, pieces=list(map(self._tokenizer.token_text, delta.tokens))))
-        return self._reader.reasoning_tokens
+    def count(self, delta: Delta) -> int:
+        if not self._parser.is_answering:  # The delta's own text may lack the markers, if they are special tokens.
+            self._parser.read(replace(delta, token_texts=list(map(self._tokenizer.token_text, delta.tokens))))
+        return self._parser.reasoning_tokens
 
 
-class _Reader:
+class _SampleParser:
     def __init__(self, parser: ReplyParser) -> None:
         self.parser = parser
         self.reasoning_tokens = 0
@@ -96,7 +104,7 @@ class _Reader:
 
     def read(self, delta: Delta) -> list[Piece]:
         pieces: list[Piece] = []
-        texts, position = iter(delta.pieces), delta.total - len(delta.tokens)
+        texts, position = iter(delta.token_texts), delta.completion_tokens - len(delta.tokens)
         # Token by token until the answer begins, since every token before that counts as reasoning.
         while not self.is_answering and (text := next(texts, None)) is not None:
             new = self.parser.feed(text)
@@ -106,4 +114,4 @@ class _Reader:
             if not self.is_answering and (new or self.reasoning_tokens):
                 self.reasoning_tokens = position
         pieces += self.parser.feed("".join(texts))
-        return pieces + self.parser.finish() if delta.ending else pieces
+        return pieces + self.parser.finish() if delta.finish else pieces

@@ -1,6 +1,6 @@
 """Replies as each family's models write them, and what a client makes of the parsed pieces."""
 
-from aserve.api.replies.parsers import CallArguments, CallStart, Content, Reasoning, ReplyFormat
+from aserve.api.replies.parsers import Content, Reasoning, ReplyFormat, ToolCallArguments, ToolCallStart
 from tests.api.replies.vocabulary import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEP
 
 # For each spelling: its parser, and the opening, call, separator and closing.
@@ -28,12 +28,12 @@ def join(pieces):
     """(reasoning, content, [(name, arguments)])"""
     texts, calls = {Reasoning: "", Content: ""}, []
     for piece in pieces:
-        if isinstance(piece, CallStart):
+        if isinstance(piece, ToolCallStart):
             assert piece.index == len(calls)
             calls.append((piece.name, ""))
             continue
         assert piece.text
-        if isinstance(piece, CallArguments):
+        if isinstance(piece, ToolCallArguments):
             assert piece.index == len(calls) - 1
             calls[-1] = (calls[-1][0], calls[-1][1] + piece.text)
         else:
@@ -41,8 +41,8 @@ def join(pieces):
     return texts[Reasoning], texts[Content], calls
 
 
-def parse(plan, chunks):
-    parser = plan.parser()
+def parse(spec, chunks):
+    parser = spec.make_parser()
     result = join([piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish())
     assert parser.calls == len(result[2])
     return result

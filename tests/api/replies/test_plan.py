@@ -5,7 +5,7 @@ import re
 import pytest
 
 from aserve.api.grammar import GrammarSpec
-from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
+from aserve.api.replies.parsers import ReplyFormat, Tool, ToolOptions
 from aserve.errors import RequestError, StartError
 from tests.api.replies.replies import SPELLINGS, parse, reply_format, write_calls
 from tests.api.replies.vocabulary import CALL_BEGIN, SEP, Vocabulary
@@ -54,22 +54,22 @@ def test_call_ids_suit_the_template():
 
 def test_markers_are_kept_only_where_they_are_parsed():
     llama = ReplyFormat.choose("", "llama3")
-    assert llama.plan("", ToolUse(TOOLS)).kept_tokens == {"<|python_tag|>"}
-    assert not llama.plan("").kept_tokens
-    assert reply_format("llama3").plan("").kept_tokens == {"<think>", "</think>"}
+    assert llama.for_request("", ToolOptions(TOOLS)).kept_tokens == {"<|python_tag|>"}
+    assert not llama.for_request("").kept_tokens
+    assert reply_format("llama3").for_request("").kept_tokens == {"<think>", "</think>"}
 
 
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
-        (ToolUse(TOOLS, name="absent"), "absent"),
-        (ToolUse([], "required"), "no tools"),
-        (ToolUse([Tool("f", {"type": "string"})], "required"), "type object"),
+        (ToolOptions(TOOLS, name="absent"), "absent"),
+        (ToolOptions([], "required"), "no tools"),
+        (ToolOptions([Tool("f", {"type": "string"})], "required"), "type object"),
     ],
 )
 def test_impossible_choices_are_refused(use, cause):
     with pytest.raises(RequestError, match=cause):
-        reply_format("hermes").plan("", use)
+        reply_format("hermes").for_request("", use)
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -77,7 +77,7 @@ def test_forced_calls_take_the_trained_spelling(vocabulary, spelling):
     texts = [write_calls(spelling, calls) for calls in (CALLS, CALLS[:1], CALLS[1:], [("get", "{}")])] + ["Hi", ""]
 
     def accepted(**use):
-        grammar = reply_format(spelling).plan("", ToolUse(TOOLS, **use)).grammar
+        grammar = reply_format(spelling).for_request("", ToolOptions(TOOLS, **use)).grammar
         return [text for text in texts if vocabulary.accepts(grammar, text)]
 
     assert accepted(choice="required") == texts[:3]
@@ -87,10 +87,12 @@ def test_forced_calls_take_the_trained_spelling(vocabulary, spelling):
 
 @pytest.mark.parametrize("spelling", [*SPELLINGS, None])
 def test_whatever_the_grammar_allows_parses_as_calls(vocabulary, spelling):
-    plan = (reply_format(spelling) if spelling else ReplyFormat.choose("")).plan("</think>", ToolUse(TOOLS, "required"))
+    spec = (reply_format(spelling) if spelling else ReplyFormat.choose("")).for_request(
+        "</think>", ToolOptions(TOOLS, "required")
+    )
     rng = random.Random(0)
     for _ in range(15):
-        reasoning, content, calls = parse(plan, vocabulary.sample(plan.grammar, rng))
+        reasoning, content, calls = parse(spec, vocabulary.sample(spec.grammar, rng))
         assert calls and not reasoning and not content
         for name, arguments in calls:
             assert list(json.loads(arguments)) == {"get": ["city"], "get_time": []}[name]
@@ -105,17 +107,17 @@ def test_whatever_the_grammar_allows_parses_as_calls(vocabulary, spelling):
     ],
 )
 def test_a_grammar_follows_the_thinking_block(vocabulary, prompt, good, bad):
-    grammar = reply_format("hermes").plan(prompt, grammar=GrammarSpec("json_object")).grammar
+    grammar = reply_format("hermes").for_request(prompt, grammar=GrammarSpec("json_object")).grammar
     assert [text for text in good + bad if vocabulary.accepts(grammar, text)] == good
 
 
 def test_a_grammar_may_describe_the_thinking_itself():
     grammar = GrammarSpec("regex", "a</think>b")
-    assert reply_format("hermes").plan("<think>", grammar=grammar).grammar == grammar
+    assert reply_format("hermes").for_request("<think>", grammar=grammar).grammar == grammar
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_tools_stay_callable_beside_a_response_format(vocabulary, spelling):
-    grammar = reply_format(spelling).plan("", ToolUse(TOOLS), GrammarSpec("json_object")).grammar
+    grammar = reply_format(spelling).for_request("", ToolOptions(TOOLS), GrammarSpec("json_object")).grammar
     good = ['{"name": 1}', "<think>a</think>\n\n" + write_calls(spelling, CALLS)]
     assert [text for text in [*good, "Hi"] if vocabulary.accepts(grammar, text)] == good

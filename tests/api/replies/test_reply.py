@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aserve.api.replies.parsers import ReplyFormat, Tool, ToolUse
+from aserve.api.replies.parsers import ReplyFormat, Tool, ToolOptions
 from tests.api.replies.replies import SPELLINGS, join, parse, reply_format, write_calls
 from tests.api.replies.vocabulary import DEEPSEEK_MARKERS
 
-USE = ToolUse([Tool("get"), Tool("get_time")])
+USE = ToolOptions([Tool("get"), Tool("get_time")])
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 FRAGMENTS = [
     *MARKERS,
@@ -39,9 +39,9 @@ def split(data, text):
 
 def read(spelling, text, use=USE, prompt="", **options):
     """Parse the text whole and a character at a time."""
-    plan = reply_format(spelling).plan(prompt, use, **options)
-    assert parse(plan, [text]) == parse(plan, text)
-    return parse(plan, [text])
+    spec = reply_format(spelling).for_request(prompt, use, **options)
+    assert parse(spec, [text]) == parse(spec, text)
+    return parse(spec, [text])
 
 
 @every_spelling
@@ -49,8 +49,8 @@ def read(spelling, text, use=USE, prompt="", **options):
 @given(calls=call_lists, data=st.data())
 def test_written_calls_are_read_back_from_any_split(spelling, calls, data):
     text = "<think>\nHm.\n</think>\n\nLet me see.\n\n" + write_calls(spelling, calls) + "\n"
-    plan = reply_format(spelling).plan("", USE)
-    assert parse(plan, split(data, text)) == read(spelling, text) == ("Hm.", "Let me see.", calls)
+    spec = reply_format(spelling).for_request("", USE)
+    assert parse(spec, split(data, text)) == read(spelling, text) == ("Hm.", "Let me see.", calls)
 
 
 @every_spelling
@@ -59,9 +59,9 @@ def test_written_calls_are_read_back_from_any_split(spelling, calls, data):
 def test_damaged_replies_do_not_depend_on_the_split(spelling, noise, prompt, data):
     parts = split(data, write_calls(spelling, [("get", '{"a": [1]}'), ("get_time", "{}")]))
     text = noise[0] + "".join(part + data.draw(st.sampled_from(["", "", *noise])) for part in parts)
-    plan = reply_format(spelling).plan(prompt, USE)
-    whole = parse(plan, [text])
-    assert parse(plan, split(data, text)) == parse(plan, text) == whole
+    spec = reply_format(spelling).for_request(prompt, USE)
+    whole = parse(spec, [text])
+    assert parse(spec, split(data, text)) == parse(spec, text) == whole
 
 
 @every_spelling
@@ -69,7 +69,7 @@ def test_damaged_replies_do_not_depend_on_the_split(spelling, noise, prompt, dat
 @given(before=fragments, after=fragments)
 def test_without_a_known_tool_no_text_is_lost(spelling, before, after):
     text = before + write_calls(spelling, [("get", "{}")]) + after
-    assert read(spelling, text, ToolUse([Tool("other")]), prompt="</think>") == ("", text, [])
+    assert read(spelling, text, ToolOptions([Tool("other")]), prompt="</think>") == ("", text, [])
 
 
 @every_spelling
@@ -81,7 +81,7 @@ def test_arguments_come_back_as_written(spelling, text):
 @every_spelling
 def test_arguments_stream_and_survive_a_cut(spelling):
     text = write_calls(spelling, [("get", '{"city": "Paris"}')])
-    parser = reply_format(spelling).plan("", USE).parser()
+    parser = reply_format(spelling).for_request("", USE).make_parser()
     assert join(parser.feed(text[: text.index("ris")])) == ("", "", [("get", '{"city": "Pa')])
     assert parser.finish() == []
 
@@ -95,8 +95,8 @@ def test_a_cut_before_the_arguments_leaves_content(spelling):
 @every_spelling
 def test_tool_choice_none_and_single_calls(spelling):
     text = write_calls(spelling, [("get", "{}"), ("get_time", "{}")])
-    assert read(spelling, text, ToolUse(USE.tools, "none")) == ("", text, [])
-    assert read(spelling, text, ToolUse(USE.tools, parallel=False)) == ("", "", [("get", "{}")])
+    assert read(spelling, text, ToolOptions(USE.tools, "none")) == ("", text, [])
+    assert read(spelling, text, ToolOptions(USE.tools, parallel=False)) == ("", "", [("get", "{}")])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_text_that_only_looks_like_a_call_is_content(spelling, text):
 
 
 def test_a_json_answer_is_not_held_back():
-    parser = reply_format("llama3").plan("", USE).parser()
+    parser = reply_format("llama3").for_request("", USE).make_parser()
     assert join(parser.feed('{"age": 3')) == ("", '{"age": 3', [])
 
 
@@ -169,8 +169,8 @@ def test_a_continued_turn_keeps_its_place():
 
 
 def test_some_models_think_unasked():
-    assert parse(ReplyFormat.choose("", None, "deepseek-r1").plan("assistant:"), "a</think>b") == ("a", "b", [])
+    assert parse(ReplyFormat.choose("", None, "deepseek-r1").for_request("assistant:"), "a</think>b") == ("a", "b", [])
 
 
 def test_a_model_without_formats_passes_text_through():
-    assert parse(ReplyFormat.choose("").plan("", USE), "<think> a ") == ("", "<think> a ", [])
+    assert parse(ReplyFormat.choose("").for_request("", USE), "<think> a ") == ("", "<think> a ", [])

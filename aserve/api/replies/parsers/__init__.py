@@ -1,8 +1,8 @@
 """Splits a chat reply into reasoning, content and tool calls as it streams, and forces calls through a grammar.
 
     dialect = ReplyFormat.choose(template_text, tool_call_parser, reasoning_parser)  # Once per model.
-    plan = dialect.plan(rendered_prompt, ToolUse(tools, "required"), grammar)        # Once per request.
-    parser = plan.parser()                                                           # Once per sample.
+    plan = dialect.for_request(rendered_prompt, ToolOptions(tools, "required"), grammar)        # Once per request.
+    parser = plan.make_parser()                                                           # Once per sample.
     pieces = parser.feed(text) ... parser.finish()
 
 Generate under `plan.grammar`, and leave `plan.kept_tokens` in the decoded text even when special tokens are skipped.
@@ -10,21 +10,21 @@ Joined, the pieces are the same however the text was split.
 """
 
 from aserve.api.replies.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-from aserve.api.replies.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
-from aserve.api.replies.parsers.reply_format import ReplyFormat, ReplyPlan, Tool, ToolUse
+from aserve.api.replies.parsers.pieces import Content, Piece, Reasoning, ToolCallArguments, ToolCallStart
+from aserve.api.replies.parsers.reply_format import ReplyFormat, ReplySpec, Tool, ToolOptions
 from aserve.api.replies.parsers.reply_parser import ReplyParser
 
 __all__ = [
     "REASONING_PARSERS",
     "TOOL_CALL_PARSERS",
-    "CallArguments",
-    "CallStart",
     "Content",
     "Piece",
     "Reasoning",
     "ReplyFormat",
     "ReplyParser",
-    "ReplyPlan",
+    "ReplySpec",
     "Tool",
-    "ToolUse",
+    "ToolCallArguments",
+    "ToolCallStart",
+    "ToolOptions",
 ]

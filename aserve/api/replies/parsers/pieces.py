@@ -14,7 +14,7 @@ class Content:
 
 
 @dataclass(frozen=True, slots=True)
-class CallStart:
+class ToolCallStart:
     """A call to one of the request's tools. `index` counts calls from 0."""
 
     index: int
@@ -22,11 +22,11 @@ class CallStart:
 
 
 @dataclass(frozen=True, slots=True)
-class CallArguments:
+class ToolCallArguments:
     """More of the latest call's JSON object. Every call gets some, `{}` if the model wrote none."""
 
     index: int
     text: str
 
 
-Piece = Reasoning | Content | CallStart | CallArguments
+Piece = Reasoning | Content | ToolCallStart | ToolCallArguments

@@ -22,7 +22,7 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolUse:
+class ToolOptions:
     """A request's tools, and what it asks of them."""
 
     tools: Sequence[Tool] = ()
@@ -32,12 +32,12 @@ class ToolUse:
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyPlan:
+class ReplySpec:
     grammar: GrammarSpec | None
     """Replaces the request's own grammar."""
     kept_tokens: frozenset[str]
     """Markers that the parser must see, though the tokenizer may count them as special."""
-    parser: Callable[[], ReplyParser]
+    make_parser: Callable[[], ReplyParser]
     """Makes the parser of one sample."""
 
 
@@ -74,38 +74,38 @@ class ReplyFormat:
         digits = secrets.token_hex(12)
         return digits[:9] if self.tool_format and self.tool_format.short_ids else f"call_{digits}"
 
-    def plan(
+    def for_request(
         self,
         prompt: str,
-        use: ToolUse | None = None,
+        tool_options: ToolOptions | None = None,
         grammar: GrammarSpec | None = None,
         *,
         separate_reasoning: bool = True,
         continued: str | None = None,
-    ) -> ReplyPlan:
+    ) -> ReplySpec:
         """Plan the reply to a rendered prompt. Raises RequestError.
 
         `grammar` is the request's own. It binds the answer after any thinking block, unless the answer is a call.
         `continued` is the text of the assistant's turn that the prompt leaves open, if it leaves one.
         """
-        use = use or ToolUse()
-        tools = _callable_tools(use)
-        forced = use.name is not None or use.choice == "required"
-        parallel = use.parallel and use.name is None
-        spelling = (self.tool_format or (formats.PLAIN_JSON if forced else None)) if tools else None
+        tool_options = tool_options or ToolOptions()
+        tools = _callable_tools(tool_options)
+        forced = tool_options.name is not None or tool_options.choice == "required"
+        parallel = tool_options.parallel and tool_options.name is None
+        call_format = (self.tool_format or (formats.PLAIN_JSON if forced else None)) if tools else None
         thinking = self._thinking(prompt, continued)
 
-        if spelling and forced:
-            grammar = GrammarSpec("structural_tag", json.dumps({"format": _calls(spelling, tools, parallel)}))
-        elif spelling and grammar:
-            grammar = replace(grammar, alternative=json.dumps(_calls(spelling, tools, parallel)))
-        if grammar and thinking != "none" and not _spells_thinking(grammar, forced):
+        if call_format and forced:
+            grammar = GrammarSpec("structural_tag", json.dumps({"format": _calls(call_format, tools, parallel)}))
+        elif call_format and grammar:
+            grammar = replace(grammar, alternative=json.dumps(_calls(call_format, tools, parallel)))
+        if grammar and thinking != "none" and not _describes_thinking(grammar, forced):
             grammar = replace(grammar, prelude=json.dumps(_thinking_block(thinking)))
 
-        kept = (spelling.tokens if spelling else ()) + ((THINK_OPEN, THINK_CLOSE) if thinking != "none" else ())
+        kept = (call_format.tokens if call_format else ()) + ((THINK_OPEN, THINK_CLOSE) if thinking != "none" else ())
         names = frozenset(tool.name for tool in tools)
-        parser = partial(ReplyParser, thinking, separate_reasoning, spelling, names, parallel)
-        return ReplyPlan(grammar, frozenset(kept), parser)
+        parser = partial(ReplyParser, thinking, separate_reasoning, call_format, names, parallel)
+        return ReplySpec(grammar, frozenset(kept), parser)
 
     def _thinking(self, prompt: str, continued: str | None) -> Thinking:
         if self.reasoning_parser is None:
@@ -130,17 +130,17 @@ def _resolve(flag: str, name: str | None, known: Sequence[str], detected: str | 
     raise StartError(f"{flag} must be auto, none or one of {', '.join(known)}, not {name!r}.")
 
 
-def _callable_tools(use: ToolUse) -> Sequence[Tool]:
-    if use.name is not None:
-        if named := [tool for tool in use.tools if tool.name == use.name]:
+def _callable_tools(tool_options: ToolOptions) -> Sequence[Tool]:
+    if tool_options.name is not None:
+        if named := [tool for tool in tool_options.tools if tool.name == tool_options.name]:
             return named[:1]
-        raise RequestError(f"tool_choice names {use.name!r}, which is not one of the tools.")
-    if use.choice == "required" and not use.tools:
+        raise RequestError(f"tool_choice names {tool_options.name!r}, which is not one of the tools.")
+    if tool_options.choice == "required" and not tool_options.tools:
         raise RequestError("tool_choice requires a call, but no tools are given.")
-    return () if use.choice == "none" else use.tools
+    return () if tool_options.choice == "none" else tool_options.tools
 
 
-def _spells_thinking(grammar: GrammarSpec, forced: bool) -> bool:
+def _describes_thinking(grammar: GrammarSpec, forced: bool) -> bool:
     """Whether the request's grammar describes the thinking block itself."""
     return not forced and grammar.kind not in ("json_schema", "choice") and THINK_CLOSE in grammar.text
 
@@ -152,24 +152,24 @@ def _thinking_block(thinking: Thinking) -> dict[str, Any]:
     return block if thinking == "open" else {"type": "optional", "content": block}
 
 
-def _calls(spelling: ToolFormat, tools: Sequence[Tool], parallel: bool) -> dict[str, Any]:
+def _calls(call_format: ToolFormat, tools: Sequence[Tool], parallel: bool) -> dict[str, Any]:
     tags = [
         {
             "type": "tag",
-            "begin": spelling.before_name + json.dumps(tool.name, ensure_ascii=False)[1:-1] + spelling.after_name,
+            "begin": call_format.before_name + json.dumps(tool.name, ensure_ascii=False)[1:-1] + call_format.after_name,
             "content": {"type": "json_schema", "json_schema": _arguments_schema(tool)},
-            "end": spelling.after_call,
+            "end": call_format.after_call,
         }
         for tool in tools
     ]
     calls = {
         "type": "tags_with_separator",
         "tags": tags,
-        "separator": spelling.separator,
+        "separator": call_format.separator,
         "at_least_one": True,
         "stop_after_first": not parallel,
     }
-    return {"type": "tag", "begin": spelling.opening, "content": calls, "end": spelling.closing}
+    return {"type": "tag", "begin": call_format.opening, "content": calls, "end": call_format.closing}
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from aserve.api.replies.parsers.cursor import Cursor, Reading
 from aserve.api.replies.parsers.formats import CALL_ID, THINK_CLOSE, THINK_OPEN, ToolFormat
-from aserve.api.replies.parsers.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from aserve.api.replies.parsers.pieces import Content, Piece, Reasoning, ToolCallArguments, ToolCallStart
 
 Thinking = Literal["none", "optional", "open"]
 """Whether the reply has no thinking block, may open one, or starts inside one."""
@@ -35,7 +35,7 @@ class ReplyParser:
         self._format = tool_format or ToolFormat()
         self._names = tool_names
         self._parallel = parallel
-        self._surplus = False  # The call being read is one too many, and is dropped.
+        self._drops_call = False  # The call being read is one too many, and is dropped.
         self._cursor = Cursor()
         self._gave_up_at = 0  # Where the text last proved not to be a call.
         self._pieces: list[Piece] = []
@@ -79,7 +79,7 @@ class ReplyParser:
             cursor.position = 0
         elif separate:
             yield from cursor.skip()
-            yield from cursor.until([THINK_CLOSE], lambda text: self._prose(Reasoning, text))
+            yield from cursor.until([THINK_CLOSE], lambda text: self._add_text(Reasoning, text))
             self._held_space = ""
             yield from cursor.skip()
         else:
@@ -88,11 +88,11 @@ class ReplyParser:
 
     def _calls(self) -> Reading[bool]:
         """Read as many calls as come next, and say whether there was one."""
-        cursor, spelling = self._cursor, self._format
+        cursor, call_format = self._cursor, self._format
         found = False
         while True:
             start = cursor.position
-            marked = yield from cursor.skip(*spelling.triggers, *spelling.leaders)
+            marked = yield from cursor.skip(*call_format.triggers, *call_format.leaders)
             if (yield from cursor.peek()) == "{":
                 called = yield from self._call_as_object(marked)
             else:
@@ -101,7 +101,7 @@ class ReplyParser:
                 self._gave_up_at, cursor.position = cursor.position, start
                 return found
             found = True
-            yield from cursor.skip(*spelling.trailers)
+            yield from cursor.skip(*call_format.trailers)
 
     def _call_by_name(self) -> Reading[bool]:
         cursor = self._cursor
@@ -169,19 +169,19 @@ class ReplyParser:
 
     def _begin_call(self, name: str) -> None:
         self._held_space = ""
-        self._surplus = self.calls > 0 and not self._parallel
-        if not self._surplus:
-            self._pieces.append(CallStart(self.calls, name))
+        self._drops_call = self.calls > 0 and not self._parallel
+        if not self._drops_call:
+            self._pieces.append(ToolCallStart(self.calls, name))
             self.calls += 1
 
     def _arguments(self, text: str) -> None:
-        if not self._surplus:
-            self._add(CallArguments(self.calls - 1, text))
+        if not self._drops_call:
+            self._add(ToolCallArguments(self.calls - 1, text))
 
     def _content(self, text: str) -> None:
-        self._prose(Content, text)
+        self._add_text(Content, text)
 
-    def _prose(self, kind: type[Content | Reasoning], text: str) -> None:
+    def _add_text(self, kind: type[Content | Reasoning], text: str) -> None:
         """Trailing whitespace waits, because a marker may follow it."""
         if body := text.rstrip():
             self._add(kind(self._held_space + body))
@@ -189,11 +189,11 @@ class ReplyParser:
         else:
             self._held_space += text
 
-    def _add(self, piece: Content | Reasoning | CallArguments) -> None:
+    def _add(self, piece: Content | Reasoning | ToolCallArguments) -> None:
         if not piece.text:
             return
         last = self._pieces[-1] if self._pieces else None
-        if isinstance(last, Content | Reasoning | CallArguments) and type(last) is type(piece):
+        if isinstance(last, Content | Reasoning | ToolCallArguments) and type(last) is type(piece):
             self._pieces[-1] = replace(last, text=last.text + piece.text)
         else:
             self._pieces.append(piece)
