@@ -1,49 +1,45 @@
-"""Loads a tokenizer as `AutoTokenizer` would, if possible without it: importing it can take seconds."""
+"""Loads a tokenizer with `AutoTokenizer`, unless it is a plain tokenizer.json, which that would parse twice.
+
+The second parse holds the GIL for almost a second with a vocabulary like Llama 3's, while the engine thread starts.
+"""
 
 from pathlib import Path
 from typing import Any
 
 import orjson
-import transformers
-from transformers import TokenizersBackend
-
-_PLAIN = "TokenizersBackend"  # Takes tokenizer.json as it is. The other classes rebuild parts of it.
-_REBUILDING = ("GPT2Tokenizer", "GemmaTokenizer", "LlamaTokenizer", "Qwen2Tokenizer")
-
-# For some model types transformers overrules the class that the folder names, and for others it follows it.
-_OVERRULED = {"qwen2": "Qwen2Tokenizer", **dict.fromkeys(("minicpm3", "mistral", "mixtral", "phi3"), _PLAIN)}
-_FOLLOWED = ("gemma2", "llama", "qwen3", "qwen3_moe")
-_FOLLOWED_IF_PLAIN = ("deepseek_v2", "deepseek_v3")
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.models.auto.tokenization_auto import (
+    MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
+    TOKENIZER_MAPPING_NAMES,
+)
 
 
 class _PlainTokenizer(TokenizersBackend):
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **arguments: Any) -> dict[str, Any]:
-        """Leaves the file to the constructor, which would parse a tokenizer read here a second time to copy it."""
+        """Leaves the file to the constructor, which would parse a tokenizer read here again in order to copy it."""
         return arguments
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    if name := _class_name(folder):
-        return (_PlainTokenizer if name == _PLAIN else getattr(transformers, name)).from_pretrained(str(folder))
-    return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+    if _is_plain(folder):
+        return _PlainTokenizer.from_pretrained(str(folder))
+    return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
 
 
-def _class_name(folder: Path) -> str | None:
-    """The class for this folder, or None unless that is beyond doubt."""
-    config, settings = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")
-    named, model_type = settings.get("tokenizer_class"), str(config.get("model_type"))
-    is_unusual = "auto_map" in settings or "model_name" in config or (folder / "tekken.json").exists()
-    if is_unusual or not isinstance(named, str) or not (folder / "tokenizer.json").is_file():
-        return None
-    name = _PLAIN if named == "PreTrainedTokenizerFast" else named.removesuffix("Fast")
-    if name not in (_PLAIN, *_REBUILDING):
-        return None
-    if model_type in _OVERRULED:
-        return _OVERRULED[model_type]
-    if name == "LlamaTokenizer" and "ByteLevel" in str(_read(folder / "tokenizer.json").get("decoder")):
-        name = _PLAIN  # That class would drop every space. Older releases see this only in a few hub names.
-    return name if model_type in _FOLLOWED or (model_type in _FOLLOWED_IF_PLAIN and name == _PLAIN) else None
+def _is_plain(folder: Path) -> bool:
+    """Whether tokenizer.json is to be taken as it is. A family's own tokenizer class rebuilds parts of it."""
+    config, tokenizer_config = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")
+    has_own_rules = "auto_map" in tokenizer_config or "model_name" in config or (folder / "tekken.json").exists()
+    class_name = tokenizer_config.get("tokenizer_class")
+    if has_own_rules or not class_name or not (folder / "tokenizer.json").is_file():
+        return False
+    if (model_type := str(config.get("model_type"))) in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
+        class_name = TOKENIZER_MAPPING_NAMES[model_type]
+    if class_name in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        # That class drops every space of a byte-level vocabulary, and transformers 5.17 does not notice.
+        return "ByteLevel" in str(_read(folder / "tokenizer.json").get("decoder"))
+    return class_name in ("TokenizersBackend", "PreTrainedTokenizerFast")
 
 
 def _read(path: Path) -> dict[str, Any]:

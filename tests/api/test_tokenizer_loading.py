@@ -62,15 +62,23 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_pa
     assert loaded.encode(TEXTS[1]) == make_tokenizer().encode(TEXTS[1]).ids
 
 
-def test_a_common_tokenizer_loads_without_the_compiler(tmp_path):
+def test_a_common_tokenizer_adds_no_slow_import_to_the_start(tmp_path):
     save(tmp_path, "qwen3", "Qwen2Tokenizer", make_tokenizer)
     script = """
 import pathlib, sys
+import aserve.models.registry  # A start opens the checkpoint first.
 from aserve.tokenization.tokenizer import Tokenizer
+before = set(sys.modules)
 Tokenizer.load(pathlib.Path(sys.argv[1]), trust_remote_code=False)
-assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & sys.modules.keys()
+assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & (sys.modules.keys() - before)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_a_plain_tokenizer_skips_the_second_parse_of_autotokenizer(tmp_path, monkeypatch):
+    save(tmp_path, "llama", "PreTrainedTokenizerFast", make_tokenizer)
+    monkeypatch.delattr(AutoTokenizer, "from_pretrained")
+    assert load_tokenizer(tmp_path, trust_remote_code=False).encode(TEXTS[0]) == make_tokenizer().encode(TEXTS[0]).ids
 
 
 @pytest.mark.parametrize("trusted", [False, True])
