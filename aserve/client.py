@@ -71,12 +71,12 @@ class Engine:
         return ChatRequest(self._service.served, messages, options)
 
     async def _complete(self, api_request: PromptRequest | ChatRequest) -> Completion:
-        async with self._service.generate([api_request.input], math.inf) as generation:
-            (delta,) = await generation.whole()
+        async with self._service.generate([api_request.input], math.inf) as collector:
+            (delta,) = await collector.take_all()
         return api_request.completion(delta)
 
     async def _stream(self, api_request: PromptRequest | ChatRequest) -> AsyncGenerator[Completion, None]:
-        async with self._service.generate([api_request.input], self._service.settings.stream_interval) as generation:
-            while not generation.exhausted:
-                for delta in await generation.take():
+        async with self._service.generate([api_request.input], self._service.settings.stream_interval) as collector:
+            while not collector.is_exhausted:
+                for delta in await collector.take():
                     yield api_request.completion(delta)

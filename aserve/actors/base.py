@@ -8,33 +8,68 @@ from typing import Generic, TypeVar
 Message = TypeVar("Message")
 
 
-class Actor(Generic[Message]):
-    """Runs as a loop callback while it has mail, which costs less than waking a task, and nothing when idle."""
+class Mailbox(Generic[Message]):
+    """Keeps messages until they have a receiver, so that a sender may start before the actor exists.
 
-    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+    Delivery is a callback of the loop, which costs less than waking a task, and nothing while there are no messages.
+    """
+
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._inbox: deque[Message] = deque()
-        self._scheduled = False
-        self._on_failure = on_failure
+        self._messages: deque[Message] = deque()
+        self._is_scheduled = False
+        self._receive: Callable[[Message], None] | None = None
+        self._arrived = asyncio.Event()
 
     def post(self, message: Message) -> None:
-        self._inbox.append(message)
-        if not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self._work)
+        self._messages.append(message)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._loop.call_soon(self._deliver)
 
     def post_from_thread(self, message: Message) -> None:
-        self._inbox.append(message)
+        self._messages.append(message)
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._work)
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    async def take(self) -> Message:
+        """Wait for one message, while there is no receiver yet."""
+        while not self._messages:
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._messages.popleft()
+
+    def deliver_to(self, receive: Callable[[Message], None]) -> None:
+        """From the loop's next turn on, pass `receive` every message, beginning with those that wait."""
+        self._receive = receive
+        self._loop.call_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_scheduled = False
+        if self._receive is None:
+            self._arrived.set()
+            return
+        for _ in range(len(self._messages)):  # Later messages wait for the next turn, so no sender can hog the loop.
+            self._receive(self._messages.popleft())
+
+
+class Actor(Generic[Message]):
+    """Others may read an actor's public state, but they change it only by posting a message."""
+
+    def __init__(self, mailbox: Mailbox[Message], on_failure: Callable[[Exception], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._mailbox = mailbox
+        self._on_failure = on_failure
+        mailbox.deliver_to(self._receive_or_report)
+
+    def post(self, message: Message) -> None:
+        self._mailbox.post(message)
 
     def receive(self, message: Message) -> None:
         raise NotImplementedError
 
-    def _work(self) -> None:
-        self._scheduled = False
-        for _ in range(len(self._inbox)):  # Later mail waits its turn, so no sender can hog the loop.
-            try:
-                self.receive(self._inbox.popleft())
-            except Exception as error:
-                self._on_failure(error)
+    def _receive_or_report(self, message: Message) -> None:
+        try:
+            self.receive(message)
+        except Exception as error:
+            self._on_failure(error)

@@ -1,14 +1,15 @@
-"""The detokenizer turns each step's tokens into text, and files it with the generation that it belongs to."""
+"""The detokenizer turns each step's tokens into text, and adds it to the collector of each request."""
 
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aserve.actors.base import Actor
-from aserve.api.generation import Generation
+from aserve.actors.base import Actor, Mailbox
+from aserve.actors.generation import Generation
+from aserve.api.errors import Unavailable
+from aserve.api.output_collector import OutputCollector
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, FinishInfo, Sample
 from aserve.errors import AserveError, EngineError
@@ -20,19 +21,32 @@ from aserve.tokenization.stops import RegexTimeBudget, StopChecker
 
 logger = logging.getLogger(__name__)
 
-_WAKES_PER_TURN = 64  # The loop holds the GIL while it flushes one turn's socket writes.
-# Between such turns. More than some 20,000 events a second would starve the engine's thread, so tokens merge instead.
-_PAUSE_SECONDS = 0.003
+# The loop holds the GIL while it writes to sockets, and over some 20,000 events a second would starve the engine
+# thread. So readers are woken in batches with a pause between them, and tokens merge into larger events meanwhile.
+_WAKES_PER_BATCH = 64
+_WAKE_PAUSE_SECONDS = 0.003
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class AddGeneration:
     generation: Generation
 
 
 @dataclass(frozen=True, slots=True)
-class Close:
+class RemoveGeneration:
+    """Samples that have not finished count as aborted."""
+
     generation: Generation
+
+
+@dataclass(frozen=True, slots=True)
+class FailAll:
+    """No more output will come, so every unfinished generation gets an error."""
+
+    cause: str
+
+
+Message = AddGeneration | RemoveGeneration | FailAll | StepResult
 
 
 @dataclass(slots=True)
@@ -44,11 +58,11 @@ class _SampleState:
     stop_ids: frozenset[int]
     detokenizer: IncrementalDetokenizer | None
     stop_checker: StopChecker | None
-    last_output: float = 0.0
+    last_output_time: float = 0.0
     completion_tokens: int = 0
 
 
-class Detokenizer(Actor[Open | Close | StepResult]):
+class Detokenizer(Actor[Message]):
     def __init__(
         self,
         served: ServedModel,
@@ -56,24 +70,27 @@ class Detokenizer(Actor[Open | Close | StepResult]):
         abort: Callable[[Abort], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
-        super().__init__(on_failure)
+        super().__init__(Mailbox(), on_failure)
         self._served = served
         self._metrics = metrics
         self._abort = abort
-        self._states: dict[int, _SampleState] = {}
-        self._to_wake: deque[Generation] = deque()
+        self._states: dict[int, _SampleState] = {}  # By the key of the engine's request.
+        self._to_wake: deque[OutputCollector] = deque()
 
-    def receive(self, message: Open | Close | StepResult) -> None:
+    def receive(self, message: Message) -> None:
         match message:
             case StepResult():
                 self._process_step(message)
-            case Open(generation):
-                self._open(generation)
-            case Close(generation):
-                for request in generation.requests:
-                    self._remove(request.key, "abort")
+            case AddGeneration(generation):
+                self._add(generation)
+            case RemoveGeneration(generation):
+                for key in generation.keys:
+                    self._remove(key, "abort")
+            case FailAll(cause):
+                for state in self._states.values():
+                    state.generation.collector.fail(Unavailable(cause))
 
-    def _open(self, generation: Generation) -> None:
+    def _add(self, generation: Generation) -> None:
         tokenizer, budget = self._served.tokenizer, RegexTimeBudget()
         for sample, request in zip(generation.samples, generation.requests, strict=True):
             params = sample.input.options.detokenize
@@ -84,10 +101,10 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             )
 
     def _process_step(self, step: StepResult) -> None:
-        now, waking = time.monotonic(), bool(self._to_wake)
+        now, is_wake_scheduled = time.monotonic(), bool(self._to_wake)
         for output in step.outputs:
             state = self._states.get(output.key)
-            if state is None:  # Its reader has left, or its text has stopped.
+            if state is None:  # The sample was aborted or met a stop string while this step ran.
                 continue
             try:
                 self._process_output(state, output, now)
@@ -95,40 +112,41 @@ class Detokenizer(Actor[Open | Close | StepResult]):
                 if not isinstance(error, AserveError):
                     logger.exception("Request %r failed.", state.sample.rid)
                     error = EngineError(f"The output could not be decoded: {error!r}.")
-                state.generation.fail(error)
-                keys = tuple(request.key for request in state.generation.requests)
+                state.generation.collector.fail(error)
+                keys = state.generation.keys
                 for key in keys:
                     self._remove(key, "error")
                 self._abort(Abort(keys))
-        if not waking:
-            self._wake_some()
+        if not is_wake_scheduled:
+            self._wake_batch()
 
     def _process_output(self, state: _SampleState, output: Output, now: float) -> None:
         key, tokens, logprobs, prefill, finish, drafted = output
-        generation, detokenizer, stop_checker = state.generation, state.detokenizer, state.stop_checker
+        collector, detokenizer, stop_checker = state.generation.collector, state.detokenizer, state.stop_checker
         if prefill:
             self._record_prefill(state, prefill, now)
         if not (tokens or finish):
             return
         if finish and finish.reason == "error":
             raise EngineError(finish.message)
-        delta = generation.pending.get(state.sample.index) or generation.open_delta(state.sample)
+        delta = collector.delta_for(state.sample)
 
-        matched: int | str | None = None
-        hidden = None
+        stop_token = None
+        trimmed_index = None  # The position in `tokens` of a stop token whose text is left out.
         if finish and finish.reason == "stop" and tokens and tokens[-1] in state.stop_ids:
-            matched = tokens[-1]
-            hidden = None if state.sample.input.options.detokenize.no_stop_trim else len(tokens) - 1
+            stop_token = tokens[-1]
+            if not state.sample.input.options.detokenize.no_stop_trim:
+                trimmed_index = len(tokens) - 1
         count = 0
         for token in tokens:
-            text = detokenizer.step(token) if detokenizer and count != hidden else ""
+            text = detokenizer.step(token) if detokenizer and count != trimmed_index else ""
             count += 1
             delta.tokens.append(token)
             delta.token_texts.append(stop_checker.feed(text) if stop_checker else text)
             if stop_checker and stop_checker.matched is not None:
-                if not finish:
+                if not finish:  # The engine knows no stop strings, and would go on.
                     self._abort(Abort((key,)))
-                finish = finish or Finish("stop")
+                    finish = Finish("stop")
                 break
         if logprobs:
             delta.logprobs += logprobs[:count]
@@ -137,30 +155,33 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             self._metrics.spec_stats.add(drafted, count)
         is_first = not state.completion_tokens
         if count and not is_first:
-            self._metrics.inter_token.observe(now - state.last_output, count)
+            self._metrics.inter_token.observe(now - state.last_output_time, count)
         self._metrics.generated_tokens += count
-        state.last_output = now
+        state.last_output_time = now
         delta.completion_tokens = state.completion_tokens = state.completion_tokens + count
 
         if finish:
-            self._finish(state, delta, finish, matched, key)
-        is_due = len(delta.tokens) >= generation.stream_interval or not generation.unfinished
-        if (is_due or ((is_first or finish) and generation.stream_interval < math.inf)) and not generation.ready:
-            generation.ready = True
-            (self._to_wake.appendleft if is_first or finish else self._to_wake.append)(generation)
+            self._finish(state, delta, finish, stop_token, key)
+        is_first_or_last = is_first or finish is not None
+        if collector.commit(delta, is_first_or_last):
+            if is_first_or_last:  # These set the latency that a client sees, so they skip the queue.
+                self._to_wake.appendleft(collector)
+            else:
+                self._to_wake.append(collector)
 
-    def _finish(self, state: _SampleState, delta: Delta, finish: Finish, matched: int | str | None, key: int) -> None:
-        """Release the text that was held back, unless it completes a stop."""
+    def _finish(self, state: _SampleState, delta: Delta, finish: Finish, stop_token: int | None, key: int) -> None:
+        """End a sample, and release the text that was held back unless it completes a stop."""
         reason, stop_checker = finish.reason, state.stop_checker
+        matched: int | str | None = stop_token
         rest = state.detokenizer.finish() if state.detokenizer else ""
         if stop_checker:
-            rest = stop_checker.feed(rest, is_last=True) + stop_checker.held if stop_checker.matched is None else ""
+            rest = stop_checker.finish(rest)
             if stop_checker.matched is not None:
                 reason, matched = "stop", stop_checker.matched
+        # The rest joins the last token's text, or stands alone if the delta has no token.
         delta.token_texts[-1:] = ["".join(delta.token_texts[-1:]) + rest]
         seconds = time.monotonic() - state.generation.arrival_time
         delta.finish = FinishInfo(reason, matched, seconds, finish.retractions)
-        state.generation.unfinished -= 1
         self._remove(key, reason)
 
     def _record_prefill(self, state: _SampleState, prefill: Prefill, now: float) -> None:
@@ -183,8 +204,8 @@ class Detokenizer(Actor[Open | Close | StepResult]):
             self._metrics.end_to_end.observe(seconds)
         log_end(self._served.settings, state.sample, reason, state.completion_tokens, seconds)
 
-    def _wake_some(self) -> None:
-        for _ in range(min(len(self._to_wake), _WAKES_PER_TURN)):
+    def _wake_batch(self) -> None:
+        for _ in range(min(len(self._to_wake), _WAKES_PER_BATCH)):
             self._to_wake.popleft().wake()
         if self._to_wake:
-            self._loop.call_later(_PAUSE_SECONDS, self._wake_some)
+            self._loop.call_later(_WAKE_PAUSE_SECONDS, self._wake_batch)

@@ -1,4 +1,4 @@
-"""The frontend: the routes and their handlers. Each connection's handler reads its own mailbox."""
+"""The frontend: the routes and their handlers. A generating handler reads its request's `OutputCollector`."""
 
 import asyncio
 import math
@@ -10,11 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aserve.actors.service import Service
-from aserve.api.dialects.anthropic import MessagesRequest, count_tokens
-from aserve.api.dialects.chat import ChatCompletionRequest
-from aserve.api.dialects.completions import CompletionRequest
-from aserve.api.dialects.sglang import GenerateRequest
-from aserve.api.errors import WrongMethod
+from aserve.api.dialects.anthropic import count_tokens
+from aserve.api.errors import ANTHROPIC_ERRORS, WrongMethod
 from aserve.api.parsing.fields import Fields, invalid, parse_body
 from aserve.api.served_model import ServedModel
 from aserve.api.types import ApiRequest
@@ -24,15 +21,14 @@ from aserve.http.access import allow_origins, check_key
 from aserve.http.body import read_body
 from aserve.http.connections import ConnectionMonitor
 from aserve.http.page import Page
-from aserve.http.replies import error_response, json_for_unknown_routes, json_response
+from aserve.http.replies import error_response, json_response, not_found_middleware
+from aserve.http.routes import GENERATION_ROUTES, GenerationRoute, Route
 from aserve.http.sse import send_events
 from aserve.http.tokens import detokenize, tokenize
 
-Dialect = Callable[[Fields, ServedModel], ApiRequest]
-
-_INLINE_BYTES = 2**16  # A larger body is checked in another thread.
-_SMALL_REPLY_BYTES = 2**14  # Any socket takes this much at once.
-_CLIENT_LEFT = 499
+_INLINE_BYTES = 2**16  # A larger body is parsed in a worker thread.
+_SMALL_REPLY_BYTES = 2**14  # A socket's buffer takes this much at once, so such a reply cannot stall.
+_CLIENT_LEFT = 499  # nginx's status for this; only a host's access log sees it.
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -45,33 +41,13 @@ class Frontend:
 
     def application(self) -> web.Application:
         app = web.Application()
-        user = self._settings.api_key
-        admin = self._settings.admin_api_key or user
-        routes: list[tuple[str, str, Handler, str | None]] = [
-            ("POST PUT", "/generate", partial(self._generate, GenerateRequest), user),
-            ("POST", "/v1/completions", partial(self._generate, CompletionRequest), user),
-            ("POST", "/v1/chat/completions", partial(self._generate, ChatCompletionRequest), user),
-            ("POST", "/v1/messages", partial(self._generate, MessagesRequest), user),
-            ("POST", "/v1/messages/count_tokens", partial(self._compute, count_tokens), user),
-            ("POST", "/tokenize /v1/tokenize", self._tokenize, user),
-            ("POST", "/detokenize /v1/detokenize", partial(self._compute, detokenize), user),
-            ("GET", "/v1/models /v1/models/{name:.+}", self._models, user),
-            ("GET", "/model_info /get_model_info", self._model_info, user),
-            ("GET", "/server_info /get_server_info", self._server_info, user),
-            ("GET", "/v1/loads", self._loads, user),
-            ("GET POST", "/flush_cache", self._flush_cache, admin),
-            ("POST", "/abort_request", self._abort, admin),
-            ("GET HEAD", "/health /health_generate /ready", self._health, None),
-            ("GET", "/metrics", self._metrics, None),
-        ]
-        for methods, paths, handler, key in routes:
-            for path in paths.split():
-                app.router.add_route("*", path, self._guarded(methods.split(), handler, key))
-        page = self._guarded(["GET", "HEAD"], Page().handle, None)
-        for path in ("/", ""):  # The latter is a mount prefix without its slash.
-            app.router.add_route("*", path, page)
+        routes = self._routes()
+        for route in routes:
+            handler = self._guarded(route)
+            for path in route.paths:
+                app.router.add_route("*", path, handler)  # Any method, so that a wrong one gets the route's own 405.
         allow_origins(app, self._settings)
-        app.middlewares.append(json_for_unknown_routes)
+        app.middlewares.append(not_found_middleware(routes))
         return app
 
     async def drain(self) -> None:
@@ -81,7 +57,34 @@ class Frontend:
         while (self._live_handlers or not self._connections.is_idle) and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
-    def _guarded(self, methods: list[str], handler: Handler, key: str | None) -> Handler:
+    def _routes(self) -> list[Route]:
+        generating = [
+            Route(route.methods, [route.path], partial(self._generate, route), errors=route.errors)
+            for route in GENERATION_ROUTES
+        ]
+        return [
+            *generating,
+            Route(["POST"], ["/v1/messages/count_tokens"], self._count_tokens, errors=ANTHROPIC_ERRORS),
+            Route(["POST"], ["/tokenize", "/v1/tokenize"], self._tokenize),
+            Route(["POST"], ["/detokenize", "/v1/detokenize"], self._detokenize),
+            Route(["GET"], ["/v1/models", "/v1/models/{name:.+}"], self._models),
+            Route(["GET"], ["/model_info", "/get_model_info"], self._model_info),
+            Route(["GET"], ["/server_info", "/get_server_info"], self._server_info),
+            Route(["GET"], ["/v1/loads"], self._loads),
+            Route(["GET", "POST"], ["/flush_cache"], self._flush_cache, access="admin"),
+            Route(["POST"], ["/abort_request"], self._abort, access="admin"),
+            Route(["GET", "HEAD"], ["/health", "/health_generate", "/ready"], self._health, access="public"),
+            Route(["GET"], ["/metrics"], self._metrics, access="public"),
+            # The empty path is the prefix of a mounted application, without its slash.
+            Route(["GET", "HEAD"], ["/", ""], Page().handle, access="public"),
+        ]
+
+    def _guarded(self, route: Route) -> Handler:
+        """The route's handler behind the checks that all routes share, with its errors turned into responses."""
+        settings, methods = self._settings, route.methods
+        keys = {"public": None, "user": settings.api_key, "admin": settings.admin_api_key or settings.api_key}
+        key = keys[route.access]
+
         async def handle(request: web.Request) -> web.StreamResponse:
             if request.method == "OPTIONS":
                 return web.Response(status=204, headers={"Allow": ", ".join(methods)})
@@ -91,11 +94,11 @@ class Frontend:
                 if request.method not in methods:
                     raise WrongMethod(f"This route takes {' or '.join(methods)}, not {request.method}.")
                 self._service.check_started()
-                response = await handler(request)
+                response = await route.handler(request)
             except ConnectionError:
                 return web.Response(status=_CLIENT_LEFT)
             except Exception as error:
-                return error_response(request, error)
+                return error_response(error, route.errors)
             finally:
                 self._live_handlers -= 1
             if (response.content_length or 0) > _SMALL_REPLY_BYTES and request.transport:
@@ -104,34 +107,42 @@ class Frontend:
 
         return handle
 
-    async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
+    async def _generate(self, route: GenerationRoute, request: web.Request) -> web.StreamResponse:
         service, arrival_time = self._service, time.monotonic()
         service.check_serving()
-        api_request = await self._parse_request(dialect, request)
-        stream_interval = (
-            (api_request.stream_interval or self._settings.stream_interval) if api_request.stream else math.inf
-        )
-        async with service.generate(api_request.inputs, stream_interval, arrival_time) as generation:
-            with self._connections.watching(request.transport, generation):
+        api_request = await self._parse_request(route, request)
+        stream_interval = math.inf
+        if api_request.stream:
+            stream_interval = api_request.stream_interval or self._settings.stream_interval
+        async with service.generate(api_request.inputs, stream_interval, arrival_time) as collector:
+            with self._connections.watching(request.transport, collector):
                 if api_request.stream:
-                    return await send_events(request, api_request, generation, service.workers)
-                deltas = await generation.whole()
+                    return await send_events(request, api_request, collector, service.workers, route.errors)
+                deltas = await collector.take_all()
         return json_response(await service.workers.serialize(api_request.serialize_response, deltas))
 
-    async def _parse_request(self, dialect: Dialect, request: web.Request) -> ApiRequest:
-        body, service = await read_body(request, self._settings), self._service
-        # Rendering a template and compiling patterns can both be slow.
-        if len(body) > _INLINE_BYTES or dialect in (ChatCompletionRequest, MessagesRequest) or b"stop_regex" in body:
-            return await service.workers.run_text(lambda: dialect(parse_body(body), service.served))
-        return dialect(parse_body(body), service.served)
+    async def _parse_request(self, route: GenerationRoute, request: web.Request) -> ApiRequest:
+        body, served = await read_body(request, self._settings), self._service.served
+        compiles_regex = b"stop_regex" in body
+        if route.is_slow_to_parse or compiles_regex or len(body) > _INLINE_BYTES:
+            return await self._service.workers.run_text(lambda: route.parse(parse_body(body), served))
+        return route.parse(parse_body(body), served)
 
-    async def _compute(self, answer: Callable[[Fields, ServedModel], object], request: web.Request) -> web.Response:
+    async def _answer_in_worker(
+        self, answer: Callable[[Fields, ServedModel], object], request: web.Request
+    ) -> web.Response:
         body, service = await read_body(request, self._settings), self._service
         run = service.workers.run_bulk if len(body) > _INLINE_BYTES else service.workers.run_text
         return json_response(await run(lambda: answer(parse_body(body), service.served)))
 
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        return await self._answer_in_worker(count_tokens, request)
+
     async def _tokenize(self, request: web.Request) -> web.Response:
-        return await self._compute(partial(tokenize, self._service.info), request)
+        return await self._answer_in_worker(partial(tokenize, self._service.info), request)
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return await self._answer_in_worker(detokenize, request)
 
     async def _models(self, request: web.Request) -> web.Response:
         return json_response(info.models(self._service.served, self._service.info, request.match_info.get("name")))
@@ -168,8 +179,8 @@ class Frontend:
 
     async def _abort(self, request: web.Request) -> web.Response:
         body = parse_body(await read_body(request, self._settings))
-        rid, everything = body.string("rid"), body.flag("abort_all")
-        if not (rid or everything):
+        rid, abort_all = body.string("rid"), body.flag("abort_all")
+        if not (rid or abort_all):
             raise RequestError("The request needs a rid, or abort_all.")
-        self._service.abort("" if everything else rid)
+        self._service.abort("" if abort_all else rid)
         return web.Response()

@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from aserve.actors.base import Actor
-from aserve.actors.detokenizer import Close, Detokenizer, Open
+from aserve.actors.base import Actor, Mailbox
+from aserve.actors.detokenizer import AddGeneration, Detokenizer, FailAll, RemoveGeneration
+from aserve.actors.generation import Generation
 from aserve.api.errors import Unavailable
-from aserve.api.generation import Generation
 from aserve.api.served_model import ServedModel
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Abort, Control, ControlDone, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
@@ -23,13 +23,15 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
 _LOG_SECONDS = 10.0
+SHUT_DOWN = "The server has shut down."
 
 
 @dataclass(frozen=True, slots=True)
 class Admit:
-    """Answered through `Generation.admitted`."""
+    """`admitted` is resolved once the engine has the requests, or fails with the reason for refusing them."""
 
     generation: Generation
+    admitted: asyncio.Future[None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,53 +54,64 @@ class RunControl:
     error: asyncio.Future[str | None]
 
 
-Message = Admit | Release | AbortByRid | RunControl | Abort | Event
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """Admit nothing more, and shut down once the live requests have ended or --shutdown-timeout has passed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shutdown:
+    """Fail the live requests, and admit nothing more."""
+
+
+Message = Admit | Release | AbortByRid | RunControl | Drain | Shutdown | Abort | Event
 
 
 class Scheduler(Actor[Message]):
-    """Exists before the engine does, to receive its first event; `attach` completes it."""
+    """Made once the engine has started. The engine thread posts its events to `mailbox`."""
 
-    def __init__(self) -> None:
-        super().__init__(self._on_own_failure)
-        self.first_event: asyncio.Future[EngineInfo | EngineFailed] = self._loop.create_future()
-        self.refusal: str | None = "The server is starting."  # Why no request is admitted.
+    def __init__(
+        self, mailbox: Mailbox[Message], thread: "EngineThread", served: ServedModel, info: EngineInfo, metrics: Metrics
+    ) -> None:
+        super().__init__(mailbox, self._on_actor_failure)
+        self._thread = thread
+        self._settings = served.settings
+        self._info = info
+        self._metrics = metrics
+        self._detokenizer = Detokenizer(served, metrics, self.post, self._on_actor_failure)
+        self._generations: set[Generation] = set()  # Admitted and not yet released.
+        self._rids: set[str] = set()
+        self._live: set[int] = set()  # The keys of the requests that the engine has not finished.
+        self._controls: dict[int, asyncio.Future[str | None]] = {}
+        self._control_ids = itertools.count()
+        self._tick_timer: asyncio.TimerHandle | None = None
+        self._drain_timer: asyncio.TimerHandle | None = None
+        self._last_log_time = time.monotonic()
+
+        self.refusal: str | None = None  # Why no request is admitted.
         self.failure: EngineError | None = None
         self.is_frozen = False
         self.ended = asyncio.Event()
-        self.idle = asyncio.Event()  # No request is in the engine.
+        self.idle = asyncio.Event()  # Set while no request is in the engine.
         self.idle.set()
-        self._generations: set[Generation] = set()
-        self._rids: set[str] = set()
-        self._live: set[int] = set()
-        self._controls: dict[int, asyncio.Future[str | None]] = {}
-        self._control_ids = itertools.count()
-        self._timer: asyncio.TimerHandle | None = None
-        self._logged = time.monotonic()
-
-    def attach(self, thread: "EngineThread", served: ServedModel, info: EngineInfo) -> None:
-        self._thread, self._settings, self._info = thread, served.settings, info
-        self.metrics = Metrics(served.name, info.max_total_tokens)
-        self._detokenizer = Detokenizer(served, self.metrics, self.post, self._on_own_failure)
-        if not self.ended.is_set():
-            self.refusal = None
 
     @property
     def has_readers(self) -> bool:
-        return any(generation.unfinished for generation in self._generations)
+        """False if the engine's only requests are aborted ones that it has yet to drop."""
+        return not all(generation.collector.is_finished for generation in self._generations)
 
     def receive(self, message: Message) -> None:
         match message:
             case StepResult():
                 self._on_step(message)
-            case Admit(generation):
-                self._admit(generation)
+            case Admit(generation, admitted):
+                self._admit(generation, admitted)
             case Release(generation):
                 self._release(generation)
             case Abort():
                 self._abort(message.keys)
             case AbortByRid(prefix):
-                pairs = (pair for g in self._generations for pair in zip(g.samples, g.requests, strict=True))
-                self._abort(tuple(request.key for sample, request in pairs if sample.rid.startswith(prefix)))
+                self._abort_by_rid(prefix)
             case RunControl(op, future):
                 control = Control(next(self._control_ids), op)
                 self._controls[control.id] = future
@@ -108,77 +121,98 @@ class Scheduler(Actor[Message]):
                     self._thread.send(control)
             case ControlDone():
                 self._answer_control(message.id, message.error)
-            case EngineInfo() | EngineFailed() if not self.first_event.done():
-                self.first_event.set_result(message)
+            case Drain():
+                self._drain()
+            case Shutdown():
+                self._end(SHUT_DOWN)
             case EngineFailed(error):
                 self._fail(f"The engine has stopped: {' '.join(str(error).split()) or repr(error)}")
 
-    def end(self, cause: str) -> None:
+    def _drain(self) -> None:
+        if self.refusal:
+            return
+        self.refusal = "The server is shutting down."
+        if self._live:
+            self._drain_timer = self._loop.call_later(self._settings.shutdown_timeout, self.post, Shutdown())
+        else:
+            self._end(SHUT_DOWN)
+
+    def _end(self, cause: str) -> None:
         """Fail whatever waits, and admit nothing more."""
         if self.ended.is_set():
             return
+        self._detokenizer.post(FailAll(cause))
         self.refusal = cause
         self.ended.set()
         self.idle.set()
         self._live.clear()
-        if self._timer:
-            self._timer.cancel()
-        if not self.first_event.done():
-            self.first_event.set_result(EngineFailed(Unavailable(cause)))
-        for generation in self._generations:
-            generation.fail(Unavailable(cause))
+        for timer in (self._tick_timer, self._drain_timer):
+            if timer:
+                timer.cancel()
         for control_id in list(self._controls):
             self._answer_control(control_id, cause)
 
     def _on_step(self, step: StepResult) -> None:
         self._detokenizer.post(step)
         self._live.difference_update([output.key for output in step.outputs if output.finish])
-        self.metrics.load, self.metrics.live = step.load, len(self._live)
+        self._metrics.load, self._metrics.live = step.load, len(self._live)
         if not self._live:
             self.idle.set()
+            if self._drain_timer:
+                self._end(SHUT_DOWN)
 
-    def _admit(self, generation: Generation) -> None:
-        if generation.admitted.cancelled():
+    def _admit(self, generation: Generation, admitted: asyncio.Future[None]) -> None:
+        if admitted.cancelled():
             return
         if error := self._admission_error(generation):
-            generation.admitted.set_exception(error)
+            admitted.set_exception(error)
             return
         self._generations.add(generation)
         self._rids.update(sample.rid for sample in generation.samples)
-        self._live.update(request.key for request in generation.requests)
-        self.metrics.live = len(self._live)
+        self._live.update(generation.keys)
+        self._metrics.live = len(self._live)
         self.idle.clear()
-        self._detokenizer.post(Open(generation))
+        self._detokenizer.post(AddGeneration(generation))
         self._thread.send(Submit(tuple(generation.requests)))
-        generation.admitted.set_result(None)
-        if self._timer is None:
-            self._arm_timer()
+        admitted.set_result(None)
+        if self._tick_timer is None:
+            self._schedule_tick()
 
     def _admission_error(self, generation: Generation) -> Exception | None:
         if self.refusal:
             return Unavailable(self.refusal)
-        load, limit = self.metrics.load, self._settings.max_queued_requests
-        if (count := len(generation.requests)) > (max_count := self._info.max_running_requests + limit):
+        load, limit = self._metrics.load, self._settings.max_queued_requests
+        count, capacity = len(generation.requests), self._info.max_running_requests + limit
+        if count > capacity:
             return RequestError(
-                f"The request asks for {count} samples, and at most {max_count} can run or wait at once."
+                f"The request asks for {count} samples, and at most {capacity} can run or wait at once."
             )
-        # Once requests wait, the batch is as large as it can be; until then it may still grow.
-        places = load.running if load.waiting else self._info.max_running_requests
-        if len(self._live) + count > places + limit:
+        # If requests are waiting, the batch is as large as memory allows. Otherwise it may grow to its limit.
+        batch_size = load.running if load.waiting else self._info.max_running_requests
+        if len(self._live) + count > batch_size + limit:
             return Unavailable(f"The request queue is full (--max-queued-requests is {limit}); try again later.")
-        own: set[str] = set()
+        seen: set[str] = set()
         for sample in generation.samples:
-            if sample.rid in self._rids or sample.rid in own:
+            if sample.rid in self._rids or sample.rid in seen:
                 return RequestError(f"The rid {sample.rid!r} is already in use.")
-            own.add(sample.rid)
+            seen.add(sample.rid)
         return None
 
     def _release(self, generation: Generation) -> None:
         if generation in self._generations:
-            self._abort(tuple(request.key for request in generation.requests))
-            self._detokenizer.post(Close(generation))
+            self._abort(generation.keys)
+            self._detokenizer.post(RemoveGeneration(generation))
             self._generations.remove(generation)
             self._rids.difference_update(sample.rid for sample in generation.samples)
+
+    def _abort_by_rid(self, prefix: str) -> None:
+        keys = [
+            request.key
+            for generation in self._generations
+            for sample, request in zip(generation.samples, generation.requests, strict=True)
+            if sample.rid.startswith(prefix)
+        ]
+        self._abort(tuple(keys))
 
     def _abort(self, keys: tuple[int, ...]) -> None:
         if live := self._live.intersection(keys):
@@ -189,25 +223,25 @@ class Scheduler(Actor[Message]):
         if future and not future.done():
             future.set_result(error)
 
-    def _arm_timer(self) -> None:
-        self.metrics.open_window()
-        self._timer = self._loop.call_later(min(_TICK_SECONDS, self._settings.watchdog_timeout), self._tick)
+    def _schedule_tick(self) -> None:
+        self._metrics.open_window()
+        self._tick_timer = self._loop.call_later(min(_TICK_SECONDS, self._settings.watchdog_timeout), self._tick)
 
     def _tick(self) -> None:
-        """Runs only while there is work, and once more to bring the rates to zero."""
-        self._timer = None
-        self.metrics.close_window()
+        """Update the rates and check the watchdog. Ticks stop once the engine is idle and the rates show it."""
+        self._tick_timer = None
+        self._metrics.close_window()
         limit = self._settings.watchdog_timeout
         if self._thread.stalled_seconds() > limit:
             self.is_frozen = True
             self._fail(f"The engine is frozen: one step has taken more than {limit:g} s (--watchdog-timeout).")
-        elif self._live or self.metrics.tokens_per_second or self.metrics.idle_share < 1:
-            if time.monotonic() - self._logged >= _LOG_SECONDS:
-                self._logged = time.monotonic()
-                logger.info(self.metrics.summary())
-            self._arm_timer()
+        elif self._live or self._metrics.tokens_per_second or self._metrics.idle_share < 1:
+            if time.monotonic() - self._last_log_time >= _LOG_SECONDS:
+                self._last_log_time = time.monotonic()
+                logger.info(self._metrics.summary())
+            self._schedule_tick()
 
-    def _on_own_failure(self, error: Exception) -> None:
+    def _on_actor_failure(self, error: Exception) -> None:
         logger.error("An actor failed.", exc_info=error)
         self._fail(f"The server has failed: {error!r}.")
 
@@ -215,4 +249,4 @@ class Scheduler(Actor[Message]):
         if not self.ended.is_set():
             logger.error(cause)
             self.failure = EngineError(cause)
-            self.end(cause)
+            self._end(cause)

@@ -6,13 +6,26 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from aserve.actors.scheduler import AbortByRid, Admit, Release, RunControl, Scheduler
+from aserve.actors.base import Mailbox
+from aserve.actors.generation import Generation
+from aserve.actors.scheduler import (
+    SHUT_DOWN,
+    AbortByRid,
+    Admit,
+    Drain,
+    Message,
+    Release,
+    RunControl,
+    Scheduler,
+    Shutdown,
+)
 from aserve.api.errors import Unavailable
-from aserve.api.generation import Generation
 from aserve.api.input_processor import InputProcessor
+from aserve.api.output_collector import OutputCollector
 from aserve.api.served_model import ServedModel, load_served_model
 from aserve.api.types import GenerateInput
 from aserve.api.workers import Workers
@@ -28,84 +41,119 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ABORT_SECONDS = 5.0  # Time for the engine to let go of requests that nobody reads any more.
-_STALL_SECONDS = 20.0
-_CPU_STALL_SECONDS = 120.0  # There, a large model's prompt chunk may rightly take a minute.
+_ABORT_SECONDS = 5.0  # Time for the engine to drop aborted requests.
+_STALL_SECONDS = 20.0  # A step that lasts longer makes the server unhealthy.
+_CPU_STALL_SECONDS = 120.0  # On a CPU, one prefill chunk of a large model may take a minute.
 
 
-class Service:
+@dataclass(frozen=True, slots=True)
+class _Running:
+    """The parts that exist once the engine has started."""
+
     served: ServedModel
     info: EngineInfo
     metrics: Metrics
-    _input_processor: InputProcessor
+    input_processor: InputProcessor
+    scheduler: Scheduler
 
+
+class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.workers = Workers()
-        self.has_started = False
-        self._scheduler: Scheduler | None = None
+        self._mailbox: Mailbox[Message] | None = None  # The scheduler's. It is there from the moment `start` begins.
         self._thread: EngineThread | None = None
+        self._running: _Running | None = None
+        self._is_start_abandoned = False
         self._closing: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
-        if self._scheduler:
+        if self._mailbox:
             raise StartError("An engine starts only once; make a new one.")
-        scheduler = self._scheduler = Scheduler()
+        self._mailbox = Mailbox()
         try:
-            checkpoint, thread = await _in_thread(lambda: _make_engine(self.settings, scheduler.post_from_thread))
-            if scheduler.ended.is_set():
-                raise StartError("The engine was closed while it started.")
-            self._thread = thread
-            thread.start()
-            self.served = await _in_thread(lambda: load_served_model(self.settings, checkpoint))
-            event = await scheduler.first_event
-            if isinstance(event, EngineFailed):
-                if isinstance(event.error, StartError):
-                    raise event.error
-                cause = " ".join(str(event.error).split())
-                raise StartError(f"The engine could not start: {type(event.error).__name__}: {cause}") from event.error
+            self._running = await self._start(self._mailbox)
         except BaseException:
             await self.close()
             raise
-        self.info = event
-        self._input_processor = InputProcessor(self.served, event, self.workers)
-        scheduler.attach(thread, self.served, event)
-        self.metrics = scheduler.metrics
-        self.has_started = True
+
+    async def _start(self, mailbox: Mailbox[Message]) -> _Running:
+        checkpoint, thread = await _in_thread(lambda: _make_engine(self.settings, mailbox.post_from_thread))
+        self._check_not_abandoned()
+        self._thread = thread
+        thread.start()
+        served = await _in_thread(lambda: load_served_model(self.settings, checkpoint))  # While the weights load.
+        first_event = await mailbox.take()
+        self._check_not_abandoned()
+        if isinstance(first_event, EngineFailed):
+            error = first_event.error
+            if isinstance(error, StartError):
+                raise error
+            cause = " ".join(str(error).split())
+            raise StartError(f"The engine could not start: {type(error).__name__}: {cause}") from error
+        assert isinstance(first_event, EngineInfo)
+        info = first_event
+        metrics = Metrics(served.name, info.max_total_tokens)
+        scheduler = Scheduler(mailbox, thread, served, info, metrics)
+        return _Running(served, info, metrics, InputProcessor(served, info, self.workers), scheduler)
+
+    def _check_not_abandoned(self) -> None:
+        if self._is_start_abandoned:
+            raise StartError("The engine was closed while it started.")
 
     async def drain(self) -> None:
         """Refuse new requests, give the live ones until the deadline, and fail the rest."""
-        if scheduler := self._scheduler:
-            scheduler.refusal = scheduler.refusal or "The server is shutting down."
-            await _wait(scheduler.idle, self.settings.shutdown_timeout)
-            scheduler.end("The server has shut down.")
+        await self._stop(Drain())
 
     async def close(self) -> None:
-        if not self._scheduler:
+        if not self._mailbox:
             return
-        self._scheduler.end("The server has shut down.")
         self.workers.close()
-        if self._thread and not self._closing:
-            timeout = self.settings.watchdog_timeout if self.has_started else None
-            self._closing = _in_thread(partial(self._thread.close, timeout))
-        if self._closing and not self._scheduler.is_frozen:  # A frozen thread ends if and when its step does.
+        try:
+            await self._stop(Shutdown())
+        finally:  # Even a cancelled close must end the thread.
+            if self._thread and not self._closing:
+                timeout = self.settings.watchdog_timeout if self._running else None
+                self._closing = _in_thread(partial(self._thread.close, timeout))
+        is_frozen = self._running and self._running.scheduler.is_frozen
+        if self._closing and not is_frozen:  # A frozen thread ends only if its step does.
             await asyncio.shield(self._closing)
 
+    async def _stop(self, message: Drain | Shutdown) -> None:
+        if self._running:
+            self._running.scheduler.post(message)
+            await self._running.scheduler.ended.wait()
+        elif self._mailbox:
+            self._is_start_abandoned = True
+            self._mailbox.post(message)  # Wakes a start that waits for the engine's first event.
+
     async def wait_closed(self) -> None:
-        scheduler = self._started()
+        scheduler = self._require_running().scheduler
         await scheduler.ended.wait()
         if scheduler.failure:
             raise scheduler.failure
 
     @property
+    def served(self) -> ServedModel:
+        return self._require_running().served
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._require_running().info
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._require_running().metrics
+
+    @property
     def is_serving(self) -> bool:
-        return self.has_started and not self._started().refusal
+        return self._running is not None and not self._running.scheduler.refusal
 
     def check_started(self) -> None:
-        self._started()
+        self._require_running()
 
     def check_serving(self) -> None:
-        if refusal := self._started().refusal:
+        if refusal := self._require_running().scheduler.refusal:
             raise Unavailable(refusal)
 
     def check_healthy(self) -> None:
@@ -117,40 +165,43 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, inputs: Sequence[GenerateInput], stream_interval: float, arrival_time: float = 0.0
-    ) -> AsyncIterator[Generation]:
-        """Entering checks and admits the jobs. Leaving aborts whatever still runs."""
-        scheduler, arrival_time = self._started(), arrival_time or time.monotonic()
-        samples, requests = await self._input_processor.process(inputs)
-        generation = Generation(samples, requests, stream_interval, arrival_time)
-        scheduler.post(Admit(generation))
+        self, inputs: Sequence[GenerateInput], stream_interval: float, arrival_time: float | None = None
+    ) -> AsyncIterator[OutputCollector]:
+        """Entering checks and admits the inputs. Leaving aborts whatever still runs."""
+        running, arrival_time = self._require_running(), arrival_time or time.monotonic()
+        samples, requests = await running.input_processor.process(inputs)
+        generation = Generation(samples, requests, arrival_time, OutputCollector(len(samples), stream_interval))
+        admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        running.scheduler.post(Admit(generation, admitted))
         try:
-            await generation.admitted
+            await admitted
             for sample, request in zip(samples, requests, strict=True):
                 log_start(self.settings, sample, request)
-            yield generation
+            yield generation.collector
         finally:
-            scheduler.post(Release(generation))
+            running.scheduler.post(Release(generation))
 
     def abort(self, rid_prefix: str) -> None:
-        self._started().post(AbortByRid(rid_prefix))
+        self._require_running().scheduler.post(AbortByRid(rid_prefix))
 
     async def flush_cache(self, timeout: float) -> bool:
         """Empty the prefix cache as soon as no request runs, and say whether that happened in time."""
-        scheduler = self._started()
-        await asyncio.sleep(0)  # A stream that the caller has just left is still in the scheduler's inbox.
-        if not await _wait(scheduler.idle, timeout if scheduler.has_readers else max(timeout, _ABORT_SECONDS)):
+        scheduler = self._require_running().scheduler
+        await asyncio.sleep(0)  # Lets the scheduler see the `Release` of a stream that the caller has just closed.
+        if not scheduler.has_readers:
+            timeout = max(timeout, _ABORT_SECONDS)
+        if not await _wait(scheduler.idle, timeout):
             return False
         error: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         scheduler.post(RunControl(FlushCache(), error))
         return await error is None
 
-    def _started(self) -> Scheduler:
-        if not self._scheduler:
+    def _require_running(self) -> _Running:
+        if self._running:
+            return self._running
+        if not self._mailbox:
             raise Unavailable("The engine has not been started.")
-        if not self.has_started:
-            raise Unavailable(self._scheduler.refusal)
-        return self._scheduler
+        raise Unavailable(SHUT_DOWN if self._is_start_abandoned else "The server is starting.")
 
 
 def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Checkpoint", "EngineThread"]:
@@ -163,7 +214,7 @@ def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Ch
 
 
 def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike an executor's thread, this one never keeps the process from exiting."""
+    """Run `work` in a daemon thread, which unlike an executor's never keeps the process from exiting."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

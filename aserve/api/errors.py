@@ -1,7 +1,12 @@
 """The errors that have an HTTP status of their own, and how they look on the wire."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import orjson
+
+from aserve.api.types import DONE
 from aserve.errors import EngineError, RequestError
 
 
@@ -29,20 +34,26 @@ class Unavailable(EngineError):
     """The server is starting, full, stopping or dead; another replica may serve the request."""
 
 
-# The status, OpenAI's type and Anthropic's type. The first match counts.
-_KINDS: dict[type[Exception], tuple[int, str, str]] = {
-    Unauthorized: (401, "AuthenticationError", "authentication_error"),
-    NotFound: (404, "NotFoundError", "not_found_error"),
-    WrongMethod: (405, "MethodNotAllowedError", "invalid_request_error"),
-    TooSlow: (408, "RequestTimeoutError", "timeout_error"),
-    TooLarge: (413, "RequestTooLargeError", "request_too_large"),
-    RequestError: (400, "BadRequestError", "invalid_request_error"),
-    Unavailable: (503, "ServiceUnavailableError", "overloaded_error"),
-    Exception: (500, "InternalServerError", "api_error"),
+class _Kind(NamedTuple):
+    status: int
+    openai_type: str
+    anthropic_type: str
+
+
+# An error takes the first entry of which it is an instance.
+_KINDS: dict[type[Exception], _Kind] = {
+    Unauthorized: _Kind(401, "AuthenticationError", "authentication_error"),
+    NotFound: _Kind(404, "NotFoundError", "not_found_error"),
+    WrongMethod: _Kind(405, "MethodNotAllowedError", "invalid_request_error"),
+    TooSlow: _Kind(408, "RequestTimeoutError", "timeout_error"),
+    TooLarge: _Kind(413, "RequestTooLargeError", "request_too_large"),
+    RequestError: _Kind(400, "BadRequestError", "invalid_request_error"),
+    Unavailable: _Kind(503, "ServiceUnavailableError", "overloaded_error"),
+    Exception: _Kind(500, "InternalServerError", "api_error"),
 }
 
 
-def _kind(error: Exception) -> tuple[int, str, str]:
+def _kind(error: Exception) -> _Kind:
     return next(kind for error_type, kind in _KINDS.items() if isinstance(error, error_type))
 
 
@@ -51,15 +62,33 @@ def _message(error: Exception) -> str:
 
 
 def status_of(error: Exception) -> int:
-    return _kind(error)[0]
+    return _kind(error).status
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def _openai_body(error: Exception) -> dict[str, Any]:
     """SGLang's clients read the flat fields, OpenAI's the nested ones."""
     status, name, _ = _kind(error)
     details = {"message": _message(error), "type": name, "param": None, "code": status}
     return {"object": "error", **details, "error": "Unauthorized" if status == 401 else details}
 
 
-def anthropic_error_body(error: Exception) -> dict[str, Any]:
-    return {"type": "error", "error": {"type": _kind(error)[2], "message": _message(error)}}
+def _openai_events(error: Exception) -> bytes:
+    return b"data: %b\n\n%b" % (orjson.dumps({"error": _openai_body(error)["error"]}), DONE)
+
+
+def _anthropic_body(error: Exception) -> dict[str, Any]:
+    return {"type": "error", "error": {"type": _kind(error).anthropic_type, "message": _message(error)}}
+
+
+def _anthropic_events(error: Exception) -> bytes:
+    return b"event: error\ndata: %b\n\n" % orjson.dumps(_anthropic_body(error))
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorFormat:
+    body: Callable[[Exception], dict[str, Any]]  # The JSON of an error response.
+    events: Callable[[Exception], bytes]  # What ends a stream that has already begun.
+
+
+OPENAI_ERRORS = ErrorFormat(_openai_body, _openai_events)
+ANTHROPIC_ERRORS = ErrorFormat(_anthropic_body, _anthropic_events)

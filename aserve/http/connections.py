@@ -8,7 +8,7 @@ import termios
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from aserve.api.generation import Generation
+from aserve.api.output_collector import OutputCollector
 
 _SWEEP_SECONDS = 0.05
 _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so that the cost per second stays the same.
@@ -16,7 +16,7 @@ _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so th
 
 @dataclass(slots=True)
 class _Connection:
-    work: Generation | asyncio.Task[object]  # Once only the reply is left, the task that will write it.
+    work: OutputCollector | asyncio.Task[object]  # Once only the reply is left, the task that will write it.
     backlog: int = 0
     backlog_since: float = 0.0
 
@@ -30,10 +30,10 @@ class ConnectionMonitor:
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.contextmanager
-    def watching(self, transport: asyncio.Transport | None, generation: Generation) -> Iterator[None]:
+    def watching(self, transport: asyncio.Transport | None, collector: OutputCollector) -> Iterator[None]:
         if transport is None:
             raise ConnectionResetError("The client has left.")
-        self._add(transport, generation)
+        self._add(transport, collector)
         try:
             yield
         finally:
@@ -48,7 +48,7 @@ class ConnectionMonitor:
     def is_idle(self) -> bool:
         return not self._connections
 
-    def _add(self, transport: asyncio.Transport, work: Generation | asyncio.Task[object]) -> None:
+    def _add(self, transport: asyncio.Transport, work: OutputCollector | asyncio.Task[object]) -> None:
         self._connections[transport] = _Connection(work)
         self._timer = self._timer or asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
@@ -63,7 +63,7 @@ class ConnectionMonitor:
                 connection.backlog, connection.backlog_since = backlog, loop.time()
             elif backlog and loop.time() - connection.backlog_since > self._timeout:
                 transport.abort()
-            if isinstance(connection.work, Generation):
+            if isinstance(connection.work, OutputCollector):
                 if transport.is_closing():
                     connection.work.fail(ConnectionResetError("The client has left."))
             elif not backlog and (connection.work.done() or transport.is_closing()):

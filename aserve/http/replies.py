@@ -1,23 +1,17 @@
 """JSON replies, and errors in the shape that the route's clients expect."""
 
 import logging
+from collections.abc import Sequence
 
 import orjson
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
-from aserve.api.errors import NotFound, anthropic_error_body, error_body, status_of
-from aserve.api.types import DONE
+from aserve.api.errors import OPENAI_ERRORS, ErrorFormat, NotFound, status_of
 from aserve.errors import AserveError, EngineError
+from aserve.http.routes import Route
 
 logger = logging.getLogger(__name__)
-
-
-@web.middleware
-async def json_for_unknown_routes(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.match_info.http_exception:
-        return error_response(request, NotFound(f"There is no route {request.path!r}."))
-    return await handler(request)
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
@@ -25,26 +19,32 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-def _speaks_anthropic(request: web.Request) -> bool:
-    return "/v1/messages" in request.path
+def error_response(error: Exception, errors: ErrorFormat) -> web.Response:
+    error = _for_client(error)
+    return json_response(errors.body(error), status_of(error))
+
+
+def error_events(error: Exception, errors: ErrorFormat) -> bytes:
+    return errors.events(_for_client(error))
+
+
+def not_found_middleware(routes: Sequence[Route]) -> Middleware:
+    """Answers an unknown path in JSON. One below a route, like /v1/messages/batches, gets that route's error shape."""
+    parents = {f"{path}/": route.errors for route in routes for path in route.paths if path.strip("/")}
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not request.match_info.http_exception:
+            return await handler(request)
+        errors = next((errors for parent, errors in parents.items() if parent in request.path), OPENAI_ERRORS)
+        return error_response(NotFound(f"There is no route {request.path!r}."), errors)
+
+    return middleware
 
 
 def _for_client(error: Exception) -> Exception:
+    """An unexpected error may quote the server's internals, so its text goes only to the log."""
     if isinstance(error, AserveError):
         return error
     logger.error("A request failed.", exc_info=error)
     return EngineError(f"The request failed inside the server with {type(error).__name__}; the log has the details.")
-
-
-def error_response(request: web.Request, error: Exception) -> web.Response:
-    error = _for_client(error)
-    return json_response(
-        anthropic_error_body(error) if _speaks_anthropic(request) else error_body(error), status_of(error)
-    )
-
-
-def error_events(request: web.Request, error: Exception) -> bytes:
-    error = _for_client(error)
-    if _speaks_anthropic(request):
-        return b"event: error\ndata: %b\n\n" % orjson.dumps(anthropic_error_body(error))
-    return b"data: %b\n\n%b" % (orjson.dumps({"error": error_body(error)["error"]}), DONE)

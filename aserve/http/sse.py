@@ -5,7 +5,8 @@ from functools import partial
 
 from aiohttp import HttpVersion11, web
 
-from aserve.api.generation import Generation
+from aserve.api.errors import ErrorFormat
+from aserve.api.output_collector import OutputCollector
 from aserve.api.types import ApiRequest, Delta
 from aserve.api.workers import Workers, is_heavy
 from aserve.http.replies import error_events
@@ -17,66 +18,64 @@ _LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2
 
 
 async def send_events(
-    request: web.Request, api_request: ApiRequest, generation: Generation, workers: Workers
+    request: web.Request, api_request: ApiRequest, collector: OutputCollector, workers: Workers, errors: ErrorFormat
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
     if request.version < HttpVersion11:  # Without chunks, only closing the connection marks the end.
         response.force_close()
     try:
         await response.prepare(request)
+        # A direct write bypasses aiohttp, so it must be able to frame the bytes as aiohttp would.
         is_plain = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
-        write = (
-            _write_if_light
-            if any(gen_input.logprob_params or gen_input.repeats_prompt for gen_input in api_request.inputs)
-            else _write_directly
-        )
+        may_be_heavy = any(gen_input.logprob_params or gen_input.repeats_prompt for gen_input in api_request.inputs)
+        write = _write_if_light if may_be_heavy else _write_directly
         while True:
             try:
-                events = await workers.serialize(partial(_events, api_request), await generation.take())
-                if generation.exhausted:
-                    events += _on_one_line(api_request.serialize_end())
+                events = await workers.serialize(partial(_serialize, api_request), await collector.take())
+                if collector.is_exhausted:
+                    events += _escape_line_breaks(api_request.serialize_end())
                     break
             except ConnectionError:
                 raise
             except Exception as error:
-                events = _on_one_line(error_events(request, error))
+                events = _escape_line_breaks(error_events(error, errors))
                 break
             if events:
                 await response.write(events)
                 if is_plain and request.transport:  # The headers are certain to be out by now.
-                    generation.direct_write = partial(write, request.transport, api_request, generation)
+                    collector.set_direct_write(partial(write, request.transport, api_request, collector))
         await response.write_eof(events)
     except ConnectionError:
         response.force_close()
     finally:
-        generation.direct_write = None
+        collector.set_direct_write(None)
     return response
 
 
-def _events(api_request: ApiRequest, deltas: list[Delta]) -> bytes:
-    return _on_one_line(b"".join(map(api_request.serialize_delta, deltas)))
+def _serialize(api_request: ApiRequest, deltas: list[Delta]) -> bytes:
+    return _escape_line_breaks(b"".join(map(api_request.serialize_delta, deltas)))
 
 
-def _on_one_line(events: bytes) -> bytes:
+def _escape_line_breaks(events: bytes) -> bytes:
     if not events.isascii():
         for line_break, escape in _LINE_BREAKS.items():
             events = events.replace(line_break, escape)
     return events
 
 
-def _write_if_light(transport: asyncio.Transport, api_request: ApiRequest, generation: Generation) -> bool:
-    return not is_heavy(generation.pending.values()) and _write_directly(transport, api_request, generation)
+def _write_if_light(transport: asyncio.Transport, api_request: ApiRequest, collector: OutputCollector) -> bool:
+    return not is_heavy(collector.peek()) and _write_directly(transport, api_request, collector)
 
 
-def _write_directly(transport: asyncio.Transport, api_request: ApiRequest, generation: Generation) -> bool:
+def _write_directly(transport: asyncio.Transport, api_request: ApiRequest, collector: OutputCollector) -> bool:
     """Write one HTTP chunk to a client that keeps up, which costs less than waking its handler."""
     if transport.is_closing() or transport.get_write_buffer_size():
         return False
     try:
-        deltas = generation.take_now()
-        if events := _events(api_request, deltas):
+        deltas = collector.take_nowait()
+        if events := _serialize(api_request, deltas):
             transport.write(b"%x\r\n%b\r\n" % (len(events), events))
-        generation.recycle(deltas)
+        collector.recycle(deltas)
     except Exception as error:
-        generation.fail(error)
+        collector.fail(error)
     return True

@@ -47,6 +47,13 @@ class StopChecker:
         self.held = text[hold:]
         return text[:hold]
 
+    def finish(self, piece: str) -> str:
+        """Feed the output's last text, and release all that was held back unless it completes a stop."""
+        if self.matched is not None:
+            return ""
+        released = self.feed(piece, is_last=True)
+        return released + self.held
+
     def _find_strings(self, text: str) -> tuple[list[tuple[int, int]], int]:
         """The matches, and where the first possible one starts."""
         if self._first_chars.isdisjoint(text):

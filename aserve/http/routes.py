@@ -1,0 +1,44 @@
+"""What a route states about itself, and the table of the routes that generate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from aiohttp.typedefs import Handler
+
+from aserve.api.dialects.anthropic import MessagesRequest
+from aserve.api.dialects.chat import ChatCompletionRequest
+from aserve.api.dialects.completions import CompletionRequest
+from aserve.api.dialects.sglang import GenerateRequest
+from aserve.api.errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, ErrorFormat
+from aserve.api.parsing.fields import Fields
+from aserve.api.served_model import ServedModel
+from aserve.api.types import ApiRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    methods: Sequence[str]
+    paths: Sequence[str]
+    handler: Handler
+    access: Literal["public", "user", "admin"] = "user"  # No key, --api-key or --admin-api-key.
+    errors: ErrorFormat = OPENAI_ERRORS
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRoute:
+    """These routes share one handler in the frontend, which parses, generates, and streams or replies."""
+
+    methods: Sequence[str]
+    path: str
+    parse: Callable[[Fields, ServedModel], ApiRequest]
+    is_slow_to_parse: bool = False  # It renders a chat template, for example, and so runs off the event loop.
+    errors: ErrorFormat = OPENAI_ERRORS
+
+
+GENERATION_ROUTES = (
+    GenerationRoute(["POST", "PUT"], "/generate", GenerateRequest),
+    GenerationRoute(["POST"], "/v1/completions", CompletionRequest),
+    GenerationRoute(["POST"], "/v1/chat/completions", ChatCompletionRequest, is_slow_to_parse=True),
+    GenerationRoute(["POST"], "/v1/messages", MessagesRequest, is_slow_to_parse=True, errors=ANTHROPIC_ERRORS),
+)
