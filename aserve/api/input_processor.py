@@ -1,4 +1,4 @@
-"""Turns jobs into the engine's requests: tokenizes, checks the lengths and compiles the grammars."""
+"""Turns a request's inputs into the engine's requests: tokenizes, checks the lengths and compiles the grammars."""
 
 import itertools
 from collections import Counter
@@ -13,20 +13,21 @@ from aserve.api.served_model import ServedModel
 from aserve.api.types import GenerateInput, Sample
 from aserve.api.workers import Workers
 from aserve.errors import RequestError
-from aserve.messages import EngineInfo, Grammar, LogprobParams, Request
+from aserve.messages import EngineInfo, Grammar, LogprobParams, Request, SamplingParams
 
-MAX_PROMPT_LOGPROBS = 4_000_000  # Positions times entries, in one request.
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
-_SEED_STRIDE = 0x9E3779B97F4A7C15
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the `n` samples of one seed apart from those of the seeds next to it.
+# These bound the size of one API request's reply. Logprobs count as positions times entries at each.
+_MAX_PROMPT_LOGPROBS = 4_000_000
 _MAX_OUTPUT_LOGPROBS = 12_000_000
 _MAX_REPEATED_TOKENS = 16_000_000
 
 
 class _PreparedPrompt(NamedTuple):
-    prompt: Sequence[int]
+    input: GenerateInput
+    token_ids: Sequence[int]
     is_truncated: bool
     max_new_tokens: int
-    logprob_params: LogprobParams | None
 
 
 class InputProcessor:
@@ -41,41 +42,52 @@ class InputProcessor:
         if count > MAX_SAMPLES:
             raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
         chars = sum(len(gen_input.prompt) for gen_input in inputs if isinstance(gen_input.prompt, str))
-        fitted = (
-            await self._workers.run_text(lambda: self._fit_all(inputs))
-            if chars > _INLINE_CHARS
-            else self._fit_all(inputs)
-        )
-        specs = Counter(
-            spec for gen_input in inputs if (spec := gen_input.options.grammar) for _ in range(gen_input.options.n)
-        )
-        grammars = {spec: await self._start_grammars(spec, users) for spec, users in specs.items()}
+        if chars > _INLINE_CHARS:
+            prompts = await self._workers.run_text(lambda: self._prepare_all(inputs))
+        else:
+            prompts = self._prepare_all(inputs)
+
+        samples_per_grammar: Counter[GrammarSpec] = Counter()
+        for gen_input in inputs:
+            if spec := gen_input.options.grammar:
+                samples_per_grammar[spec] += gen_input.options.n
+        grammars = {spec: await self._start_grammars(spec, count) for spec, count in samples_per_grammar.items()}
 
         samples: list[Sample] = []
-        requests = []
-        for gen_input, (prompt, is_truncated, max_new_tokens, logprob_params) in zip(inputs, fitted, strict=True):
-            base, spec = gen_input.options.sampling, gen_input.options.grammar
-            if spec:  # It ends on one of these even under ignore_eos.
-                base = replace(base, stop_token_ids=base.stop_token_ids | self._served.eos_token_ids)
-            for sample_index in range(gen_input.options.n):
-                seed = None if base.seed is None else (base.seed + sample_index * _SEED_STRIDE) % 2**63
-                floor = min(base.min_new_tokens, max_new_tokens)
-                sampling = replace(base, max_new_tokens=max_new_tokens, min_new_tokens=floor, seed=seed)
-                grammar = grammars[spec].pop() if spec else None
-                requests.append(Request(next(self._keys), prompt, sampling, logprob_params, grammar))
-                rid = f"{gen_input.rid}_{sample_index}" if gen_input.options.n > 1 else gen_input.rid
-                samples.append(Sample(len(samples), rid, gen_input, prompt, is_truncated))
+        requests: list[Request] = []
+        for prompt in prompts:
+            gen_input, options = prompt.input, prompt.input.options
+            logprob_params = _engine_logprob_params(prompt)
+            for index in range(options.n):
+                sampling = self._sampling_params(prompt, index)
+                grammar = grammars[options.grammar].pop() if options.grammar else None
+                requests.append(Request(next(self._keys), prompt.token_ids, sampling, logprob_params, grammar))
+                rid = f"{gen_input.rid}_{index}" if options.n > 1 else gen_input.rid
+                samples.append(Sample(len(samples), rid, gen_input, prompt.token_ids, prompt.is_truncated))
         return samples, requests
+
+    def _sampling_params(self, prompt: _PreparedPrompt, sample_index: int) -> SamplingParams:
+        asked = prompt.input.options.sampling
+        stop_token_ids = asked.stop_token_ids
+        if prompt.input.options.grammar:  # A complete grammar allows only EOS, so that must stop even under ignore_eos.
+            stop_token_ids |= self._served.eos_token_ids
+        return replace(
+            asked,
+            max_new_tokens=prompt.max_new_tokens,
+            min_new_tokens=min(asked.min_new_tokens, prompt.max_new_tokens),
+            seed=None if asked.seed is None else (asked.seed + sample_index * _SEED_STRIDE) % 2**63,
+            stop_token_ids=stop_token_ids,
+        )
 
     async def _start_grammars(self, spec: GrammarSpec, count: int) -> list[Grammar]:
         compiler, seconds = self._served.grammars, self._served.settings.grammar_timeout
-        assert compiler is not None  # The options were refused otherwise.
+        assert compiler is not None  # Without a tokenizer, a grammar is refused while the request is parsed.
 
         def start() -> list[Grammar]:
             compiled = compiler.compile(spec)
             return [compiled.start() for _ in range(count)]
 
-        if compiler.is_cached(spec):  # It need not wait behind slow compilations.
+        if compiler.is_cached(spec):  # A cached grammar must not queue behind slow compilations.
             return await self._workers.run_text(start)
         try:
             return await self._workers.run_grammar(start, seconds)
@@ -84,68 +96,84 @@ class InputProcessor:
                 f"The {spec.kind} grammar took over {seconds:g} s to compile (--grammar-timeout)."
             ) from None
 
-    def _fit_all(self, inputs: Sequence[GenerateInput]) -> list[_PreparedPrompt]:
-        fitted, logprobs, output_logprobs, repeated = [], 0, 0, 0
-        for gen_input in inputs:
-            tokens = self._tokenize(gen_input)
-            prompt, max_new_tokens = self._fit(
-                tokens, gen_input.options.max_tokens, gen_input.options.sampling.min_new_tokens
-            )
-            logprob_params = gen_input.logprob_params
-            per_position = (
-                (1 + logprob_params.top + len(logprob_params.token_ids)) * gen_input.options.n if logprob_params else 0
-            )
-            if logprob_params and gen_input.options.max_tokens is None:  # Nobody asked for the rest of the context.
-                max_new_tokens = min(max_new_tokens, max(_MAX_OUTPUT_LOGPROBS // (per_position * len(inputs)), 1))
-            output_logprobs += max_new_tokens * per_position
-            if logprob_params and logprob_params.prompt_start is not None:
-                positions = len(prompt) - logprob_params.prompt_start
-                if positions < 0:
-                    raise RequestError(f"logprob_start_len lies beyond the prompt's {len(prompt)} tokens.")
-                logprobs += positions * per_position
-                if positions <= 1:
-                    logprob_params = replace(logprob_params, prompt_start=None)
-            if gen_input.repeats_prompt:
-                repeated += len(prompt) * gen_input.options.n
-            fitted.append(_PreparedPrompt(prompt, len(prompt) < len(tokens), max_new_tokens, logprob_params))
-        if repeated > _MAX_REPEATED_TOKENS:
-            raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
-        if logprobs > MAX_PROMPT_LOGPROBS:
-            raise RequestError(f"The request asks for {logprobs} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}.")
-        if output_logprobs > _MAX_OUTPUT_LOGPROBS:
-            raise RequestError(
-                f"The request asks for {output_logprobs} output logprobs; the limit is {_MAX_OUTPUT_LOGPROBS}."
-            )
-        return fitted
+    def _prepare_all(self, inputs: Sequence[GenerateInput]) -> list[_PreparedPrompt]:
+        prompts = [self._prepare(gen_input, len(inputs)) for gen_input in inputs]
+        _check_reply_size(prompts)
+        return prompts
+
+    def _prepare(self, gen_input: GenerateInput, batch_size: int) -> _PreparedPrompt:
+        options, logprob_params = gen_input.options, gen_input.logprob_params
+        all_ids = self._tokenize(gen_input)
+        token_ids, max_new_tokens = self._fit_to_context(all_ids, options.max_tokens, options.sampling.min_new_tokens)
+        if logprob_params:
+            if (logprob_params.prompt_start or 0) > len(token_ids):
+                raise RequestError(f"logprob_start_len lies beyond the prompt's {len(token_ids)} tokens.")
+            if options.max_tokens is None:  # The default shrinks to the limit on logprobs, instead of being refused.
+                affordable = _MAX_OUTPUT_LOGPROBS // (gen_input.logprobs_per_position * options.n * batch_size)
+                max_new_tokens = min(max_new_tokens, max(affordable, 1))
+        return _PreparedPrompt(gen_input, token_ids, len(token_ids) < len(all_ids), max_new_tokens)
 
     def _tokenize(self, gen_input: GenerateInput) -> Sequence[int]:
         if not isinstance(gen_input.prompt, str):
             return gen_input.prompt
         tokenizer = self._served.require_tokenizer("A text prompt")
         ids = tokenizer.encode(gen_input.prompt, gen_input.add_special_tokens, self._info.max_request_tokens).tolist()
-        return pack_ids("the tokenized prompt", ids, self._served.vocab_size)  # The model may have fewer rows.
+        # Checked like a client's ids, because a tokenizer may know tokens that the model has no embedding for.
+        return pack_ids("the tokenized prompt", ids, self._served.vocab_size)
 
-    def _fit(self, prompt: Sequence[int], max_new_tokens: int | None, min_new_tokens: int) -> tuple[Sequence[int], int]:
-        """The prompt and budget to run, within the context and the pool."""
+    def _fit_to_context(
+        self, prompt: Sequence[int], max_tokens: int | None, min_tokens: int
+    ) -> tuple[Sequence[int], int]:
+        """The prompt and `max_new_tokens` to run, which together fit both the context and the KV pool."""
         if not prompt:
             raise RequestError("The prompt is empty: it has no tokens.")
-        if max_new_tokens is not None and min_new_tokens > max_new_tokens:
-            raise RequestError(
-                f"min_tokens is {min_new_tokens}, which exceeds the limit of {max_new_tokens} new tokens."
-            )
+        if max_tokens is not None and min_tokens > max_tokens:
+            raise RequestError(f"min_tokens is {min_tokens}, which exceeds the limit of {max_tokens} new tokens.")
         limit = self._info.max_request_tokens
-        needed = max(min_new_tokens, 1) if max_new_tokens is None else max_new_tokens
-        if len(prompt) + needed > limit:
-            if not self._served.settings.allow_auto_truncate:
-                raise self._too_long(len(prompt), needed)
-            prompt, max_new_tokens = prompt[: limit - min(needed, 1)], None if needed else 0
-        return prompt, limit - len(prompt) if max_new_tokens is None else max_new_tokens
+        room = limit - len(prompt)
+        needed = max(min_tokens, 1) if max_tokens is None else max_tokens
+        if needed <= room:
+            return prompt, room if max_tokens is None else max_tokens
+        if not self._served.settings.allow_auto_truncate:
+            raise self._too_long(len(prompt), needed)
+        if needed == 0:  # The request only wants the prompt's logprobs.
+            return prompt[:limit], 0
+        # The output shrinks first, down to one token. Only then does the prompt lose its end.
+        prompt = prompt[: limit - 1]
+        return prompt, limit - len(prompt)
 
-    def _too_long(self, prompt: int, max_new_tokens: int) -> RequestError:
-        info = self._info
-        bound = "at least " if prompt > info.max_request_tokens else ""  # It may have been tokenized only in part.
-        total = prompt + max_new_tokens
-        need = f"the request needs {bound}{total}: {prompt} in the prompt and {max_new_tokens} for the output"
-        if prompt + max_new_tokens > info.context_length:
+    def _too_long(self, prompt_tokens: int, new_tokens: int) -> RequestError:
+        info, total = self._info, prompt_tokens + new_tokens
+        # Tokenizing stops soon after the limit, so the true length of a longer prompt is unknown.
+        bound = "at least " if prompt_tokens > info.max_request_tokens else ""
+        need = f"the request needs {bound}{total}: {prompt_tokens} in the prompt and {new_tokens} for the output"
+        if total > info.context_length:
             return RequestError(f"This model's maximum context length is {info.context_length} tokens, but {need}.")
         return RequestError(f"This server's KV cache holds only {info.max_total_tokens} tokens, but {need}.")
+
+
+def _engine_logprob_params(prompt: _PreparedPrompt) -> LogprobParams | None:
+    """Prompt logprobs begin after `prompt_start`. If no token follows it, the engine is not asked for any."""
+    params = prompt.input.logprob_params
+    if params and params.prompt_start is not None and params.prompt_start >= len(prompt.token_ids) - 1:
+        return replace(params, prompt_start=None)
+    return params
+
+
+def _check_reply_size(prompts: Sequence[_PreparedPrompt]) -> None:
+    repeated = prompt_logprobs = output_logprobs = 0
+    for gen_input, token_ids, _, max_new_tokens in prompts:
+        n, params = gen_input.options.n, gen_input.logprob_params
+        if gen_input.repeats_prompt:
+            repeated += len(token_ids) * n
+        if params and params.prompt_start is not None:
+            prompt_logprobs += (len(token_ids) - params.prompt_start) * gen_input.logprobs_per_position * n
+        output_logprobs += max_new_tokens * gen_input.logprobs_per_position * n
+    if repeated > _MAX_REPEATED_TOKENS:
+        raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
+    for side, count, limit in (
+        ("prompt", prompt_logprobs, _MAX_PROMPT_LOGPROBS),
+        ("output", output_logprobs, _MAX_OUTPUT_LOGPROBS),
+    ):
+        if count > limit:
+            raise RequestError(f"The request asks for {count} {side} logprobs; the limit is {limit}.")

@@ -1,4 +1,4 @@
-"""What the dialects know about the model: its name, vocabulary, tokenizer, template and habits."""
+"""What the dialects know about the model: its name, vocabulary, tokenizer, chat template and reply format."""
 
 import time
 from collections.abc import Mapping

@@ -11,10 +11,10 @@ from aserve.tokenization.detokenize import DetokenizeParams
 
 @dataclass(frozen=True, slots=True)
 class GenerationOptions:
-    """Checked in every way that does not depend on the prompt."""
+    """How to sample and when to stop. Every check that does not need the prompt's length has been made."""
 
     max_tokens: int | None  # None fills the context.
-    sampling: SamplingParams  # Its budget is set once the prompt's length is known.
+    sampling: SamplingParams  # `max_new_tokens` is filled in once the prompt's length is known.
     detokenize: DetokenizeParams
     grammar: GrammarSpec | None
     n: int
@@ -28,8 +28,14 @@ class GenerateInput:
     prompt: str | Sequence[int]
     options: GenerationOptions
     logprob_params: LogprobParams | None = None
-    add_special_tokens: bool = True  # A chat template writes its own.
+    add_special_tokens: bool = True  # False for a chat, whose template writes the special tokens.
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
+
+    @property
+    def logprobs_per_position(self) -> int:
+        """The token's own logprob, the top ones and the requested ones; or none."""
+        params = self.logprob_params
+        return 1 + params.top + len(params.token_ids) if params else 0
 
 
 @dataclass(slots=True)
@@ -56,7 +62,9 @@ class SpecDecodeStats:
 
 @dataclass(slots=True, eq=False)
 class Sample:
-    index: int  # Within its call, prompt-major.
+    """One of a prompt's `n` outputs. Only the detokenizer changes it, and only `prefill` and `spec_stats`."""
+
+    index: int  # Within its API request: the prompt's number times `n`, plus the sample's.
     rid: str
     input: GenerateInput
     prompt: Sequence[int]
@@ -78,7 +86,7 @@ class FinishInfo(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """What a sample has gained since its reader last looked."""
+    """What a sample has gained since the handler last took its output."""
 
     sample: Sample
     tokens: list[int]
@@ -100,17 +108,18 @@ DONE = b"data: [DONE]\n\n"
 
 
 class ApiRequest:
-    """One request in some dialect: its jobs, and the way to word their output."""
+    """One request in some dialect: its inputs, and how to serialize their output."""
 
     inputs: Sequence[GenerateInput]
     stream: bool = False
     stream_interval: int | None = None  # Tokens in an event, if the client chose.
 
     def serialize_delta(self, delta: Delta) -> bytes:
-        """The delta may be emptied and used again afterwards, so nothing may keep it."""
+        """Server-sent events for one delta. The delta may be recycled afterwards, so nothing may keep it."""
         raise NotImplementedError
 
     def serialize_end(self) -> bytes:
+        """The events that end a stream."""
         return DONE
 
     def serialize_response(self, deltas: list[Delta]) -> object:

@@ -31,18 +31,19 @@ class Workers:
             pool.shutdown(wait=False)
 
     async def run_text(self, work: Callable[[], T]) -> T:
+        """For parsing, rendering, tokenizing or serializing one ordinary request."""
         return await self._run(self._text_pool, work)
 
     async def run_grammar(self, work: Callable[[], T], seconds: float) -> T:
-        """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if no thread comes free as long."""
+        """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if no thread frees up as long."""
         loop, began = asyncio.get_running_loop(), asyncio.Event()
 
-        def announced() -> T:
+        def announce_and_work() -> T:
             self._last_grammar_began = time.monotonic()
             loop.call_soon_threadsafe(began.set)
             return work()
 
-        task = asyncio.create_task(self._run(self._grammar_pool, announced))
+        task = asyncio.create_task(self._run(self._grammar_pool, announce_and_work))
         try:
             while not began.is_set():
                 try:
@@ -59,26 +60,26 @@ class Workers:
         return await self._run(self._bulk_pool, work)
 
     async def serialize(self, serializer: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
-        """Word some output: right here, unless it is heavy."""
+        """Serialize on the event loop, or in a thread if the output is heavy."""
         if not is_heavy(deltas):
             return serializer(deltas)
         return await self.run_text(lambda: serializer(deltas))
 
     async def _run(self, pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-        if self._is_closed:  # The last replies of a shutdown are still to be worded.
+        if self._is_closed:  # The pools are gone, but a shutdown's last replies still have to be serialized.
             return work()
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 def is_heavy(deltas: Iterable[Delta]) -> bool:
-    """Whether this output holds thousands of tokens or logprobs: too much to word on the event loop."""
+    """Whether this output holds thousands of tokens or logprobs: too much to serialize on the event loop."""
     return sum(map(_entries, deltas)) > _INLINE_ENTRIES
 
 
 def _entries(delta: Delta) -> int:
-    sample, logprob_params = delta.sample, delta.sample.input.logprob_params
-    positions = len(delta.tokens) + (len(sample.prefill.logprobs) if delta.is_first else 0)
-    repeated = len(sample.prompt) if sample.input.repeats_prompt and delta.is_first else 0
-    return repeated + (
-        positions * (1 + logprob_params.top + len(logprob_params.token_ids)) if logprob_params else positions
-    )
+    sample = delta.sample
+    positions, repeated = len(delta.tokens), 0
+    if delta.is_first:
+        positions += len(sample.prefill.logprobs)
+        repeated = len(sample.prompt) if sample.input.repeats_prompt else 0
+    return repeated + positions * max(sample.input.logprobs_per_position, 1)

@@ -53,7 +53,8 @@ def make_parser(command: str, description: str) -> argparse.ArgumentParser:
 def parse(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[Settings, argparse.Namespace]:
     arguments, unknown = parser.parse_known_args([_with_dashes(arg) for arg in args])
     given = {name.removeprefix(_PREFIX): value for name, value in vars(arguments).items() if name.startswith(_PREFIX)}
-    for arg in unknown:  # The settings refuse it, and suggest a spelling. The words after it may be secret.
+    # `make_settings` refuses the flag and suggests one. Its value may be secret, so is left out.
+    for arg in unknown:
         if not arg.startswith("--"):
             parser.error(f"{arg!r} belongs to no flag")
         make_settings({arg.partition("=")[0][2:].replace("-", "_"): True})

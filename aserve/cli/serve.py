@@ -47,7 +47,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
 
 
 def _leave_busy_workers() -> None:
-    """A normal exit would wait for them, although their requests have ended."""
+    """Exit at once if a worker thread is still busy for a request that has ended; Python would wait for it."""
     for thread in threading.enumerate():
         if not (thread.daemon or thread is threading.current_thread()):
             thread.join(_LAST_WORK_SECONDS)
@@ -56,7 +56,7 @@ def _leave_busy_workers() -> None:
 
 
 def _allow_many_connections() -> None:
-    """Each one is an open file, and a shell's usual limit is 1,024."""
+    """Each connection is an open file, and a shell's usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
         with contextlib.suppress(ValueError, OSError):

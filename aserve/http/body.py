@@ -13,7 +13,7 @@ _MIN_TIMEOUT = 1.0  # Seconds. Even a fast client's body comes in pieces.
 
 async def read_body(request: web.Request, settings: Settings) -> bytes:
     limit, timeout = settings.max_body_size, max(settings.slow_client_timeout, _MIN_TIMEOUT)
-    if request.content.at_eof():  # It is empty, or a host's middleware has read it.
+    if request.content.at_eof():  # The body is empty, or a host's middleware has read it.
         chunks = [await request.read()]
         size = len(chunks[0])
     else:
@@ -32,7 +32,7 @@ async def read_body(request: web.Request, settings: Settings) -> bytes:
 
 
 async def _next_chunk(request: web.Request, timeout: float) -> bytes:
-    if request.content.is_eof():  # It has all arrived, as it usually has, so no timer is needed.
+    if request.content.is_eof():  # Usually the whole body has arrived, and then no timer is needed.
         return await request.content.readany()
     async with asyncio.timeout(timeout):
         return await request.content.readany()

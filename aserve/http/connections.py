@@ -16,13 +16,14 @@ _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so th
 
 @dataclass(slots=True)
 class _Connection:
-    work: OutputCollector | asyncio.Task[object]  # Once only the reply is left, the task that will write it.
-    backlog: int = 0
+    # The collector while the request generates; afterwards, the task that writes a large reply.
+    work: OutputCollector | asyncio.Task[object]
+    backlog: int = 0  # Unsent bytes at the last sweep.
     backlog_since: float = 0.0
 
 
 class ConnectionMonitor:
-    """aiohttp tells a handler of a disconnect only if the runner is set to, so a timer looks while requests run."""
+    """Polls the connections of live requests, since aiohttp reports a disconnect only with `handler_cancellation`."""
 
     def __init__(self, slow_client_timeout: float) -> None:
         self._timeout = slow_client_timeout

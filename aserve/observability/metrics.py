@@ -21,7 +21,7 @@ class Histogram:
         self.seconds = 0.0
 
     def observe(self, seconds: float, count: int = 1) -> None:
-        """Record `count` things that took `seconds` together."""
+        """Record `count` events that took `seconds` together."""
         self.counts[bisect_left(_BOUNDS, seconds / count)] += count
         self.seconds += seconds
 

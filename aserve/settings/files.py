@@ -29,7 +29,7 @@ def read_config(path: str) -> dict[str, object]:
         pairs = json.loads(text, object_pairs_hook=tuple)  # YAML refuses the tabs that JSON allows.
     except ValueError:
         try:
-            pairs = _plain(yaml.compose(text, yaml.SafeLoader)) or ()
+            pairs = _as_text_tree(yaml.compose(text, yaml.SafeLoader)) or ()
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may be a key.
             place = f", at line {mark.line + 1}" if mark else ""
@@ -40,12 +40,12 @@ def read_config(path: str) -> dict[str, object]:
     return _by_name(pairs, path)
 
 
-def _plain(node: yaml.Node | None) -> Any:
+def _as_text_tree(node: yaml.Node | None) -> Any:
     """Scalars stay text, as on a command line: YAML would read a key like 0123 as a number."""
     if isinstance(node, yaml.MappingNode):
-        return tuple((_plain(key), _plain(value)) for key, value in node.value)
+        return tuple((_as_text_tree(key), _as_text_tree(value)) for key, value in node.value)
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item) for item in node.value]
+        return [_as_text_tree(item) for item in node.value]
     return None if node is None or node.tag.endswith(":null") else node.value
 
 

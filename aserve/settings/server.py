@@ -28,7 +28,7 @@ class Settings(EngineSettings):
     sampling_defaults: str = option(
         "Whether chats take unset sampling fields from generation_config.json.", "model", choices=["model", "openai"]
     )
-    allow_auto_truncate: bool = option("Trim a prompt or budget that exceeds the context, and serve it.", False)
+    allow_auto_truncate: bool = option("Trim a prompt or max_tokens that exceeds the context, and serve it.", False)
     stream_interval: int = option("Tokens in a streamed event, after the first.", 1, minimum=1)
     incremental_streaming_output: bool = option(
         "Stream deltas from /generate, not all the output so far.", False, aliases=["stream_output"]

@@ -29,7 +29,9 @@ class ChatTemplate:
         self._override = override and _read_override(override)
         stored = self._override or getattr(hf_tokenizer, "chat_template", None) or ""
         self.text: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
-        self._names = frozenset(re.findall(r"\w+", " ".join(re.findall(r"\{[{%].*?[%}]\}", self.text, re.DOTALL))))
+        # The words inside the template's Jinja tags tell which fields and roles it knows.
+        jinja_tags = re.findall(r"\{[{%].*?[%}]\}", self.text, re.DOTALL)
+        self._identifiers = frozenset(re.findall(r"\w+", " ".join(jinja_tags)))
         if self._override:
             self._check_syntax()
 
@@ -40,10 +42,10 @@ class ChatTemplate:
         for name in _RESERVED.intersection(conversation.template_kwargs):
             raise RequestError(f"chat_template_kwargs must not set {name}.")
         messages, tools = conversation.messages, conversation.tools
-        if plain_calls or "tool_calls" not in self._names:
-            messages = _with_calls_as_text(messages, has_tool_role="tool" in self._names and not plain_calls)
+        if plain_calls or "tool_calls" not in self._identifiers:
+            messages = _with_calls_as_text(messages, has_tool_role="tool" in self._identifiers and not plain_calls)
         messages = [self._adapt(message) for message in messages]
-        if tools and (plain_calls or "tools" not in self._names):
+        if tools and (plain_calls or "tools" not in self._identifiers):
             listing = "\n".join(_describe(tool["function"]) for tool in tools)
             prompt = _TOOL_PROMPT + (_CALL_PROMPT if plain_calls else "")
             messages[0]["content"] = prompt.format(listing=listing) + messages[0]["content"]
@@ -70,10 +72,10 @@ class ChatTemplate:
 
     def _adapt(self, given: dict[str, Any]) -> dict[str, Any]:
         message = dict(given)
-        if message["role"] == "developer" and "developer" not in self._names:
+        if message["role"] == "developer" and "developer" not in self._identifiers:
             message["role"] = "system"
         if calls := message.get("tool_calls"):
-            wants_text, wants_null = self._call_form
+            wants_text, wants_null = self._tool_call_form
             if wants_text:
                 message["tool_calls"] = [_with_text_arguments(call) for call in calls]
             if wants_null:
@@ -81,7 +83,7 @@ class ChatTemplate:
         return message
 
     @cached_property
-    def _call_form(self) -> tuple[bool, bool]:
+    def _tool_call_form(self) -> tuple[bool, bool]:
         """Whether the template needs a call's arguments as JSON text, and null as the content beside it."""
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"probe_key": 1}}}
         for wants_null in (False, True):
@@ -103,7 +105,7 @@ class ChatTemplate:
             self._apply([{"role": "user", "content": "?"}])
         except TemplateSyntaxError as error:
             raise StartError(f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}") from error
-        except Exception:  # It may rightly refuse this one conversation.
+        except Exception:  # A valid template may still refuse this test conversation.
             return
 
 

@@ -26,7 +26,7 @@ class IncrementalDetokenizer:
         self._tokenizer = tokenizer
         self._texts = tokenizer.texts
         self._params = params
-        self._partial = b""
+        self._partial = b""  # The first bytes of a character that a later token completes.
 
     def step(self, token: int) -> str:
         text = self._texts.get(token)

@@ -9,13 +9,14 @@ from aserve.errors import RequestError
 from aserve.tokenization.detokenize import DetokenizeParams
 
 _LOOKBEHIND_CHARS = 64
-_SEARCH_SECONDS = 0.25  # A pattern may spend this much on the event loop, plus a little for each token.
+# Searches run on the event loop. A request starts with this many seconds for them, and earns some back for each token.
+_SEARCH_SECONDS = 0.25
 _SEARCH_SECONDS_PER_TOKEN = 0.0002
 
 
 @dataclass(slots=True)
 class RegexTimeBudget:
-    """What stop patterns may still spend. All the samples of a request share one, however many they are."""
+    """The CPU time that a request's `stop_regex` searches may still take. All its samples share it."""
 
     seconds: float = _SEARCH_SECONDS
 
@@ -32,12 +33,13 @@ class StopChecker:
         self.matched: str | None = None
 
     def feed(self, piece: str, is_last: bool = False) -> str:
-        """The text that is now safe to send. After a match, that is the last."""
+        """The text that is now safe to send. Once `matched` is set, the sample must end."""
         text = self.held + piece
-        spans, hold = self._find_strings(text)
+        spans, hold = self._find_strings(text)  # The text from `hold` on may still become a stop.
         if self._params.stop_regexes:
             hold = min(hold, self._find_regexes(text, spans, is_last))
-            if spans and not is_last:  # The output ends here, so a match that waited is certain, and may be earlier.
+            # A stop ends the output here, so a regex that awaited the next character matches too, perhaps earlier.
+            if spans and not is_last:
                 self._find_regexes(text, spans, is_last=True)
             self._released = (self._released + text[:hold])[-_LOOKBEHIND_CHARS:]
         if spans:

@@ -37,6 +37,7 @@ class Tokenizer:
         self._added = frozenset(hf.added_tokens_decoder)
         self._is_byte_level = isinstance(getattr(self._backend, "decoder", None), ByteLevel)
         self.texts: dict[int, str] = {}  # The ordinary tokens seen so far that hold only whole characters.
+        # Decoders strip a text's leading space, so a single token is decoded behind this one, which is then cut off.
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_chars = len(self.decode(self._anchor, False))
 
@@ -58,7 +59,7 @@ class Tokenizer:
         return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool, limit: int = MAX_TOKENIZED) -> "array[int]":
-        """The text's ids. Of a text far above `limit` tokens, only enough of the first to exceed that."""
+        """The text's ids. For a text far above `limit` tokens, only a prefix of them that exceeds the limit."""
         try:
             text.encode()
         except UnicodeEncodeError:

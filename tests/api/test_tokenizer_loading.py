@@ -66,8 +66,9 @@ def test_a_common_tokenizer_adds_no_slow_import_to_the_start(tmp_path):
     save(tmp_path, "qwen3", "Qwen2Tokenizer", make_tokenizer)
     script = """
 import pathlib, sys
-import aserve.models.registry  # A start opens the checkpoint first.
+from aserve.models.registry import open_checkpoint
 from aserve.tokenization.tokenizer import Tokenizer
+open_checkpoint(sys.argv[1], None)  # A start does this first.
 before = set(sys.modules)
 Tokenizer.load(pathlib.Path(sys.argv[1]), trust_remote_code=False)
 assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & (sys.modules.keys() - before)

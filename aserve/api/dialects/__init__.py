@@ -1,1 +1,1 @@
-"""One module for each way to ask. Each reads a request into jobs, and words their output."""
+"""One module for each API. Each parses a request into `GenerateInput`s, and serializes their output."""

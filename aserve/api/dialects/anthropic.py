@@ -93,7 +93,8 @@ class MessagesRequest(ApiRequest):
         }
 
     def _stop(self, delta: Delta) -> dict[str, str | None]:
-        reason, matched = self._turn.finish_reason(delta), delta.finish and delta.finish.matched
+        reason = self._turn.finish_reason(delta)
+        matched = delta.finish.matched if delta.finish else None
         if reason == "stop" and isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         names = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "abort"}
@@ -173,7 +174,7 @@ def _read_message(given: Fields) -> list[dict[str, Any]]:
             case "thinking":
                 message["reasoning_content"] = message.get("reasoning_content", "") + block.string("thinking", "")
             case "redacted_thinking":
-                pass  # Only its author can read it.
+                pass  # It is encrypted for Anthropic's own models.
             case _:
                 texts.append(part_text(block))
     if results and not texts and len(message) == 1:

@@ -60,7 +60,7 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         spans = self._turn.read(delta)
-        calls = [_call(span) for span in spans if span.kind == "tool_call"]
+        calls = [_tool_call(span) for span in spans if span.kind == "tool_call"]
         message = _message(joined(spans, "content") or (None if calls else ""), joined(spans, "reasoning"))
         return {
             **self.common_fields(delta),
@@ -94,7 +94,7 @@ class ChatCompletionRequest(OpenAIRequest):
         return b"".join(map(self.chunk, choices))
 
     def _hold_reasoning(self, delta: Delta, spans: list[Span]) -> list[Span]:
-        """The reasoning goes out in one piece, once it has ended."""
+        """With `stream_reasoning` off, the reasoning goes out in one piece, once it has ended."""
         reasoning = self._held_reasoning.pop(delta.sample.index, "") + joined(spans, "reasoning")
         answer = [span for span in spans if span.kind != "reasoning"]
         if answer or delta.finish:
@@ -104,27 +104,30 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def _logprobs(self, logprobs: Sequence[TokenLogprobs]) -> dict[str, Any]:
         content = [
-            {**self._entry(entry.token, entry.logprob), "top_logprobs": [self._entry(*pair) for pair in entry.top]}
+            {
+                **self._logprob_entry(entry.token, entry.logprob),
+                "top_logprobs": [self._logprob_entry(*pair) for pair in entry.top],
+            }
             for entry in logprobs
         ]
         return {"content": content}
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+    def _logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(token)
         return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
 
 def _message(content: str | None, reasoning: str | None = None) -> dict[str, Any]:
-    """SGLang's clients read the first spelling of reasoning, vLLM's the second."""
+    """SGLang's clients read `reasoning_content`, and vLLM's read `reasoning`."""
     return {"content": content, "reasoning_content": reasoning or None, "reasoning": reasoning or None}
 
 
 def _message_delta(span: Span) -> dict[str, Any]:
     if span.kind == "tool_call":
-        return {**_message(None), "tool_calls": [_call(span)]}
+        return {**_message(None), "tool_calls": [_tool_call(span)]}
     return _message(span.text) if span.kind == "content" else _message(None, span.text)
 
 
-def _call(span: Span) -> dict[str, Any]:
+def _tool_call(span: Span) -> dict[str, Any]:
     function = {"name": span.name, "arguments": span.text}
     return {"index": span.call_index, "id": span.call_id, "type": "function", "function": function}

@@ -29,6 +29,7 @@ class _LogprobColumns:
 
     def for_prompt(self, sample: Sample, echoed: str) -> dict[str, list[Any]]:
         tokenizer, params = self._tokenizer, sample.input.options.detokenize
+        # A special token counts towards the offsets only if the echoed text spells it out.
         spelled = {
             token for token in tokenizer.special_ids.intersection(sample.prompt) if self._token_name(token) in echoed
         }
@@ -47,15 +48,15 @@ class _LogprobColumns:
             self._offset += len(self._detokenizer.step(token))
         return {
             "tokens": [self._token_name(token) for token in tokens],
-            "token_logprobs": [entry and entry.logprob for entry in logprobs],
-            "top_logprobs": [entry and self._alternatives(entry) for entry in logprobs],
+            "token_logprobs": [entry.logprob if entry else None for entry in logprobs],
+            "top_logprobs": [self._alternatives(entry) if entry else None for entry in logprobs],
             "text_offset": offsets,
         }
 
     def _alternatives(self, entry: TokenLogprobs) -> dict[str, float]:
         by_name: dict[str, float] = {}
         for token, logprob in entry.top:
-            by_name.setdefault(self._token_name(token), logprob)  # Of two tokens that read alike, the better one.
+            by_name.setdefault(self._token_name(token), logprob)  # Of two tokens with the same text, the likelier wins.
         return by_name
 
     def _token_name(self, token: int) -> str:
@@ -86,19 +87,19 @@ class CompletionRequest(OpenAIRequest):
             )
         add_special_tokens = body.flag("add_special_tokens", True)
         self.with_token_ids |= served.tokenizer is None
-        repeats = self._echo or self.with_token_ids
+        repeats_prompt = self._echo or self.with_token_ids
         self.inputs = [
             GenerateInput(
-                f"{self.rid}_{index}" if is_batch else self.rid,
-                prompt,
-                options,
-                logprob_params,
-                add_special_tokens,
-                repeats,
+                rid=f"{self.rid}_{index}" if is_batch else self.rid,
+                prompt=prompt,
+                options=options,
+                logprob_params=logprob_params,
+                add_special_tokens=add_special_tokens,
+                repeats_prompt=repeats_prompt,
             )
             for index, prompt in enumerate(prompts)
         ]
-        self.is_text_only &= not (repeats or logprob_params)
+        self.is_text_only &= not (repeats_prompt or logprob_params)
         self._columns: dict[int, _LogprobColumns] = {}
         self._decoded_prompts: dict[str, str] = {}
 

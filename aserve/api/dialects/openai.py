@@ -31,7 +31,8 @@ class OpenAIRequest(ApiRequest):
         self.with_token_ids = body.flag("return_token_ids")
         self.envelope = {"id": self.rid, "object": self.chunk_object, "created": int(time.time()), "model": model}
         self.chunk_start = b'data: %b,"choices":[' % orjson.dumps(self.envelope)[:-1]
-        self.is_text_only = not (self._running_usage or self.with_token_ids)  # Most chunks then hold only text.
+        # Whether a chunk in mid-stream holds only text, and so can be written from a template instead of a dict.
+        self.is_text_only = not (self._running_usage or self.with_token_ids)
         self._counted: dict[int, int] = {}  # Each sample's tokens in the usage so far.
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 

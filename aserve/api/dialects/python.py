@@ -25,7 +25,7 @@ class Logprob:
 class ToolCall:
     id: str
     name: str
-    arguments: str  # JSON text, incomplete if the budget ran out.
+    arguments: str  # JSON text, incomplete if max_tokens was reached.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,11 +96,9 @@ class ChatRequest:
 
 def _read_logprob_params(fields: Fields, served: ServedModel) -> LogprobParams | None:
     top, of_prompt = read_top_logprobs(fields, "top_logprobs", served), fields.flag("prompt_logprobs")
-    return (
-        LogprobParams(top, prompt_start=0 if of_prompt else None)
-        if fields.flag("logprobs") or top or of_prompt
-        else None
-    )
+    if not (fields.flag("logprobs") or top or of_prompt):
+        return None
+    return LogprobParams(top, prompt_start=0 if of_prompt else None)
 
 
 def _refuse_unsupported(fields: Fields, gen_input: GenerateInput) -> None:

@@ -80,15 +80,11 @@ class GenerateRequest(ApiRequest):
         return GenerateInput(read_rid(body), prompt, self._options[identity], logprob_params)
 
     def _read_options(self, parameters: Fields) -> GenerationOptions:
-        fills_context = "max_new_tokens" in parameters.values  # Unless it has a value.
-        options = read_options(
-            parameters,
-            self._served,
-            None if fills_context else _DEFAULT_MAX_TOKENS,
-            regex_compiler=self._regex_compiler,
-        )
+        # An explicit null asks for the rest of the context, whereas an absent field gets the default.
+        default_max_tokens = None if "max_new_tokens" in parameters.values else _DEFAULT_MAX_TOKENS
+        options = read_options(parameters, self._served, default_max_tokens, regex_compiler=self._regex_compiler)
         self.stream_interval = parameters.integer("stream_interval", self.stream_interval, low=1)
-        parameters.get("custom_params")  # Only a custom logit processor would read it.
+        parameters.get("custom_params")  # Accepted and ignored: only a custom logit processor would use it.
         parameters.refuse_unread()
         return options
 
@@ -124,8 +120,8 @@ class GenerateRequest(ApiRequest):
                 meta["spec_accept_rate"] = sample.spec_stats.accept_rate
                 meta["spec_accept_length"] = sample.spec_stats.accept_length
         if logprob_params := sample.input.logprob_params:
-            inputs = self._input_logprobs(sample, logprob_params, delta.is_first)
-            for name, items in (inputs | self._logprobs("output", delta.logprobs, logprob_params)).items():
+            of_prompt = self._input_logprobs(sample, logprob_params, delta.is_first)
+            for name, items in (of_prompt | self._logprobs("output", delta.logprobs, logprob_params)).items():
                 meta[name] = cumulative.extend(name, items)
             meta["output_token_logprobs_length"] = delta.completion_tokens
         reply = {"text": cumulative.extend_text(delta.text)} if self._served.tokenizer else {}
@@ -144,7 +140,7 @@ class GenerateRequest(ApiRequest):
         if not is_first or start is None or start >= len(sample.prompt):
             return self._logprobs("input", (), logprob_params)
         lists = self._logprobs("input", sample.prefill.logprobs, logprob_params)
-        for name, items in lists.items():  # Nothing is asked about the first position.
+        for name, items in lists.items():  # SGLang lists the first position too, without a logprob.
             items.insert(0, self._triple(sample.prompt[start], None) if name == "input_token_logprobs" else None)
         return lists
 
@@ -170,7 +166,9 @@ def _fields_of_prompt(body: Fields, index: int, count: int) -> Fields:
     """One prompt's view of a batch's fields."""
     values = {name: body.get(name) for name in (*_PER_PROMPT, "token_ids_logprob")}
     for name, value in values.items():
-        if isinstance(value, list) and (name in _PER_PROMPT or (value and isinstance(value[0], list | None))):
+        # One prompt's token_ids_logprob is itself a list, so only a list of lists has an entry for each prompt.
+        is_nested = isinstance(value, list) and bool(value) and isinstance(value[0], list | None)
+        if is_nested or (isinstance(value, list) and name in _PER_PROMPT):
             if len(value) != count:
                 raise RequestError(f"{name} has {len(value)} entries for {count} prompts.")
             values[name] = value[index]

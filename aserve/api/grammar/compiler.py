@@ -65,7 +65,7 @@ class GrammarCompiler:
             raise RequestError(f"The {spec.kind} grammar is invalid: {_one_line(str(error))}.") from None
         # JSON Schema makes an unknown format a mere annotation. Any other skipped keyword would change the result.
         skipped = [warning for warning in matcher.get_grammar_warnings() if not warning.startswith("Unknown format")]
-        matcher.compute_bitmask()  # Some grammars fail only here, and every copy inherits the work.
+        matcher.compute_bitmask()  # Some grammars fail only at their first mask, and copies reuse this one.
         if cause := matcher.get_error() or "; ".join(skipped):
             raise RequestError(f"The {spec.kind} grammar cannot be used: {_one_line(cause)}.")
         return CompiledGrammar(matcher, vocabulary)

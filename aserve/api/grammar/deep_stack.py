@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# It recurses for each link of a chain of rules or `$ref`s. The deepest schemas that it takes on use about 200 MiB.
+# llguidance recurses for each link of a chain of rules or `$ref`s. The deepest schemas that it accepts use 200 MiB.
 _STACK_BYTES = 512 << 20
 
 
@@ -19,7 +19,7 @@ class DeepStack:
 
     def run(self, work: Callable[[], T]) -> T:
         with ThreadPoolExecutor(1, "aserve-compile") as pool:
-            with self._lock:  # Python has only one size, for all the threads that start meanwhile.
+            with self._lock:  # The stack size is process-wide, so it is raised only while this thread starts.
                 usual = threading.stack_size(_STACK_BYTES)
                 try:
                     result = pool.submit(work)

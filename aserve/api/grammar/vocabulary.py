@@ -27,14 +27,15 @@ class Vocabulary:
         markers = "|".join(map(re.escape, sorted(self.marker_ids, key=len, reverse=True)))
         self.markers = re.compile(f"({markers or '(?!)'})")
 
-        self.known_to_model: NDArray[np.int32] | None = None  # Only if the tokenizer has tokens that the model lacks.
+        # A bitmask of the model's tokens, needed only if the tokenizer has more.
+        self.known_to_model: NDArray[np.int32] | None = None
         if size > vocab_size:
             bits = np.arange(-(-vocab_size // 32) * 32) < vocab_size
             self.known_to_model = np.packbits(bits, bitorder="little").view(np.int32)
 
 
 def _describe(backend: Any, eos_ids: Collection[int]) -> str:
-    """The tokenizer's JSON, with its head edited. The vocabulary that follows is too large to parse for that."""
+    """The tokenizer's JSON, with `added_tokens` edited. Only that part is parsed, because the vocabulary is large."""
     text: str = backend.to_str()
     start = text.index('"added_tokens":') + len('"added_tokens":')
     listed, end = json.JSONDecoder().raw_decode(text, start)

@@ -13,7 +13,7 @@ import orjson
 from aserve.errors import RequestError
 
 _FLOAT32_MAX = 3.4e38
-_MAX_CONTAINERS = 1_000_000  # The parser holds the GIL, and millions would stop every stream for seconds.
+_MAX_CONTAINERS = 1_000_000  # The JSON parser holds the GIL, and more would stall every stream for seconds.
 _NUMBER = re.compile(r"-?[0-9]{1,32}(\.[0-9]{1,32})?([eE][-+]?[0-9]{1,3})?")
 
 
@@ -38,7 +38,10 @@ def pack_ids(name: str, ids: Any, vocab_size: int) -> Sequence[int]:
         raise invalid(name, "a list of token ids", ids)
     try:
         packed = np.frombuffer(array("I", ids), np.uintc)  # Python packs unsigned numbers three times as fast.
-        if not ids or (packed.max() < vocab_size and (packed.min() > 1 or bool not in set(map(type, ids)))):
+        if not ids:
+            return array("i")
+        has_bool = packed.min() <= 1 and bool in set(map(type, ids))  # False and True would pass for 0 and 1.
+        if packed.max() < vocab_size and not has_bool:
             return array("i", packed.tobytes())
     except (TypeError, OverflowError):
         pass
@@ -72,7 +75,7 @@ class Fields:
         return default if value is None else value
 
     def resolve_alias(self, *names: str) -> str:
-        """The first of a field's names that is present, or else the first."""
+        """Of a field's names, the first that the request uses; or the first of all if it uses none."""
         self._read.update(names)
         return next((name for name in names if self.values.get(name) is not None), names[0])
 
@@ -162,8 +165,9 @@ class Fields:
         self._read.update(features)
         for name in features.keys() & self.values.keys():
             value = self.values[name]
-            is_number = type(value) is int  # As a count of alternatives, even 0 asks for something.
-            if any(value) if isinstance(value, list) else value or is_number:
+            # A list of nulls asks for nothing, but an integer always asks for something: `prompt_logprobs: 0` does.
+            is_asked_for = any(value) if isinstance(value, list) else bool(value) or type(value) is int
+            if is_asked_for:
                 raise RequestError(f"{self.path(name)} is refused, because aserve does not support {features[name]}.")
 
     def refuse_unread(self) -> None:

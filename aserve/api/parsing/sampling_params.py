@@ -23,7 +23,7 @@ MAX_RID_CHARS = 256
 MAX_MODEL_CHARS = 4096
 _GREEDY_BELOW = 1e-6
 _SMALLEST_FACTOR = 1e-6  # Keeps a quotient finite, and a product above zero, in float32.
-_LARGEST_BIAS = 1e9  # Decisive, yet finite when divided by the smallest temperature.
+_LARGEST_BIAS = 1e9  # Outweighs any logit, yet stays finite when divided by the smallest temperature.
 
 UNSUPPORTED = {
     "lora_path": "LoRA adapters",
@@ -56,15 +56,14 @@ UNSUPPORTED = {
 def read_options(
     fields: Fields,
     served: ServedModel,
-    max_tokens: int | None,
+    default_max_tokens: int | None,
     defaults: Mapping[str, float] | None = None,
     regex_compiler: StopRegexCompiler | None = None,
 ) -> GenerationOptions:
-    """A request that has several sets of options passes the same `patterns` for each."""
+    """A request that has several sets of options passes the same `regex_compiler` for each."""
+    max_tokens_name = fields.resolve_alias("max_completion_tokens", "max_tokens", "max_new_tokens")
     return GenerationOptions(
-        max_tokens=fields.integer(
-            fields.resolve_alias("max_completion_tokens", "max_tokens", "max_new_tokens"), max_tokens, low=0
-        ),
+        max_tokens=fields.integer(max_tokens_name, default_max_tokens, low=0),
         sampling=_read_sampling(fields, served, defaults or {}),
         detokenize=_read_detokenize_params(fields, served, regex_compiler or StopRegexCompiler()),
         grammar=read_grammar(fields, served),
@@ -85,7 +84,7 @@ def read_model_name(fields: Fields) -> str | None:
 
 
 def _read_label(fields: Fields, name: str, max_chars: int) -> str | None:
-    """A text that every event repeats."""
+    """Every streamed event repeats this string, so its length is bounded."""
     label = fields.string(name)
     if label and len(label) > max_chars:
         raise fields.invalid(name, f"at most {max_chars} characters long")
@@ -141,7 +140,7 @@ def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]
 
 
 def _read_detokenize_params(fields: Fields, served: ServedModel, regex_compiler: StopRegexCompiler) -> DetokenizeParams:
-    fields.flag("spaces_between_special_tokens")  # No tokenizer here adds such spaces.
+    fields.flag("spaces_between_special_tokens")  # Accepted and ignored: the detokenizer never adds such spaces.
     return DetokenizeParams(
         stop_strings=_read_stops(fields, fields.resolve_alias("stop", "stop_sequences"), served),
         stop_regexes=tuple(map(regex_compiler.compile, _read_stops(fields, "stop_regex", served))),

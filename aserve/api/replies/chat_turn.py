@@ -1,9 +1,10 @@
-"""The assistant's turn in any dialect: its job, and the reading of its text as reasoning, prose and calls."""
+"""The assistant's turn in any dialect: its input, and its output as reasoning, content and tool calls."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from aserve.api.replies.parsers import (
+    Content,
     Piece,
     Reasoning,
     ReplyFormat,
@@ -18,15 +19,17 @@ from aserve.messages import LogprobParams
 from aserve.tokenization.conversation import Conversation
 from aserve.tokenization.tokenizer import Tokenizer
 
+_KINDS = {Reasoning: "reasoning", Content: "content", ToolCallArguments: "tool_call"}
+
 
 @dataclass(slots=True)
 class Span:
     """Neighbouring pieces of one kind, joined."""
 
-    kind: str  # reasoning, content or call.
-    text: str = ""  # For a call, its arguments.
+    kind: str  # reasoning, content or tool_call.
+    text: str = ""  # For a tool call, its arguments.
     call_index: int = 0
-    call_id: str | None = None  # This and the name are set where a call begins.
+    call_id: str | None = None  # `call_id` and `name` are set only in a tool call's first span.
     name: str | None = None
 
 
@@ -65,8 +68,7 @@ class ChatTurn:
             if isinstance(piece, ToolCallStart):
                 spans.append(Span("tool_call", "", piece.index, self._format.new_call_id(), piece.name))
                 continue
-            is_call = isinstance(piece, ToolCallArguments)
-            kind = "tool_call" if is_call else "reasoning" if isinstance(piece, Reasoning) else "content"
+            kind = _KINDS[type(piece)]
             if spans and spans[-1].kind == kind:
                 spans[-1].text += piece.text
             else:
@@ -88,7 +90,8 @@ class ReasoningTokenCounter:
 
     def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._parser = _SampleParser(reply_format.for_request(tokenizer.decode(prompt[-16:], False)).make_parser())
+        prompt_end = tokenizer.decode(prompt[-16:], skip_special_tokens=False)  # It may open a thinking block.
+        self._parser = _SampleParser(reply_format.for_request(prompt_end).make_parser())
 
     def count(self, delta: Delta) -> int:
         if not self._parser.is_answering:  # The delta's own text may lack the markers, if they are special tokens.

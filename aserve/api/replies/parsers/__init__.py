@@ -1,11 +1,11 @@
 """Splits a chat reply into reasoning, content and tool calls as it streams, and forces calls through a grammar.
 
-    dialect = ReplyFormat.choose(template_text, tool_call_parser, reasoning_parser)  # Once per model.
-    plan = dialect.for_request(rendered_prompt, ToolOptions(tools, "required"), grammar)        # Once per request.
-    parser = plan.make_parser()                                                           # Once per sample.
+    reply_format = ReplyFormat.choose(template_text, tool_call_parser, reasoning_parser)  # Once per model.
+    spec = reply_format.for_request(prompt, ToolOptions(tools, "required"), grammar)      # Once per request.
+    parser = spec.make_parser()                                                           # Once per sample.
     pieces = parser.feed(text) ... parser.finish()
 
-Generate under `plan.grammar`, and leave `plan.kept_tokens` in the decoded text even when special tokens are skipped.
+Generate under `spec.grammar`, and leave `spec.kept_tokens` in the decoded text even when special tokens are skipped.
 Joined, the pieces are the same however the text was split.
 """
 

@@ -56,7 +56,7 @@ _LLAMA3 = ToolFormat(
 )
 
 CALL_ID = "[CALL_ID]"
-"""The one joiner that has a word after it."""
+"""Mistral's marker between a tool's name and its arguments. Unlike other joiners, it is followed by an id."""
 
 _MISTRAL = ToolFormat(
     triggers=("[TOOL_CALLS]",),

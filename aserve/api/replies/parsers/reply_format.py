@@ -83,7 +83,7 @@ class ReplyFormat:
         separate_reasoning: bool = True,
         continued: str | None = None,
     ) -> ReplySpec:
-        """Plan the reply to a rendered prompt. Raises RequestError.
+        """How to constrain and parse the reply to a rendered prompt. Raises RequestError.
 
         `grammar` is the request's own. It binds the answer after any thinking block, unless the answer is a call.
         `continued` is the text of the assistant's turn that the prompt leaves open, if it leaves one.
@@ -92,13 +92,17 @@ class ReplyFormat:
         tools = _callable_tools(tool_options)
         forced = tool_options.name is not None or tool_options.choice == "required"
         parallel = tool_options.parallel and tool_options.name is None
-        call_format = (self.tool_format or (formats.PLAIN_JSON if forced else None)) if tools else None
+        call_format = self.tool_format if tools else None
+        if forced and call_format is None:  # A forced call is parsed even with --tool-call-parser none.
+            call_format = formats.PLAIN_JSON
         thinking = self._thinking(prompt, continued)
 
         if call_format and forced:
-            grammar = GrammarSpec("structural_tag", json.dumps({"format": _calls(call_format, tools, parallel)}))
+            grammar = GrammarSpec(
+                "structural_tag", json.dumps({"format": _tool_calls_format(call_format, tools, parallel)})
+            )
         elif call_format and grammar:
-            grammar = replace(grammar, alternative=json.dumps(_calls(call_format, tools, parallel)))
+            grammar = replace(grammar, alternative=json.dumps(_tool_calls_format(call_format, tools, parallel)))
         if grammar and thinking != "none" and not _describes_thinking(grammar, forced):
             grammar = replace(grammar, prelude=json.dumps(_thinking_block(thinking)))
 
@@ -112,7 +116,7 @@ class ReplyFormat:
             return "none"
         if continued:
             return "open" if continued.rfind(THINK_OPEN) > continued.rfind(THINK_CLOSE) else "none"
-        # Only the end counts: the messages may hold these tags too.
+        # Only the prompt's end counts: the messages may hold these tags too.
         ending = prompt[-64:].rstrip()
         if ending.endswith(THINK_CLOSE):
             return "none"
@@ -152,7 +156,7 @@ def _thinking_block(thinking: Thinking) -> dict[str, Any]:
     return block if thinking == "open" else {"type": "optional", "content": block}
 
 
-def _calls(call_format: ToolFormat, tools: Sequence[Tool], parallel: bool) -> dict[str, Any]:
+def _tool_calls_format(call_format: ToolFormat, tools: Sequence[Tool], parallel: bool) -> dict[str, Any]:
     tags = [
         {
             "type": "tag",
@@ -179,11 +183,9 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
     # JSON Schema admits undeclared keys by default, but a function does not.
     declared, required = schema.get("properties"), schema.get("required", [])
     is_flat = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-    if (
-        is_flat
-        and isinstance(declared, dict)
-        and isinstance(required, list)
-        and all(str(k) in declared for k in required)
-    ):
+    requires_only_declared = (
+        isinstance(declared, dict) and isinstance(required, list) and all(str(key) in declared for key in required)
+    )
+    if is_flat and requires_only_declared:
         schema.setdefault("additionalProperties", False)
     return schema

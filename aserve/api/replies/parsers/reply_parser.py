@@ -35,7 +35,7 @@ class ReplyParser:
         self._format = tool_format or ToolFormat()
         self._names = tool_names
         self._parallel = parallel
-        self._drops_call = False  # The call being read is one too many, and is dropped.
+        self._drops_call = False  # Parallel calls are off, and the call being read is not the first.
         self._cursor = Cursor()
         self._gave_up_at = 0  # Where the text last proved not to be a call.
         self._pieces: list[Piece] = []
@@ -66,7 +66,7 @@ class ReplyParser:
         while trigger := (yield from cursor.until(self._format.triggers, self._content)):
             start = cursor.position = cursor.position - len(trigger)
             if not (yield from self._calls()):
-                # Reading all of it again for triggers would be quadratic when a model repeats one.
+                # Skip what `_calls` has rejected: scanning it again would be quadratic if a model repeats a trigger.
                 longest = max(map(len, self._format.triggers))
                 cursor.position = max(start + len(trigger), self._gave_up_at - longest)
                 self._content(cursor.text[start : cursor.position])
