@@ -1,4 +1,8 @@
-"""Compiles a request's `stop_regex` fields, within bounds: the library has none of its own."""
+"""Compiles a request's `stop_regex` fields, within bounds.
+
+The `regex` library writes counted repeats out as it compiles, so that the 15 characters `(a{9999}){9999}` become 100
+million nodes. Compiling holds the GIL and has no timeout, so the size is estimated from the pattern beforehand.
+"""
 
 import math
 
@@ -6,8 +10,11 @@ import regex
 
 from aserve.errors import RequestError
 
-_MAX_REPEATS = 10_000
-_MAX_UNROLLED = 1_000_000  # Characters. Each takes some 30 bytes.
+_MAX_COPIES = 10_000  # Of any one part of a pattern.
+_MAX_EXPANDED_CHARS = 1_000_000  # For all of a request's patterns. Each character takes some 30 bytes.
+_VERBOSE_FLAG = regex.compile(r"\(\?\w*x[\w-]*[:)]")
+_COUNT_ON_GROUP = regex.compile(r"(?<=[)}*+?])\{([0-9]+)")  # As in `(ab){3}`, or on another repeat, as in `a{2}{3}`.
+_COUNT_ON_ATOM = regex.compile(r"(?<![)}*+?])\{([0-9]+)")  # As in `a{3}` or `[a-z]{3}`.
 _MATCH_SECONDS = 0.25
 
 
@@ -16,28 +23,35 @@ class StopRegexCompiler:
 
     def __init__(self) -> None:
         self._compiled: dict[str, regex.Pattern[str]] = {}
-        self._unrolled = 0
+        self._expanded_chars = 0
 
     def compile(self, source: str) -> regex.Pattern[str]:
         if source not in self._compiled:
-            self._charge(source)
+            self._check_size(source)
             self._compiled[source] = _compile(source)
         return self._compiled[source]
 
-    def _charge(self, source: str) -> None:
-        if regex.search(r"\(\?\w*x[\w-]*[:)]", source):  # Spaces and comments could hide a count from the next check.
+    def _check_size(self, source: str) -> None:
+        if _VERBOSE_FLAG.search(source):  # Spaces and comments could hide a count from `_copies`.
             raise RequestError("A stop_regex cannot use the verbose flag.")
-        # The library unrolls counted repeats. Only a count on a group, or on another repeat, can enclose a second.
-        enclosing = [int(count) or 1 for count in regex.findall(r"(?<=[)}*+?])\{([0-9]+)", source)]
-        innermost = [int(count) or 1 for count in regex.findall(r"(?<![)}*+?])\{([0-9]+)", source)]
-        repeats = math.prod(enclosing) * max(innermost, default=1)
-        if repeats > _MAX_REPEATS:
-            raise RequestError(f"The repeat counts in a stop_regex may multiply to at most {_MAX_REPEATS}.")
-        self._unrolled += repeats * len(source)
-        if self._unrolled > _MAX_UNROLLED:
+        copies = _copies(source)
+        if copies > _MAX_COPIES:
+            raise RequestError(f"The repeat counts in a stop_regex may multiply to at most {_MAX_COPIES}.")
+        self._expanded_chars += copies * len(source)
+        if self._expanded_chars > _MAX_EXPANDED_CHARS:
             raise RequestError(
-                f"Each stop_regex's length times its repeat counts may add up to {_MAX_UNROLLED} at most."
+                f"Each stop_regex's length times its repeat counts may add up to {_MAX_EXPANDED_CHARS} at most."
             )
+
+
+def _copies(source: str) -> int:
+    """How often the counts repeat the innermost part, if every counted group encloses the next.
+
+    A count on an atom encloses nothing, so only the largest of those matters.
+    """
+    on_groups = [max(int(count), 1) for count in _COUNT_ON_GROUP.findall(source)]
+    on_atoms = [max(int(count), 1) for count in _COUNT_ON_ATOM.findall(source)]
+    return math.prod(on_groups) * max(on_atoms, default=1)
 
 
 def _compile(source: str) -> regex.Pattern[str]:

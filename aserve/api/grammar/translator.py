@@ -11,9 +11,18 @@ from llguidance.gbnf_to_lark import any_to_lark
 from aserve.api.grammar.spec import GrammarSpec
 from aserve.api.grammar.vocabulary import Vocabulary
 
-_MAX_GBNF_CHARACTERS = 1 << 16  # Its converter is Python, and quadratic in the number of rules.
-# llguidance's time and memory grow with the square of a run of these, and its own limits do not see that.
-_OPTIONAL_PART = re.compile(r"[?*]|\{0,|\|\)|\(\|")
+_MAX_GBNF_CHARACTERS = 1 << 16  # llguidance converts GBNF in Python, in time quadratic in the number of rules.
+# llguidance's time and memory grow with the square of the number of parts in a row that may be empty: `a?` 10,000 times
+# takes 200 MiB, and 20,000 times 800 MiB. Its own limits miss that, and --grammar-timeout cannot interrupt it.
+_OPTIONAL_PART = re.compile(
+    r"""
+      [?*]   # a? and a*
+    | \{0,   # a{0,3}
+    | \|\)   # (a|)
+    | \(\|   # (|a)
+    """,
+    re.VERBOSE,
+)
 _MAX_OPTIONAL_PARTS = 10_000
 _JSON_OPTIONS = {
     # One space or one indented line break at a time, so that a model cannot pad for ever.
