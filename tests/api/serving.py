@@ -14,6 +14,10 @@ import aserve
 ENDLESS = {"prompt": "Hi", "max_tokens": 60_000, "ignore_eos": True, "temperature": 0}
 """A request to the scripted model that outlasts any test."""
 
+ABORTED = "sglang:num_aborted_requests_total"
+POOL = 8192
+"""The tokens in the KV pool of the `strict` server."""
+
 
 @contextlib.asynccontextmanager
 async def hosting(host, tls=None):
@@ -142,3 +146,28 @@ class Client:
             return (load["num_running_reqs"], load["num_waiting_reqs"], holds_tokens) == (running, waiting, running > 0)
 
         await eventually(reached)
+
+
+@contextlib.asynccontextmanager
+async def aborting(client, count):
+    """Exactly so many samples are aborted within the block, or soon after it."""
+    expected = (await client.metrics())[ABORTED] + count
+    yield
+
+    async def are_aborted():
+        return (await client.metrics())[ABORTED] >= expected
+
+    await eventually(are_aborted)
+    await client.until_load(0)
+    assert (await client.metrics())[ABORTED] == expected
+
+
+def own_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("aserve")}
+
+
+async def until_ended(threads):
+    async def have_ended():
+        return not any(thread.is_alive() for thread in threads)
+
+    await eventually(have_ended)

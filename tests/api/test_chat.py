@@ -5,12 +5,8 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import PreTrainedTokenizerFast
 
-from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.messages import read_conversation
 from aserve.api.replies.parsers import ReplyFormat, Tool, ToolOptions
-from aserve.tokenization.chat_template import ChatTemplate
 from tests.api.models import STORY, TOKENIZER, cue
 from tests.api.replies.replies import parse
 from tests.api.serving import serving
@@ -144,21 +140,3 @@ def test_plain_calls_are_read_however_they_are_wrapped_and_split(form, name, cut
 
 def test_parsers_answer_to_vllms_names():
     assert ReplyFormat.choose("", "llama3_json", "deepseek_r1") == ReplyFormat.choose("", "llama3", "deepseek-r1")
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}",
-        "{% for c in m.tool_calls or [] %}{{ c.function.arguments }}{% endfor %}",
-        "{% for c in m.tool_calls or [] %}{{ '' + c.function.arguments }}{% endfor %}",
-        "{% if m.content is none %}{{ '' + m.tool_calls[0].function.arguments }}{% endif %}",
-        "{{ m.content }}",
-    ],
-)
-def test_each_template_gets_calls_and_tools_in_a_form_that_it_shows(body):
-    text = "{{ messages[0].content }}{% for m in messages[1:] %}" + body + "{% endfor %}"
-    template = ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=TOKENIZER), text)
-    prompt = template.render(read_conversation(Fields({"messages": HISTORY, "tools": TOOLS})))
-    assert prompt.count(CALL["function"]["arguments"]) == 1
-    assert "- clock" in prompt

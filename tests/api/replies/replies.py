@@ -1,7 +1,7 @@
 """Replies as each family's models write them, and what a client makes of the parsed pieces."""
 
 from aserve.api.replies.parsers import Content, Reasoning, ReplyFormat, ToolCallArguments, ToolCallStart
-from tests.api.replies.vocabulary import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEP
+from tests.api.grammar.vocabulary import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEP
 
 # For each spelling: its parser, and the opening, call, separator and closing.
 SPELLINGS = {

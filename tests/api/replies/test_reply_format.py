@@ -7,8 +7,8 @@ import pytest
 from aserve.api.grammar import GrammarSpec
 from aserve.api.replies.parsers import ReplyFormat, Tool, ToolOptions
 from aserve.errors import RequestError, StartError
+from tests.api.grammar.vocabulary import CALL_BEGIN, SEP, Vocabulary
 from tests.api.replies.replies import SPELLINGS, parse, reply_format, write_calls
-from tests.api.replies.vocabulary import CALL_BEGIN, SEP, Vocabulary
 
 CITY = {"$defs": {"c": {"type": "string"}}, "properties": {"city": {"$ref": "#/$defs/c"}}, "required": ["city"]}
 TOOLS = [Tool("get", CITY), Tool("get_time")]

@@ -1,4 +1,4 @@
-"""The shapes of replies, the informational routes, and the flags that change them."""
+"""The shapes of replies, and the flags that change them."""
 
 import logging
 
@@ -6,7 +6,7 @@ import pytest
 
 import aserve
 from tests.api.models import BOS, EOS, STORY, TOKENIZER, script_ids
-from tests.api.serving import ENDLESS, eventually, serving
+from tests.api.serving import eventually, serving
 
 USER = [{"role": "user", "content": "Hi"}]
 
@@ -55,104 +55,6 @@ async def test_usage_counts_each_prompt_once_and_comes_last_only_on_request(scri
     counts = [event["usage"]["completion_tokens"] for event in running]
     assert counts == sorted(set(counts))
     assert counts[-1] == 20
-
-
-async def test_flushing_forgets_cached_prefixes_unless_requests_run(scripted):
-    async def cached():
-        reply = await scripted.complete(prompt="a" * 40 + "<story>", stop="upon")
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    await cached()
-    assert await cached() == 32
-    assert await scripted.send("/flush_cache") == (200, "Cache flushed.\n")
-    assert await cached() == 0
-    busy = await scripted.open_stream()
-    assert await scripted.status("/flush_cache?timeout=0.05", {}) == 400
-    busy.close()
-    assert await scripted.status("/flush_cache?timeout=60", {}) == 200
-    assert "timeout" in await scripted.refusal("/flush_cache?timeout=nan")
-
-
-async def test_descriptions(tiny, random_folder):
-    (card,) = (await tiny.json("/v1/models"))["data"]
-    assert (card["id"], card["max_model_len"]) == ("org/tiny", 512)
-    assert await tiny.json("/v1/models/org/tiny") == card
-    assert "org/other" in await tiny.refusal("/v1/models/org/other", status=404)
-    model = await tiny.json("/get_model_info")
-    assert (model["model_path"], model["model_type"], model["tool_call_parser"]) == (
-        str(random_folder),
-        "llama",
-        "qwen",
-    )
-    server = await tiny.json("/server_info")
-    assert (server["version"], server["status"], server["chunked_prefill_size"]) == (aserve.__version__, "ready", 32)
-    for path in ("/health", "/health_generate", "/ready"):
-        assert await tiny.send(path) == (200, "")
-
-
-async def test_tokenize_and_detokenize(tiny):
-    ids = TOKENIZER.encode("Hé").ids
-    assert await tiny.json("/tokenize", {"prompt": "Hé"}) == {"tokens": ids, "count": 4, "max_model_len": 512}
-    batch = await tiny.json("/v1/tokenize", {"prompt": ["Hé", ""], "add_special_tokens": False})
-    assert (batch["tokens"], batch["count"]) == ([ids[1:], []], [3, 0])
-    assert await tiny.json("/detokenize", {"tokens": ids}) == {"text": "Hé"}
-    assert await tiny.json("/v1/detokenize", {"tokens": [ids], "skip_special_tokens": False}) == {"text": ["<s>Hé"]}
-    assert "tokens" in await tiny.refusal("/detokenize", {"tokens": [-1]})
-
-
-async def test_metrics_count_what_was_served_and_fall_to_rest(scripted):
-    before = await scripted.metrics()
-    await scripted.complete(prompt="<story>", n=2)
-    gained = {name: value - before[name] for name, value in (await scripted.metrics()).items()}
-    expected = {
-        "num_requests_total": 2,
-        "num_aborted_requests_total": 0,
-        "prompt_tokens_total": 4,
-        "generation_tokens_total": 16,
-        "time_to_first_token_seconds_count": 2,
-        "inter_token_latency_seconds_count": 14,
-        "e2e_request_latency_seconds_count": 2,
-        "queue_time_seconds_count": 2,
-    }
-    assert {name: gained[f"sglang:{name}"] for name in expected} == expected
-
-    async def is_working():
-        metrics = await scripted.metrics()
-        return metrics["sglang:gen_throughput"] > 0 and metrics["aserve:device_idle_ratio"] < 1
-
-    async def is_resting():
-        metrics = await scripted.metrics()
-        return metrics["sglang:gen_throughput"] == 0 and metrics["aserve:device_idle_ratio"] == 1
-
-    busy = await scripted.open_stream(ENDLESS)
-    await eventually(is_working)
-    busy.close()
-    await eventually(is_resting)
-
-
-async def test_keys_and_origins(scripted_folder):
-    def bearer(key):
-        return {"headers": {"Authorization": f"Bearer {key}"}}
-
-    settings = {"api_key": "user-secret", "admin_api_key": "admin-secret", "allowed_origins": ["https://page.test"]}
-    async with serving(scripted_folder, **settings) as client:
-        for credentials in ({}, bearer("wrong"), bearer("é"), {"headers": {"Authorization": "user-secret"}}):
-            status, text = await client.send("/generate", {"text": "Hi"}, **credentials)
-            assert (status, '"error":"Unauthorized"' in text) == (401, True)
-        assert await client.status("/v1/models", headers={"x-api-key": "user-secret"}) == 200
-        status, text = await client.send("/server_info", **bearer("user-secret"))
-        assert (status, "secret" in text) == (200, False)
-        assert await client.status("/flush_cache", **bearer("user-secret")) == 401
-        assert await client.status("/flush_cache", **bearer("admin-secret")) == 200
-        assert [await client.status(path) for path in ("/health", "/ready", "/metrics")] == [200] * 3
-        for origin, allowed in (("https://page.test", "https://page.test"), ("https://other.test", None)):
-            async with client.session.options(f"{client.url}/generate", headers={"Origin": origin}) as reply:
-                assert (reply.status, reply.headers.get("Access-Control-Allow-Origin")) == (204, allowed)
-
-
-async def test_no_origin_is_allowed_by_default(tiny):
-    async with tiny.session.get(f"{tiny.url}/v1/models", headers={"Origin": "https://page.test"}) as reply:
-        assert "Access-Control-Allow-Origin" not in reply.headers
 
 
 async def test_ids_in_and_out_without_a_tokenizer(scripted_folder):
@@ -214,3 +116,12 @@ async def test_wrong_text_settings_stop_the_start(scripted_folder, settings, cau
     with pytest.raises(aserve.StartError, match=cause):
         async with serving(scripted_folder, **settings):
             pass
+
+
+async def test_raw_prompts_get_one_bos_and_so_do_chats(scripted):
+    fields = {"max_tokens": 1, "return_token_ids": True}
+    raw = await scripted.complete(prompt="Hi", **fields)
+    chat = await scripted.json("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **fields})
+    for reply in (raw, chat):
+        ids = reply["choices"][0]["prompt_token_ids"]
+        assert (ids[0], ids.count(BOS)) == (BOS, 1)

@@ -6,7 +6,7 @@ import pytest
 
 from aserve.api.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarSpec
 from aserve.errors import EngineError, RequestError
-from tests.api.replies.vocabulary import Vocabulary
+from tests.api.grammar.vocabulary import Vocabulary
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
 LONG_EBNF = {"type": "grammar", "grammar": 'root ::= "a" #' + "-" * 40_000}

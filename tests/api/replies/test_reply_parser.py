@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aserve.api.replies.parsers import ReplyFormat, Tool, ToolOptions
+from tests.api.grammar.vocabulary import DEEPSEEK_MARKERS
 from tests.api.replies.replies import SPELLINGS, join, parse, reply_format, write_calls
-from tests.api.replies.vocabulary import DEEPSEEK_MARKERS
 
 USE = ToolOptions([Tool("get"), Tool("get_time")])
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]

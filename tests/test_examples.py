@@ -6,6 +6,8 @@ from examples.stream_client import stream_reply
 from tests.api.models import STORY
 from tests.api.serving import Client, hosting, serving_in_thread, small
 
+pytest_plugins = ["tests.api.fixtures"]
+
 TELLS_THE_STORY = {"chat_template": "{{ messages[0].content }}<story>"}
 
 

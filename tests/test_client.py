@@ -16,6 +16,8 @@ from tests.api.models import EOS, STORY, TOKENIZER, script_ids
 from tests.api.serving import eventually, small
 from tests.tiny import oracle_logprobs
 
+pytest_plugins = ["tests.api.fixtures"]
+
 USER = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 
