@@ -7,8 +7,8 @@ from typing import Any
 
 from aiohttp import web
 
-from aserve.engine.distributed.children import Child
-from aserve.engine.distributed.peers import rank_name
+from aserve.engine.distributed.process import FollowerProcess
+from aserve.engine.distributed.rendezvous import rank_name
 from aserve.errors import EngineError, StartError
 from aserve.settings import Settings
 
@@ -22,7 +22,7 @@ class FollowerNode:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._children: list[Child] = []
+        self._children: list[FollowerProcess] = []
         self._warm: set[int] = set()
         self._settled = asyncio.Event()  # Every rank is warm, or the cluster has ended.
         self._ended = asyncio.Event()
@@ -39,7 +39,7 @@ class FollowerNode:
         first = settings.node_rank * settings.ranks_per_node
         logger.info("Joining node 0 at %s.", settings.dist_init_addr)
         for rank in range(first, first + settings.ranks_per_node):
-            self._children.append(child := Child(settings, rank, settings.rendezvous))
+            self._children.append(child := FollowerProcess(settings, rank, settings.rendezvous))
             asyncio.get_running_loop().add_reader(child.reports.fileno(), self._read, child)
         await self._settled.wait()
         if len(self._warm) < len(self._children):
@@ -61,7 +61,7 @@ class FollowerNode:
         for child in self._children:
             child.reap()
 
-    def _read(self, child: Child) -> None:
+    def _read(self, child: FollowerProcess) -> None:
         died: Mapping[str, Any] = {"end": f"{rank_name(self._settings, child.rank).capitalize()} has died."}
         reports = child.reports.receive()
         for report in [died] if reports is None else reports:

@@ -9,9 +9,9 @@ import signal
 import socket
 import sys
 
-from aserve.engine.distributed.peers import Spoke
+from aserve.engine.distributed.connection import Connection
 from aserve.engine.distributed.pulse import Pulse
-from aserve.engine.distributed.wire import Wire
+from aserve.engine.distributed.rendezvous import FollowerPeers
 from aserve.settings.engine import EngineSettings
 
 _PR_SET_PDEATHSIG = 1
@@ -27,7 +27,7 @@ def main(rank: int) -> None:
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Rank {rank}: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("aserve").setLevel(orders["log_level"])
     settings = EngineSettings(**orders["settings"])
-    parent = Wire(socket.socket(fileno=sys.stdin.fileno()))
+    parent = Connection(socket.socket(fileno=sys.stdin.fileno()))
     pulse = Pulse(socket.socket(fileno=orders["pulse"]), settings)
 
     def leave(cause: str | None) -> None:
@@ -39,7 +39,7 @@ def main(rank: int) -> None:
         pulse.report_warm()
         parent.send(ready=True)
 
-    peers = Spoke(settings, rank, leave)
+    peers = FollowerPeers(settings, rank, leave)
     peers.open(tuple(orders["address"]))
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # transformers would import it for nothing.
     from aserve.engine.distributed.follower import follow

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aserve.engine.distributed.peers import Peers
+from aserve.engine.distributed.rendezvous import Peers
 
 _CONNECTING = timedelta(seconds=120)  # All ranks have just met when they connect.
 _NEVER = timedelta(days=3650)  # The peers' watch decides when to give up.
@@ -49,7 +49,7 @@ class Collectives:
         return self._backend.broadcast([x], self._broadcast)
 
 
-class Connections:
+class ProcessGroups:
     def __init__(self, peers: Peers, device: torch.device) -> None:
         """Every rank calls it at the same point of its start."""
         self._nccl: Any = None

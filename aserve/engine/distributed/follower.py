@@ -7,9 +7,9 @@ from contextlib import suppress
 import torch
 
 from aserve.checkpoint.folder import Checkpoint
-from aserve.engine.distributed.member import Member, describe_failure, share_cores
-from aserve.engine.distributed.peers import Ended, Spoke
+from aserve.engine.distributed.rendezvous import Ended, FollowerPeers
 from aserve.engine.distributed.steps import follow_steps
+from aserve.engine.distributed.worker import Worker, describe_failure, share_cores
 from aserve.engine.plan import Plan
 from aserve.engine.startup.device import on_device
 from aserve.engine.startup.resolve import resolve_plan
@@ -20,7 +20,7 @@ from aserve.models.registry import open_checkpoint
 logger = logging.getLogger(__name__)
 
 
-def follow(peers: Spoke, ready: Callable[[], None]) -> None:
+def follow(peers: FollowerPeers, ready: Callable[[], None]) -> None:
     """Returns when the cluster has ended."""
     settings = peers.settings
     try:
@@ -29,7 +29,7 @@ def follow(peers: Spoke, ready: Callable[[], None]) -> None:
             plan = resolve_plan(settings, checkpoint, peers.rank)
             share_cores(plan, settings.ranks_per_node)
             with on_device(plan.limits.device):
-                _run(Member(peers), plan, checkpoint, ready)
+                _run(Worker(peers), plan, checkpoint, ready)
     except Exception as error:
         if not peers.explains(error):
             if not isinstance(error, StartError):
@@ -38,11 +38,11 @@ def follow(peers: Spoke, ready: Callable[[], None]) -> None:
             peers.blame(peers.rank, describe_failure(error))
 
 
-def _run(member: Member, plan: Plan, checkpoint: Checkpoint, ready: Callable[[], None]) -> None:
-    peers = member.peers
-    plan = member.join(plan, checkpoint)
+def _run(worker: Worker, plan: Plan, checkpoint: Checkpoint, ready: Callable[[], None]) -> None:
+    peers = worker.peers
+    plan = worker.join(plan, checkpoint)
     runner, _ = start_runner(peers.settings, checkpoint, plan, peers.check, peers.exchange)
-    member.await_others()
+    worker.barrier()
     ready()
-    assert member.connections is not None
-    follow_steps(runner, member.connections.control)
+    assert worker.process_groups is not None
+    follow_steps(runner, worker.process_groups.control)

@@ -8,10 +8,10 @@ from typing import Self
 import torch
 
 from aserve.checkpoint.folder import Checkpoint
-from aserve.engine.distributed.children import Child
-from aserve.engine.distributed.member import Member, describe_failure, share_cores
-from aserve.engine.distributed.peers import Ended, Hub
+from aserve.engine.distributed.process import FollowerProcess
+from aserve.engine.distributed.rendezvous import Ended, LeaderPeers
 from aserve.engine.distributed.steps import Announcer
+from aserve.engine.distributed.worker import Worker, describe_failure, share_cores
 from aserve.engine.plan import Plan
 from aserve.engine.runner import ModelRunner
 from aserve.errors import EngineError, StartError
@@ -20,21 +20,21 @@ from aserve.settings.engine import EngineSettings
 logger = logging.getLogger(__name__)
 
 
-class Leader(Member):
+class Leader(Worker):
     """Entered and left on the engine's thread."""
 
-    peers: Hub
+    peers: LeaderPeers
 
     def __init__(
         self, settings: EngineSettings, stalled_seconds: Callable[[], float], fail: Callable[[Exception], None]
     ) -> None:
         """`fail` hears of failures that the engine's thread does not raise itself, and may be unable to notice."""
-        super().__init__(Hub(settings, 0, self._on_end))
+        super().__init__(LeaderPeers(settings, 0, self._on_end))
         self._settings = settings
         self._stalled_seconds = stalled_seconds
         self._fail = fail
         self._raising = False
-        self._children: list[Child] = []
+        self._children: list[FollowerProcess] = []
 
     def __enter__(self) -> Self:
         if self._settings.node_rank:
@@ -51,16 +51,16 @@ class Leader(Member):
                 f"{device} on, but PyTorch finds {torch.cuda.device_count()} in all."
             )
         for rank in range(1, settings.ranks_per_node):
-            self._children.append(Child(settings, rank, self._address))
+            self._children.append(FollowerProcess(settings, rank, self._address))
         if settings.nnodes > 1:
             logger.info("Waiting for the other nodes at %s.", settings.dist_init_addr)
         share_cores(plan, settings.ranks_per_node)
         return super().join(plan, checkpoint)
 
     def lead(self, runner: ModelRunner) -> Announcer:
-        self.await_others()
-        assert self.connections is not None
-        return Announcer(runner, self.connections.control)
+        self.barrier()
+        assert self.process_groups is not None
+        return Announcer(runner, self.process_groups.control)
 
     def stop(self) -> None:
         """From any thread. It also frees an engine that waits for other ranks."""
@@ -77,7 +77,7 @@ class Leader(Member):
         for child in self._children:
             child.reap()
         self.peers.wait_closed()
-        self.connections = None
+        self.process_groups = None
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         return reported
@@ -97,5 +97,5 @@ class Leader(Member):
     def _let_go(self) -> None:
         for child in self._children:
             child.kill()
-        if connections := self.connections:
-            connections.abort()
+        if process_groups := self.process_groups:
+            process_groups.abort()

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from aserve.engine.distributed.peers import VERDICT_SECONDS, beat_seconds
+from aserve.engine.distributed.rendezvous import VERDICT_SECONDS, beat_seconds
 from aserve.settings.engine import EngineSettings
 
 _ALIVE, _WARM = b".", b"!"

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from aserve.engine.distributed.follower import follow
-from aserve.engine.distributed.peers import Spoke
+from aserve.engine.distributed.rendezvous import FollowerPeers
 from tests.command import process
 from tests.harness import Harness
 from tests.models import quantized
@@ -35,7 +35,7 @@ class Cluster(Harness):
         super().__init__(folder, tp_size=ranks, nnodes=ranks, dist_init_addr=f"127.0.0.1:{self.port}", **settings)
         changes = {rank: {} for rank in range(1, ranks)} | (changes or {})
         own = [replace(self.settings, **{"node_rank": r, **more}) for r, more in changes.items() if more is not None]
-        self.followers = [Spoke(one, one.node_rank, lambda cause: None) for one in own]
+        self.followers = [FollowerPeers(one, one.node_rank, lambda cause: None) for one in own]
         self._threads = [threading.Thread(target=follow, args=(f, lambda: None), daemon=True) for f in self.followers]
 
     def __enter__(self):

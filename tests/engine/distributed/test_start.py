@@ -15,7 +15,7 @@ from aserve.attention.choice import BackendChoice
 from aserve.attention.flashinfer.backend import FlashInferBackend
 from aserve.cli import main
 from aserve.engine.distributed import agreement
-from aserve.engine.distributed.peers import Spoke
+from aserve.engine.distributed.rendezvous import FollowerPeers
 from aserve.engine.startup import start
 from aserve.errors import EngineError, StartError
 from bench.rank_share import R1
@@ -63,7 +63,7 @@ def test_a_follower_that_cannot_load_is_named_with_its_cause(tiny, tmp_path):
 def test_nodes_that_never_arrive(tiny):
     assert "Nodes 1, 3 did not arrive within 1 s" in refusal(tiny[0], 4, {1: None, 3: None}, dist_timeout=1)
     settings = replace(Cluster(tiny[0], 2).settings, node_rank=1, dist_timeout=0.1)
-    follower = Spoke(settings, 1, lambda cause: None)
+    follower = FollowerPeers(settings, 1, lambda cause: None)
     follower.open(("127.0.0.1", free_port()))
     assert follower.ended.wait(30)
     assert follower.cause.startswith("Node 0 did not arrive at 127.0.0.1:")
@@ -81,7 +81,7 @@ def test_strangers_and_latecomers_do_no_harm(tiny):
             with socket.create_connection(cluster.settings.rendezvous, timeout=30) as stranger:
                 stranger.sendall(words)
                 assert stranger.recv(1) == b""
-        late = Spoke(cluster.followers[0].settings, 1, lambda cause: None)
+        late = FollowerPeers(cluster.followers[0].settings, 1, lambda cause: None)
         late.open(cluster.settings.rendezvous)
         assert late.ended.wait(30)
         assert "Two nodes" in late.cause

@@ -12,7 +12,7 @@ _SEND_SECONDS = 10.0
 _UNREACHABLE_SECONDS = 30  # A machine that acknowledges nothing for so long is gone.
 
 
-class Wire:
+class Connection:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.heard = time.monotonic()

@@ -15,7 +15,7 @@ from dataclasses import fields
 from typing import Any
 
 from aserve import __version__
-from aserve.engine.distributed.wire import Wire
+from aserve.engine.distributed.connection import Connection
 from aserve.errors import StartError
 from aserve.settings.engine import EngineSettings
 from aserve.settings.values import flag
@@ -59,7 +59,7 @@ class Peers(ABC):
         self.ended = threading.Event()
         self.cause: str | None = None
         self._on_end = on_end
-        self._wires: dict[int, Wire] = {}
+        self._wires: dict[int, Connection] = {}
         self._values: dict[int, deque[Any]] = {other: deque() for other in range(settings.tp_size)}
         self._changed = threading.Condition()
         self._selector = selectors.DefaultSelector()
@@ -106,7 +106,7 @@ class Peers(ABC):
         for wire in list(self._wires.values()):
             wire.send(**message)
 
-    def _add(self, rank: int, wire: Wire) -> None:
+    def _add(self, rank: int, wire: Connection) -> None:
         self._selector.register(wire, selectors.EVENT_READ, lambda: self._read(rank))
         with self._changed:
             self._wires[rank] = wire
@@ -158,7 +158,7 @@ class Peers(ABC):
                 self.blame(rank, f"has not answered for {limit:g} s ({name}).")
 
 
-class Hub(Peers):
+class LeaderPeers(Peers):
     """Rank 0's end."""
 
     def open(self, inspect: Callable[[], None]) -> tuple[str, int]:
@@ -202,12 +202,12 @@ class Hub(Peers):
 
     def _accept(self) -> None:
         try:
-            wire = Wire(self._listener.accept()[0])
+            wire = Connection(self._listener.accept()[0])
         except OSError:
             return
         self._selector.register(wire, selectors.EVENT_READ, lambda: self._greet(wire))
 
-    def _greet(self, wire: Wire) -> None:
+    def _greet(self, wire: Connection) -> None:
         messages = wire.receive()
         if messages == []:
             return
@@ -232,7 +232,7 @@ class Hub(Peers):
             self._handle(rank, message)
 
 
-class Spoke(Peers):
+class FollowerPeers(Peers):
     """A follower's end."""
 
     def open(self, address: tuple[str, int]) -> None:
@@ -254,7 +254,7 @@ class Spoke(Peers):
         if self._wires:
             return
         try:
-            wire = Wire(socket.create_connection(self.address, timeout=5))
+            wire = Connection(socket.create_connection(self.address, timeout=5))
         except OSError as error:
             if time.monotonic() > self._deadline:
                 self.end(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from aserve.checkpoint.folder import Checkpoint, read_json
-from aserve.engine.distributed.collectives import Connections
-from aserve.engine.distributed.peers import Peers, first_difference, rank_name
+from aserve.engine.distributed.collectives import ProcessGroups
+from aserve.engine.distributed.rendezvous import Peers, first_difference, rank_name
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
 from aserve.layers.parallel import thread_communicator
@@ -17,10 +17,10 @@ from aserve.layers.parallel import thread_communicator
 _OF_THE_COPY = {"_name_or_path", "transformers_version"}
 
 
-class Member:
+class Worker:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        self.connections: Connections | None = None
+        self.process_groups: ProcessGroups | None = None
 
     def join(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
         """On the engine's thread and stream. Returns the plan with a link, and with rank 0's choices."""
@@ -33,13 +33,13 @@ class Member:
             | {"the format of the weights": plan.weight_format}
         )
         seed, graph_sizes = peers.exchange([plan.seed, plan.wanted_graph_sizes])[0]
-        self.connections = connections = Connections(peers, device)
-        connections.warm_up(device, plan.tp_group.size)
-        thread_communicator.set(connections.data)
-        tp_group = replace(plan.tp_group, communicator=connections.data)
+        self.process_groups = process_groups = ProcessGroups(peers, device)
+        process_groups.warm_up(device, plan.tp_group.size)
+        thread_communicator.set(process_groups.data)
+        tp_group = replace(plan.tp_group, communicator=process_groups.data)
         return replace(plan, seed=seed, wanted_graph_sizes=tuple(graph_sizes), tp_group=tp_group)
 
-    def await_others(self) -> None:
+    def barrier(self) -> None:
         """Once this rank is warm."""
         self.peers.exchange(None)
         self.peers.serving = True

@@ -8,15 +8,15 @@ import sys
 from contextlib import suppress
 from dataclasses import fields
 
-from aserve.engine.distributed.peers import rank_name
+from aserve.engine.distributed.connection import Connection
 from aserve.engine.distributed.pulse import watch_pulse
-from aserve.engine.distributed.wire import Wire
+from aserve.engine.distributed.rendezvous import rank_name
 from aserve.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
 
 
-class Child:
+class FollowerProcess:
     """Linux kills it when the thread that made it ends, so make it on one that lasts."""
 
     def __init__(self, settings: EngineSettings, rank: int, address: tuple[str, int]) -> None:
@@ -38,7 +38,7 @@ class Child:
                 pass_fds=[their_pulse.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
-        self.reports = Wire(ours)  # `ready` once it is warm, and `end` with a cause or None before it exits.
+        self.reports = Connection(ours)  # `ready` once it is warm, and `end` with a cause or None before it exits.
         self.reports.send(**orders)
         if settings.node_rank:
             watch_pulse(pulse, settings, self._end_frozen)
