@@ -1,14 +1,12 @@
-"""`aserve serve` on a node other than the first: it keeps that node's ranks, and answers health checks."""
+"""`aserve serve` on every node but 0: it runs that node's follower processes and answers health checks."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 from aiohttp import web
 
+from aserve.engine.distributed.heartbeat import GRACE_SECONDS, HeartbeatMonitor, rank_name
 from aserve.engine.distributed.process import FollowerProcess
-from aserve.engine.distributed.rendezvous import rank_name
 from aserve.errors import EngineError, StartError
 from aserve.settings import Settings
 
@@ -18,15 +16,24 @@ _HEALTH_PATHS = ("/health", "/health_generate", "/ready")
 
 
 class FollowerNode:
-    """To the command it is a `Service` that takes no requests."""
+    """Has the methods of `Service` that `aserve serve` calls, but takes no requests. Create it on the event loop."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._children: list[FollowerProcess] = []
-        self._warm: set[int] = set()
-        self._settled = asyncio.Event()  # Every rank is warm, or the cluster has ended.
+        self._processes: list[FollowerProcess] = []
+        self._ready = False
+        self._ready_or_ended = asyncio.Event()
         self._ended = asyncio.Event()
         self._cause: str | None = None
+        loop = asyncio.get_running_loop()
+        # Rank 0 cannot tell this node about a frozen rank if that rank is the node's only one, so the node watches its
+        # ranks too. It waits longer than rank 0, which would otherwise see the rank killed and report it as dead.
+        self._monitor = HeartbeatMonitor(
+            settings,
+            on_end=lambda cause: loop.call_soon_threadsafe(self._on_end, cause),
+            on_ready=lambda: loop.call_soon_threadsafe(self._on_ready),
+            extra_seconds=GRACE_SECONDS,
+        )
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -35,14 +42,14 @@ class FollowerNode:
 
     async def start(self) -> None:
         settings = self._settings
-        assert settings.rendezvous is not None
         first = settings.node_rank * settings.ranks_per_node
         logger.info("Joining node 0 at %s.", settings.dist_init_addr)
         for rank in range(first, first + settings.ranks_per_node):
-            self._children.append(child := FollowerProcess(settings, rank, settings.rendezvous))
-            asyncio.get_running_loop().add_reader(child.reports.fileno(), self._read, child)
-        await self._settled.wait()
-        if len(self._warm) < len(self._children):
+            process = FollowerProcess(settings, rank)
+            self._processes.append(process)
+            self._monitor.watch(process.connection, rank_name(settings, rank))
+        await self._ready_or_ended.wait()
+        if not self._ready:
             raise StartError(self._cause or "Node 0 was stopped while the ranks started.")
 
     async def wait_closed(self) -> None:
@@ -51,41 +58,35 @@ class FollowerNode:
             raise EngineError(self._cause)
 
     async def drain(self) -> None:
-        """Node 0 may be finishing requests with these ranks."""
+        """Waits for node 0 to end, since it needs this node's ranks to finish its requests."""
         await asyncio.wait([asyncio.create_task(self._ended.wait())], timeout=self._settings.shutdown_timeout)
 
     async def close(self) -> None:
-        self._end(None)
-        for child in self._children:
-            child.kill()
-        for child in self._children:
-            child.reap()
+        self._on_end(None)
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
+        self._monitor.end(None)  # Only now: a rank that passed this on would make node 0 take it for a clean stop.
+        self._monitor.wait_closed()
 
-    def _read(self, child: FollowerProcess) -> None:
-        died: Mapping[str, Any] = {"end": f"{rank_name(self._settings, child.rank).capitalize()} has died."}
-        reports = child.reports.receive()
-        for report in [died] if reports is None else reports:
-            if "end" in report:
-                self._end(report["end"])
-            else:
-                self._warm.add(child.rank)
-        if len(self._warm) == len(self._children):
-            self._settled.set()
+    def _on_ready(self) -> None:
+        """A rank reports ready after a barrier, so one report speaks for the whole TP group."""
+        self._ready = True
+        self._ready_or_ended.set()
 
-    def _end(self, cause: str | None) -> None:
+    def _on_end(self, cause: str | None) -> None:
         if not self._ended.is_set():
             self._cause = cause
             self._ended.set()
-            self._settled.set()
-            for child in self._children:
-                asyncio.get_running_loop().remove_reader(child.reports.fileno())
+            self._ready_or_ended.set()
 
     async def _answer(self, request: web.Request) -> web.Response:
         if request.path not in _HEALTH_PATHS:
             status, message = 404, f"This is node {self._settings.node_rank}; only node 0 takes requests."
         elif self._ended.is_set():
             status, message = 503, self._cause or "The server has shut down."
-        elif not self._settled.is_set():
+        elif not self._ready:
             status, message = 503, "The server is starting."
         else:
             return web.Response()

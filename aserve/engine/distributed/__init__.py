@@ -1,6 +1,9 @@
-"""Tensor parallelism: one process for each rank.
+"""Tensor parallelism: one process for each rank of the TP group.
 
-Rank 0 has the actors and the planner, and sends each step's plan to the others, which run the same runner. Three kinds
-of connection join them: sockets that carry JSON and tell who is alive (`peers`), a gloo group for the plans (`steps`),
-and the group for the model's collectives (`collectives`). A follower reaches rank 0 before it imports torch.
+Rank 0, the leader, has the actors and the scheduler. It broadcasts each step to the followers, which run the same model
+runner. Three channels join the ranks:
+
+- JSON over sockets, for the rendezvous, heartbeats and small agreements (`rendezvous`, `heartbeat`);
+- a gloo process group for the steps (`steps`);
+- an NCCL or gloo process group for the model's collectives (`collectives`).
 """

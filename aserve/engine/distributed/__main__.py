@@ -1,4 +1,4 @@
-"""A follower's process. Its parent starts it, and sends its orders over standard input."""
+"""The entry point of a follower process. Its parent writes its configuration to standard input."""
 
 import ctypes
 import gc
@@ -10,7 +10,6 @@ import socket
 import sys
 
 from aserve.engine.distributed.connection import Connection
-from aserve.engine.distributed.pulse import Pulse
 from aserve.engine.distributed.rendezvous import FollowerPeers
 from aserve.settings.engine import EngineSettings
 
@@ -19,33 +18,36 @@ _PR_SET_PDEATHSIG = 1
 
 def main(rank: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    for number in (signal.SIGINT, signal.SIGTERM):  # They reach whole process groups, and rank 0 may be draining.
+    # Terminals and supervisors signal every process of a job, but rank 0 needs this one to finish its requests.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    orders = json.loads(sys.stdin.readline() or "{}")
-    if os.getppid() != orders.get("parent"):  # It died before the kernel was told.
+    config = json.loads(sys.stdin.read() or "{}")
+    if os.getppid() != config.get("parent_pid"):  # The parent died before `prctl` took effect.
         sys.exit(1)
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Rank {rank}: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("aserve").setLevel(orders["log_level"])
-    settings = EngineSettings(**orders["settings"])
-    parent = Connection(socket.socket(fileno=sys.stdin.fileno()))
-    pulse = Pulse(socket.socket(fileno=orders["pulse"]), settings)
+    logging.getLogger("aserve").setLevel(config["log_level"])
+    settings = EngineSettings(**config["settings"])
 
-    def leave(cause: str | None) -> None:
-        parent.send(end=cause)
-        os._exit(0 if cause is None else 1)  # The main thread may be inside a collective that never returns.
+    # A compiler that inherited the socket would keep it open, and so hide this process's death from the parent.
+    os.set_inheritable(config["parent_fd"], False)
+    parent = Connection(socket.socket(fileno=config["parent_fd"]))
+    peers = FollowerPeers(settings, rank, _exit)
+    if settings.node_rank == 0:
+        peers.set_leader(parent, config["leader_host"])
+    else:
+        assert settings.rendezvous is not None
+        peers.watch(parent, f"node {settings.node_rank}")
+        peers.connect(settings.rendezvous)
 
-    def ready() -> None:
-        gc.freeze()
-        pulse.report_warm()
-        parent.send(ready=True)
-
-    peers = FollowerPeers(settings, rank, leave)
-    peers.open(tuple(orders["address"]))
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # transformers would import it for nothing.
-    from aserve.engine.distributed.follower import follow
+    from aserve.engine.distributed.follower import follow  # Slow, so the heartbeats start first.
 
-    follow(peers, ready)
-    signal.pause()  # The thread that ended the cluster is on its way to `leave`.
+    follow(peers, on_warm=gc.freeze)
+    signal.pause()  # The thread that ended the TP group is about to call `_exit`.
+
+
+def _exit(cause: str | None) -> None:
+    os._exit(0 if cause is None else 1)  # The main thread may be inside a collective that never returns.
 
 
 main(int(sys.argv[1]))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from aserve.engine.distributed.rendezvous import Peers
 
-_CONNECTING = timedelta(seconds=120)  # All ranks have just met when they connect.
-_NEVER = timedelta(days=3650)  # The peers' watch decides when to give up.
+_CONNECTING = timedelta(seconds=120)  # The ranks connect right after a barrier, so none is far behind.
+_NEVER = timedelta(days=3650)  # The heartbeats and the leader's watchdog decide when to give up.
 _ABORT_SECONDS = 5.0
 _WARM_UP_SIZES = (1, 1 << 14, 1 << 22)  # NCCL sets up each of its algorithms at first use, and picks them by size.
 
@@ -24,12 +24,10 @@ class Collectives:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         c10d = dist.distributed_c10d
-        self._sum, self._gather, self._broadcast = (
-            c10d.AllreduceOptions(),
-            c10d.AllgatherOptions(),
-            c10d.BroadcastOptions(),
-        )
-        for options in (self._sum, self._gather, self._broadcast):
+        self._all_reduce_options = c10d.AllreduceOptions()
+        self._all_gather_options = c10d.AllgatherOptions()
+        self._broadcast_options = c10d.BroadcastOptions()
+        for options in (self._all_reduce_options, self._all_gather_options, self._broadcast_options):
             options.asyncOp = False  # So NCCL works on the caller's stream.
             options.timeout = _NEVER
 
@@ -37,42 +35,45 @@ class Collectives:
         """torch.compile pickles whatever a block refers to, and never uses the copy."""
 
     def all_reduce(self, x: Tensor) -> None:
-        _finish(self._backend.allreduce([x], self._sum))
+        _finish(self._backend.allreduce([x], self._all_reduce_options))
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        _finish(self._backend._allgather_base(out, x, self._gather))
+        _finish(self._backend._allgather_base(out, x, self._all_gather_options))
 
     def broadcast(self, x: Tensor) -> None:
         _finish(self.start_broadcast(x))
 
     def start_broadcast(self, x: Tensor) -> Any:
-        return self._backend.broadcast([x], self._broadcast)
+        return self._backend.broadcast([x], self._broadcast_options)
 
 
 class ProcessGroups:
     def __init__(self, peers: Peers, device: torch.device) -> None:
-        """Every rank calls it at the same point of its start."""
+        """Collective: `control` carries the steps over gloo, and `data` the model's tensors."""
         self._nccl: Any = None
         self._store = _open_store(peers)
         self.control = Collectives(self._gloo(peers, "control"))
         if uses_nccl(device):
             options: Any = dist.ProcessGroupNCCL.Options()
-            options._timeout = _NEVER  # Its own watchdog would kill the process, and with it any host.
-            place = (dist.PrefixStore("data", self._store), peers.rank, peers.settings.tp_size)
-            self._nccl = dist.ProcessGroupNCCL(*place, options)
+            options._timeout = _NEVER  # torch's NCCL watchdog would abort the process, even an embedding host.
+            store = dist.PrefixStore("data", self._store)
+            self._nccl = dist.ProcessGroupNCCL(store, peers.rank, peers.settings.tp_size, options)
         self.data = Collectives(self._nccl or self._gloo(peers, "data"))
 
-    def warm_up(self, device: torch.device, ranks: int) -> None:
-        """NCCL takes its memory now, before the free memory is measured."""
+    def warm_up(self, device: torch.device, world_size: int) -> None:
+        """Makes NCCL allocate its buffers now, before the free memory is measured."""
         for size in _WARM_UP_SIZES if self._nccl else ():
             x = torch.zeros(size, device=device)
             self.data.all_reduce(x)
             self.data.broadcast(x)
-            self.data.all_gather(x.new_empty(ranks * size), x)
+            self.data.all_gather(x.new_empty(world_size * size), x)
             torch.cuda.current_stream().synchronize()
 
     def abort(self) -> None:
-        """Frees a stream that waits for a dead rank. NCCL then waits until the graphs that use it are gone."""
+        """Frees a CUDA stream that waits for a dead rank.
+
+        NCCL's abort returns only once the CUDA graphs that use the communicator are gone, so it gets its own thread.
+        """
         backend, self._nccl = self._nccl, None
         if backend is not None:
             thread = threading.Thread(target=backend.abort, name="aserve-nccl-abort", daemon=True)
@@ -85,7 +86,8 @@ class ProcessGroups:
         options = gloo._Options()
         # By itself gloo takes the address of the machine's name, which the other nodes often cannot reach.
         options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(peers.host)]
-        options._timeout, options._threads = _CONNECTING, 1
+        options._timeout = _CONNECTING
+        options._threads = 1
         return gloo(dist.PrefixStore(name, self._store), peers.rank, peers.settings.tp_size, options)
 
 

@@ -1,50 +1,68 @@
-"""JSON objects over a socket, one on each line."""
+"""JSON objects over a socket, one on each line. An empty object is a heartbeat."""
 
 import json
 import socket
 import threading
-import time
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-_LONGEST_LINE = 16 << 20
-_SEND_SECONDS = 10.0
-_UNREACHABLE_SECONDS = 30  # A machine that acknowledges nothing for so long is gone.
+_MAX_LINE_BYTES = 16 << 20
+_MAX_TIMEOUT_SECONDS = 2_000_000  # A socket's time-out must fit 31 bits of milliseconds.
+_FLUSH_SECONDS = 1.0
+_UNREACHABLE_SECONDS = 30  # A machine that acknowledges no packet for this long counts as lost.
 
 
 class Connection:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.heard = time.monotonic()
-        self._pending = b""
-        self._sending = threading.Lock()
-        connection.settimeout(_SEND_SECONDS)
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_SECONDS)
+    """Writes on a thread of its own, so that a frozen peer never blocks the caller or the other peers' heartbeats."""
 
-    def fileno(self) -> int:
-        return self.socket.fileno()
+    def __init__(self, sock: socket.socket) -> None:
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_SECONDS)
+        self._socket = sock
+        self._reader = sock.makefile("rb")
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._heartbeat_seconds: float | None = None
+        self._writer = threading.Thread(target=self._write, name="aserve-heartbeat", daemon=True)
+        self._writer.start()
 
     def send(self, **message: object) -> None:
-        """A broken connection is left for `receive` to report."""
-        with self._sending, suppress(OSError):
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
+        self._outbox.put(json.dumps(message).encode() + b"\n")
 
-    def receive(self) -> list[dict[str, Any]] | None:
-        """The messages that have arrived, or None if the other end is gone or is not aserve."""
+    def start_heartbeat(self, interval: float) -> None:
+        self._heartbeat_seconds = interval
+        self.send()
+
+    def receive(self, timeout: float) -> dict[str, Any] | None:
+        """The next message, or None if the peer is gone or is not aserve. Raises `TimeoutError` if it is silent."""
         try:
-            data = self.socket.recv(1 << 16)
-            *lines, self._pending = (self._pending + data).split(b"\n")
-            messages = [json.loads(line) for line in lines]
-        except (OSError, ValueError, RecursionError):
+            self._socket.settimeout(min(timeout, _MAX_TIMEOUT_SECONDS))
+            message = json.loads(self._reader.readline(_MAX_LINE_BYTES))
+        except OSError as error:
+            if isinstance(error, TimeoutError) and error.errno is None:  # With an errno, TCP has lost the machine.
+                raise
             return None
-        self.heard = time.monotonic()
-        sound = data and len(self._pending) < _LONGEST_LINE and all(isinstance(one, dict) for one in messages)
-        return messages if sound else None
+        except (ValueError, RecursionError):
+            return None
+        return message if isinstance(message, dict) else None
 
     def close(self) -> None:
-        with self._sending:
-            with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RDWR)
-            self.socket.close()
+        """Waits briefly for the queued messages to leave. Wakes a thread that is in `receive`."""
+        self._outbox.put(None)
+        self._writer.join(_FLUSH_SECONDS)
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._reader.close()
+        self._socket.close()
+
+    def _write(self) -> None:
+        with suppress(OSError):  # `receive` reports a broken connection.
+            while True:
+                try:
+                    line = self._outbox.get(timeout=self._heartbeat_seconds)
+                except Empty:
+                    line = b"{}\n"
+                if line is None:
+                    return
+                self._socket.sendall(line)

@@ -1,5 +1,6 @@
-"""The processes of a node's followers, as their parent sees them."""
+"""A follower process, as its parent sees it."""
 
+import json
 import logging
 import os
 import socket
@@ -9,51 +10,40 @@ from contextlib import suppress
 from dataclasses import fields
 
 from aserve.engine.distributed.connection import Connection
-from aserve.engine.distributed.pulse import watch_pulse
-from aserve.engine.distributed.rendezvous import rank_name
 from aserve.settings.engine import EngineSettings
 
-logger = logging.getLogger(__name__)
+_EXIT_SECONDS = 10.0
 
 
 class FollowerProcess:
-    """Linux kills it when the thread that made it ends, so make it on one that lasts."""
+    """Linux kills the process when the thread that started it ends, so start it on a thread that lasts."""
 
-    def __init__(self, settings: EngineSettings, rank: int, address: tuple[str, int]) -> None:
-        self.rank = rank
-        self._settings = settings
-        pulse, their_pulse = socket.socketpair()
-        orders = {
-            "pulse": their_pulse.fileno(),
-            "parent": os.getpid(),
-            "address": address,
+    def __init__(self, settings: EngineSettings, rank: int, leader_host: str | None = None) -> None:
+        """`leader_host` is rank 0's address, and is given if the parent itself is rank 0."""
+        ours, theirs = socket.socketpair()
+        config = {
+            "parent_pid": os.getpid(),
+            "parent_fd": theirs.fileno(),
+            "leader_host": leader_host,
             "log_level": max(logging.getLogger("aserve").getEffectiveLevel(), logging.WARNING),
             "settings": {field.name: getattr(settings, field.name) for field in fields(EngineSettings)},
         }
-        ours, theirs = socket.socketpair()
-        with theirs, their_pulse:
-            self.process = subprocess.Popen(
+        with theirs:
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "aserve.engine.distributed", str(rank)],
-                stdin=theirs.fileno(),
-                pass_fds=[their_pulse.fileno()],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
-        self.reports = Connection(ours)  # `ready` once it is warm, and `end` with a cause or None before it exits.
-        self.reports.send(**orders)
-        if settings.node_rank:
-            watch_pulse(pulse, settings, self._end_frozen)
-        else:  # Rank 0 hears from every rank anyway.
-            pulse.close()
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError), self._process.stdin as stdin:  # An early death shows on the connection.
+            stdin.write(json.dumps(config).encode())
+        self.connection = Connection(ours)
 
     def kill(self) -> None:
-        """It holds nothing that needs saving, and may be frozen."""
-        self.process.kill()
+        """Sends SIGKILL, since a follower holds nothing that needs saving and may be frozen."""
+        self._process.kill()
 
-    def reap(self) -> None:
+    def wait(self) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(10)
-        self.reports.close()
-
-    def _end_frozen(self) -> None:
-        logger.error("%s is frozen, and is being killed.", rank_name(self._settings, self.rank).capitalize())
-        self.kill()
+            self._process.wait(_EXIT_SECONDS)

@@ -1,4 +1,4 @@
-"""What every rank does between resolving its plan and loading its weights."""
+"""What the leader and the followers all do to join the TP group."""
 
 import os
 from collections.abc import Mapping
@@ -9,12 +9,12 @@ import torch
 
 from aserve.checkpoint.folder import Checkpoint, read_json
 from aserve.engine.distributed.collectives import ProcessGroups
-from aserve.engine.distributed.rendezvous import Peers, first_difference, rank_name
+from aserve.engine.distributed.heartbeat import rank_name
+from aserve.engine.distributed.rendezvous import Peers, first_difference
 from aserve.engine.plan import Plan
-from aserve.errors import StartError
 from aserve.layers.parallel import thread_communicator
 
-_OF_THE_COPY = {"_name_or_path", "transformers_version"}
+_PER_COPY_FIELDS = {"_name_or_path", "transformers_version"}  # Copies of one config.json may differ in these.
 
 
 class Worker:
@@ -23,15 +23,15 @@ class Worker:
         self.process_groups: ProcessGroups | None = None
 
     def join(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
-        """On the engine's thread and stream. Returns the plan with a link, and with rank 0's choices."""
+        """Call it on the engine's thread and stream. Returns the plan with a communicator and rank 0's choices."""
         peers, device = self.peers, plan.limits.device
-        draft = plan.speculation and plan.speculation.draft
-        self._require_same(
-            _config(checkpoint, "the model")
-            | (_config(draft.checkpoint, "the draft") if draft else {})
-            | {"torch's version": str(torch.__version__), "the kind of device": device.type}
-            | {"the format of the weights": plan.weight_format}
-        )
+        facts = _config(checkpoint, "the model")
+        if plan.speculation and plan.speculation.draft:
+            facts |= _config(plan.speculation.draft.checkpoint, "the draft")
+        facts["torch's version"] = str(torch.__version__)
+        facts["the kind of device"] = device.type
+        facts["the format of the weights"] = plan.weight_format
+        self._require_same(facts)
         seed, graph_sizes = peers.exchange([plan.seed, plan.wanted_graph_sizes])[0]
         self.process_groups = process_groups = ProcessGroups(peers, device)
         process_groups.warm_up(device, plan.tp_group.size)
@@ -39,10 +39,10 @@ class Worker:
         tp_group = replace(plan.tp_group, communicator=process_groups.data)
         return replace(plan, seed=seed, wanted_graph_sizes=tuple(graph_sizes), tp_group=tp_group)
 
-    def barrier(self) -> None:
-        """Once this rank is warm."""
+    def ready_barrier(self) -> None:
+        """Waits until every rank has warmed up."""
         self.peers.exchange(None)
-        self.peers.serving = True
+        self.peers.broadcast(ready=True)
 
     def _require_same(self, facts: Mapping[str, Any]) -> None:
         first, *others = self.peers.exchange(facts)
@@ -58,12 +58,6 @@ def share_cores(plan: Plan, ranks_per_node: int) -> None:
         torch.set_num_threads(max(torch.get_num_threads() // ranks_per_node, 1))
 
 
-def describe_failure(error: Exception) -> str:
-    """To follow a rank's name."""
-    text = " ".join(str(error).split())
-    return f"cannot start: {text}" if isinstance(error, StartError) else f"has failed: {type(error).__name__}: {text}"
-
-
 def _config(checkpoint: Checkpoint, owner: str) -> dict[str, Any]:
     stored = read_json(checkpoint.folder / "config.json")
-    return {f"{name} of {owner}'s config": value for name, value in stored.items() if name not in _OF_THE_COPY}
+    return {f"{name} of {owner}'s config": value for name, value in stored.items() if name not in _PER_COPY_FIELDS}

@@ -43,7 +43,7 @@ class Cluster(Harness):
         try:
             for follower, thread in zip(self.followers, self._threads, strict=True):
                 self._await_port()
-                follower.open(self.settings.rendezvous)
+                follower.connect(self.settings.rendezvous)
                 thread.start()
             self.info = self.next_event()
         except BaseException:
@@ -60,7 +60,7 @@ class Cluster(Harness):
             assert not thread.is_alive()
 
     def _await_port(self):
-        """Spares the followers a second between their attempts."""
+        """Spares the followers the pause between their attempts to connect."""
         for _ in range(100):
             with contextlib.suppress(OSError), socket.create_connection(self.settings.rendezvous):
                 return

@@ -100,6 +100,18 @@ async def test_a_frozen_rank_ends_both_nodes_although_it_is_the_only_one_of_its_
     assert "Rank 1 (node 1) is frozen" in log
 
 
+async def test_a_node_that_is_stopped_first_fails_node_0(tiny):
+    port = free_port()
+    lines = [[*node_words(tiny, port, node), "--shutdown-timeout", 0] for node in (0, 1)]
+    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
+        await first.url()
+        await second.url()
+        second.process.terminate()
+        assert (await first.status(), await second.status()) == (1, 0), first.log + second.log
+    assert "Rank 1 (node 1) has died" in first.log.splitlines()[-1]
+    assert "frame #" not in first.log + second.log  # No C++ stack trace.
+
+
 async def test_an_embedded_engine_with_a_delayed_and_then_a_frozen_rank(tiny):
     settings = {"device": "cpu", "skip_tokenizer_init": True, "max_total_tokens": 4096, "watchdog_timeout": 5}
     options = {"max_tokens": 20, "temperature": 0.8, "seed": 1, "ignore_eos": True}

@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 
@@ -15,9 +16,12 @@ from aserve.attention.choice import BackendChoice
 from aserve.attention.flashinfer.backend import FlashInferBackend
 from aserve.cli import main
 from aserve.engine.distributed import agreement
-from aserve.engine.distributed.rendezvous import FollowerPeers
+from aserve.engine.distributed.connection import Connection
+from aserve.engine.distributed.heartbeat import Ended
+from aserve.engine.distributed.rendezvous import FollowerPeers, LeaderPeers
 from aserve.engine.startup import start
 from aserve.errors import EngineError, StartError
+from aserve.settings.engine import EngineSettings
 from bench.rank_share import R1
 from tests.engine.distributed.cluster import Cluster, free_port
 from tests.harness import assert_matches_oracle, random_prompts
@@ -64,7 +68,7 @@ def test_nodes_that_never_arrive(tiny):
     assert "Nodes 1, 3 did not arrive within 1 s" in refusal(tiny[0], 4, {1: None, 3: None}, dist_timeout=1)
     settings = replace(Cluster(tiny[0], 2).settings, node_rank=1, dist_timeout=0.1)
     follower = FollowerPeers(settings, 1, lambda cause: None)
-    follower.open(("127.0.0.1", free_port()))
+    follower.connect(("127.0.0.1", free_port()))
     assert follower.ended.wait(30)
     assert follower.cause.startswith("Node 0 did not arrive at 127.0.0.1:")
 
@@ -82,7 +86,7 @@ def test_strangers_and_latecomers_do_no_harm(tiny):
                 stranger.sendall(words)
                 assert stranger.recv(1) == b""
         late = FollowerPeers(cluster.followers[0].settings, 1, lambda cause: None)
-        late.open(cluster.settings.rendezvous)
+        late.connect(cluster.settings.rendezvous)
         assert late.ended.wait(30)
         assert "Two nodes" in late.cause
         assert_matches_oracle(tiny[1], *cluster.generate(random_prompts(5), 2))
@@ -126,6 +130,37 @@ def test_an_idle_cluster_outlasts_every_time_out(tiny, monkeypatch):
         time.sleep(4)
         assert_matches_oracle(tiny[1], *cluster.generate(random_prompts(5), 2))
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("timeout", [1, 1e12])
+def test_ranks_may_reach_an_exchange_far_apart(timeout):
+    limits = {"watchdog_timeout": timeout, "dist_timeout": timeout}
+    settings = EngineSettings(model="none", tp_size=2, nnodes=2, dist_init_addr=f"127.0.0.1:{free_port()}", **limits)
+    leader = LeaderPeers(settings, lambda cause: None)
+    follower = FollowerPeers(replace(settings, node_rank=1), 1, lambda cause: None)
+    leader.listen(*settings.rendezvous)
+    follower.connect(settings.rendezvous)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            leader.wait_for_followers()
+            early = pool.submit(follower.exchange, "early")
+            time.sleep(2)
+            assert leader.exchange("late") == early.result(30) == ["late", "early"]
+        finally:
+            leader.end(None)
+            leader.stop_listening()
+    assert follower.ended.wait(30)
+    assert follower.cause is None
+
+
+def test_a_frozen_leader_is_named_even_when_its_socket_is_full():
+    settings = EngineSettings(model="none", tp_size=2, watchdog_timeout=0.5, dist_timeout=0.1)
+    follower, (ours, silent) = FollowerPeers(settings, 1, lambda cause: None), socket.socketpair()
+    with silent:
+        follower.set_leader(Connection(ours), "127.0.0.1")
+        with pytest.raises(Ended):
+            follower.exchange("x" * (4 << 20))
+    assert follower.cause == "Rank 0 is frozen: it has not answered for 0.5 s (--watchdog-timeout)."
 
 
 def check(capsys, monkeypatch, *words):
