@@ -15,3 +15,8 @@ class RequestError(AserveError, ValueError):
 
 class EngineError(AserveError):
     """The engine has stopped, or could not finish a valid request."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in a sentence."""
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 LOWEST_LOGPROB = -9999.0
@@ -27,6 +28,10 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # The engine knows no other end of sequence.
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +65,13 @@ class Request:
     sampling: SamplingParams
     logprob_params: LogprobParams | None = None
     grammar: Grammar | None = None
+    # Whatever decides the KV beside the tokens, such as an adapter or an image, with the position from which it counts.
+    extra_keys: tuple[tuple[int, bytes], ...] = ()
+
+    @property
+    def has_logits_processors(self) -> bool:
+        sampling = self.sampling
+        return bool(self.grammar or sampling.logit_bias or sampling.min_new_tokens or sampling.has_penalties)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,17 +86,26 @@ class Abort:
     keys: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class FlushCache:
+class FlushCache(Struct, frozen=True, tag=True):
     """Empties the prefix cache."""
 
+    resets_prefix_cache: ClassVar[bool] = True
 
-@dataclass(frozen=True, slots=True)
-class Control:
+
+class UpdateWeights(Struct, frozen=True, tag=True):
+    """Loads another checkpoint of the same shape and format into the live model."""
+
+    resets_prefix_cache: ClassVar[bool] = True
+
+    model: str
+    revision: str | None = None
+
+
+class Control(Struct, frozen=True, tag=True, array_like=True):
     """Changes the engine between two steps, unless a request is live. One `ControlDone` of the same id answers it."""
 
     id: int
-    op: FlushCache
+    op: FlushCache | UpdateWeights
 
 
 Command = Submit | Abort | Control

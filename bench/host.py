@@ -2,7 +2,7 @@
 
     python -m bench.host
 
-The real planner, loop and frontend serve real HTTP streams. A stand-in for the device waits and returns random tokens.
+The real scheduler, loop and frontend serve HTTP streams. A stand-in for the device waits and returns random tokens.
 """
 
 import asyncio
@@ -43,12 +43,12 @@ class StandIn:
         self.marks = []  # For each step: the thread's CPU time so far, and the requests that sample.
 
     def launch(self, step):
-        count = len(step.sampled)
-        self._inputs.send(step, PaddedShape(len(step.tokens), step.decodes, 0, False), count, self._host)
+        count = step.num_sampled
+        self._inputs.send(step, PaddedShape(step.num_tokens, step.num_decodes, 0, False), count, self._host)
         self.marks.append((time.thread_time(), count))
         tokens = self._tokens[len(self.marks) % 4096 :]
-        lane = SimpleNamespace(tokens=tokens, logprobs=np.zeros(count), wait=self._wait)
-        return InFlightStep(step, lane, None)
+        host = SimpleNamespace(tokens=tokens, logprobs=np.zeros(count), wait=self._wait)
+        return InFlightStep(step, host, None)
 
     def _wait(self):
         time.sleep(self.step_seconds)
@@ -69,7 +69,7 @@ async def main():
 
     def start_runner(settings, checkpoint, plan, *_):
         devices.append(StandIn(plan))
-        return devices[0], MemoryBudget(0, 0, 0, 0, pages=1 << 16)
+        return devices[0], MemoryBudget(0, 0, 0, 0, pages=1 << 16, capacity=1 << 16)
 
     settings = {"device": "cpu", "max_running_requests": 2560, "chunked_prefill_size": 8192}
     runner = web.AppRunner(aserve.create_app(str(model_folder("qwen3-0.6b")), **settings), access_log=None)

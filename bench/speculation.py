@@ -19,6 +19,7 @@ from aserve.engine.startup.resolve import resolve_plan
 from aserve.engine.startup.start import make_draft_policy, start_runner
 from aserve.messages import Request, SamplingParams, Submit
 from aserve.models.registry import open_checkpoint
+from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
 from bench.server import SMALL_MODEL, ask_gpu, describe_cpu
@@ -71,15 +72,14 @@ class Bench:
                 if output.finish:
                     commands.put(None)
 
-        planner = StepScheduler(
-            pages=self.budget.pages,
-            page_size=self.settings.page_size,
+        scheduler = StepScheduler(
+            CacheManager(self.plan.cache_config, self.budget.pages, self.budget.capacity),
             max_requests=1,
             prefill_budget=self.plan.prefill_budget,
             draft_policy=make_draft_policy(self.settings, self.plan),
         )
         commands.put(Submit((Request(0, prompt, sampling),)))
-        StepLoop(planner, self.runner, emit, overlap=True).run(commands, lambda busy_since: None)
+        StepLoop(scheduler, self.runner, emit, overlap=True).run(commands, lambda busy_since: None)
         return outputs[1:], [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
@@ -110,7 +110,7 @@ def steady_shares(bench, prompt):
     def profiling_launch(step):
         if next(count) == 5:
             torch.cuda.synchronize()
-            shares.append(kernel_shares(lambda: [launch(step) for _ in range(2)][-1].lane.wait(), 2))
+            shares.append(kernel_shares(lambda: [launch(step) for _ in range(2)][-1].host.wait(), 2))
         return launch(step)
 
     bench.runner.launch = profiling_launch

@@ -17,6 +17,7 @@ from aserve.engine.startup.resolve import resolve_plan
 from aserve.engine.startup.start import start_runner
 from aserve.messages import Request, SamplingParams
 from aserve.models.registry import open_checkpoint
+from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
@@ -28,37 +29,41 @@ class Stepper:
         checkpoint = open_checkpoint(folder)
         plan = resolve_plan(settings, checkpoint)
         self.runner, budget = start_runner(settings, checkpoint, plan, lambda: None)
-        self.planner = StepScheduler(
-            pages=budget.pages,
-            page_size=settings.page_size,
+        self.scheduler = StepScheduler(
+            CacheManager(plan.cache_config, budget.pages, budget.capacity),
             max_requests=plan.limits.max_requests,
             prefill_budget=plan.prefill_budget,
         )
 
     def replace_requests(self, count, length):
-        for sequence in list(self.planner.running.values()):
-            self.planner.finish(sequence)
+        for sequence in list(self.scheduler.running.values()):
+            self.scheduler.finish(sequence)
         for key in range(count):
-            self.planner.add(Sequence(Request(key, random.choices(range(1000, 30000), k=length), SamplingParams(200))))
+            self.scheduler.add(
+                Sequence(Request(key, random.choices(range(1000, 30000), k=length), SamplingParams(200)))
+            )
 
     def run(self, steps):
-        """Seconds a step took, and of those the seconds spent planning and launching it."""
+        """Seconds a step took, and of those the seconds spent scheduling and launching it."""
         previous, host, began = None, 0.0, time.perf_counter()
         for step in range(steps + 1):
             start = time.perf_counter()
-            flight = self.runner.launch(self.planner.plan()) if step < steps else None
+            scheduled = self.scheduler.schedule() if step < steps else None
+            launched = scheduled and (self.runner.launch(scheduled.step), scheduled.sequences)
             host += time.perf_counter() - start
             if previous:
-                previous.lane.wait()
-                for sequence, token in zip(previous.plan.sampled, previous.lane.tokens.tolist(), strict=False):
-                    sequence.tokens.append(token)
+                in_flight, sequences = previous
+                in_flight.host.wait()
+                tokens = in_flight.host.tokens[: in_flight.step.num_sampled].tolist()
+                for sequence, token in zip(sequences, tokens, strict=False):
+                    sequence.append(token)
                     sequence.in_flight -= 1
-            previous = flight
+            previous = launched
         return (time.perf_counter() - began) / steps, host / steps
 
 
 def kernel_shares(work, steps):
-    """Chained kernels overlap, so each is charged the time from the end of the one before to its own end."""
+    """With PDL kernels overlap, so each is charged the time from the end of the one before to its own end."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         work()
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
@@ -68,7 +73,7 @@ def kernel_shares(work, steps):
     for index in range(1, len(kernels)):
         name = names[index]
         # One kernel serves every projection; its predecessors tell them apart.
-        if name.startswith(("_project", "_multiply", "nvjet")):
+        if name.startswith(("_gemv", "_gemm", "nvjet")):
             name += f"<{names[index - 1][:10]}<{names[index - 2][:6]}"
         spent[name] += kernels[index].time_range.end - kernels[index - 1].time_range.end
         calls[name] += 1
@@ -95,7 +100,7 @@ def main():
 
     for case in filter(None, args.decode.split(",")):
         stepper.replace_requests(*map(int, case.split("x")))
-        while stepper.planner.waiting:
+        while stepper.scheduler.waiting:
             stepper.run(1)
         stepper.run(2)
         report(f"decode {case}", lambda: None, 20)

@@ -99,10 +99,10 @@ FAMILIES = {
 }
 
 
-def save_tiny_model(folder, family="llama", **overrides):
+def save_tiny_model(folder, family="llama", seed=0, **overrides):
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy({**_COMMON, **FAMILIES[family], **overrides}))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         for name, tensor in model.state_dict().items():
             if "norm" in name or "bias" in name:

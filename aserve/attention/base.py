@@ -1,20 +1,42 @@
-"""What a layer needs from attention, what a step looks like, and what a back end provides."""
+"""What a layer needs from attention, what a step looks like on the device, and what a back end provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Attend = Callable[[Tensor, Tensor], Tensor]
-"""From queries [tokens, heads, key width] and a layer's cache to [tokens, heads, value width]."""
+"""From queries [tokens, heads, head_dim] and a layer's cache to [tokens, heads, v_head_dim]."""
+
+
+class CacheSpec(NamedTuple):
+    """What a layer stores for each token. A scale or a soft cap is not part of it, and so makes no new cache group."""
+
+    kv_heads: int
+    head_dim: int
+    latent: bool
+    dtype: torch.dtype
+    window: int | None
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        """Keys, then values unless they are part of the keys."""
+        return (1 if self.latent else 2, self.kv_heads, page_size, self.head_dim)
+
+    @property
+    def token_size(self) -> int:
+        """In elements."""
+        return torch.Size(self.page_shape(1)).numel()
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Layers with equal specs share a back end and its preparation for each step."""
+    """Layers with equal specs, in one cache group, share a back end and its metadata for each step."""
 
     heads: int
     kv_heads: int
@@ -24,64 +46,101 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # Keys that a query sees, its own included.
     softcap: float | None = None
-    latent: bool = False  # The value is the start of the key, so only keys are stored.
+    latent: bool = False  # MLA: the value is the start of the key, so only keys are stored.
     fp8_kv_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
 
     @property
-    def cache_dtype(self) -> torch.dtype:
-        return torch.float8_e4m3fn if self.fp8_kv_cache else self.dtype
+    def cache_spec(self) -> CacheSpec:
+        dtype = torch.float8_e4m3fn if self.fp8_kv_cache else self.dtype
+        return CacheSpec(self.kv_heads, self.head_dim, self.latent, dtype, self.window)
 
     def cache_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
-        return (pages, 1 if self.latent else 2, self.kv_heads, page_size, self.head_dim)
-
-    @property
-    def token_bytes(self) -> int:
-        return torch.Size(self.cache_shape(1, 1)).numel() * self.cache_dtype.itemsize
+        return (pages, *self.cache_spec.page_shape(page_size))
 
     def split(self, cache: Tensor) -> tuple[Tensor, ...]:
-        """Keys and values, each [pages, KV heads, page size, width]."""
+        """Keys and values, each [pages, kv_heads, page_size, dim]."""
         return (cache[:, 0], cache[:, 0, ..., : self.v_head_dim]) if self.latent else cache.unbind(1)
 
 
-class Layout(Protocol):
-    """The host's view of a step, with one entry for each request. The first `decodes` have one token each."""
+class KVCache:
+    """One layer's view of the KV pool. The engine fills it in once the pool is allocated."""
 
-    decodes: int
-    rows: list[int]
-    starts: list[int]  # The position of its first token. With speculation, only a bound for decodes.
-    counts: list[int]
-    pages: list[list[int]]  # May go on past the step's last token.
+    group: int
+    storage: Tensor  # [pages, *page_shape]. Each page is contiguous, but the pages may lie apart.
+    page_table: Tensor  # [rows, pages], that of its cache group.
+
+    def __init__(self, spec: CacheSpec) -> None:
+        self.spec = spec
 
 
-@dataclass
-class PlainLayout:
-    """For a batch that is no step of the planner's."""
+class AttentionLayer(NamedTuple):
+    spec: AttentionSpec
+    cache: KVCache  # Several layers may read one.
 
-    decodes: int
+
+class Run(NamedTuple):
+    """Consecutive tokens of one request."""
+
+    offset: int  # Of the first, among the step's tokens.
+    row: int
+    start: int  # Its position.
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def split(self, most: int) -> Iterator["Run"]:
+        for done in range(0, self.size, most):
+            yield Run(self.offset + done, self.row, self.start + done, min(most, self.size - done))
+
+
+@dataclass(slots=True)
+class Layout:
+    """The host's view of a step. The fields are those of `Step`, so with drafts a decode's start is only a bound."""
+
+    num_decodes: int
     rows: list[int]
     starts: list[int]
     counts: list[int]
-    pages: list[list[int]]
+    page_tables: NDArray[np.int32]  # The host's copy of `Batch.page_tables`.
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return sum(self.counts[: self.num_decodes])
+
+    def runs(self) -> list[Run]:
+        return list(map(Run, accumulate(self.counts, initial=0), self.rows, self.starts, self.counts))
+
+    def decodes(self) -> list[Run]:
+        return self.runs()[: self.num_decodes]
+
+    def chunks(self) -> list[Run]:
+        return self.runs()[self.num_decodes :]
+
+
+def _unbound(layer: AttentionLayer, queries: Tensor) -> Tensor:
+    raise RuntimeError("The batch has not been bound to its attention back ends.")
 
 
 @dataclass
 class Batch:
-    """A step on the device: decodes first, then prompt chunks, then padding.
+    """A step on the device: the decodes' tokens first, then prompt chunks, then padding.
 
     Padding has row 0, whose pages are all the scratch page 0. Its activations may be anything, NaN included.
     """
 
     tokens: Tensor
     positions: Tensor
-    rows: Tensor  # Each token's row of the page table.
-    page_table: Tensor
-    chunk_bounds: Tensor  # Token offsets; the first is the number of decodes, and unused ones repeat the last.
-    common_prefixes: Tensor  # Per decode: shared prefix length, and the first and the end of the decodes that share it.
-    max_decodes: int  # Bounds that hold for every replay of a graph, and the exact counts in an eager step.
+    rows: Tensor  # Each token's row of the page tables.
+    page_tables: Tensor  # [cache groups, rows, pages]. Entries that a window has passed name the scratch page.
+    chunk_bounds: Tensor  # Token offsets; the first is the number of decode tokens, and unused ones repeat the last.
+    common_prefixes: Tensor  # [3, decode tokens]: the keys shared, and the first and the end of the tokens that share.
+    max_decodes: int  # In tokens. Both bounds hold for every replay of a graph, and are exact in an eager step.
     max_chunks: int
     captured: bool  # If so, work on the device must not depend on `layout`.
     layout: Layout
-    attend: Sequence[Attend] = ()  # One for each distinct spec of the model.
+    attend: Callable[[AttentionLayer, Tensor], Tensor] = _unbound  # Takes the queries, after the cache is written.
     memo: dict[object, Any] = field(default_factory=dict)  # What is worked out once for all layers, by owner.
 
 
@@ -91,7 +150,7 @@ class Limits:
     page_size: int
     max_requests: int
     context_length: int
-    drafts: int = 0  # A request has up to this many more decodes, each up to this far before its layout's start.
+    drafts: int = 0  # A decode has up to this many more tokens, and begins up to this far before its layout's start.
 
 
 class Backend(ABC):
@@ -99,19 +158,20 @@ class Backend(ABC):
     captures_decode: ClassVar[bool] = False
     captures_prefill: ClassVar[bool] = False
 
-    def __init__(self, spec: AttentionSpec, limits: Limits) -> None:
+    def __init__(self, spec: AttentionSpec, limits: Limits, cache_group: int = 0) -> None:
         self.spec = spec
         self.limits = limits
+        self.cache_group = cache_group
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, limits: Limits) -> str | None:
         """Why this back end cannot serve such layers, as a clause."""
         return None
 
-    def plan(self, batch: Batch) -> None:  # noqa: B027
+    def build_metadata(self, batch: Batch) -> None:  # noqa: B027
         """Work on the host before each launch or replay, for back ends that need the lengths there.
 
-        A batch whose lengths the host does not know is bound without it.
+        A draft's own passes skip it, since the host does not know their lengths.
         """
 
     @abstractmethod

@@ -26,10 +26,10 @@ class BackendChoice(NamedTuple):
     decodes: str | None = None  # The generation of FlashInfer's kernels for this part of a step.
     chunks: str | None = None
 
-    def create(self, spec: AttentionSpec, limits: Limits) -> Backend:
+    def create(self, spec: AttentionSpec, limits: Limits, cache_group: int = 0) -> Backend:
         if issubclass(self.backend, FlashInferBackend):
-            return self.backend(spec, limits, self.decodes, self.chunks)
-        return self.backend(spec, limits)
+            return self.backend(spec, limits, cache_group, decodes=self.decodes, chunks=self.chunks)
+        return self.backend(spec, limits, cache_group)
 
     def libraries(self, spec: AttentionSpec) -> set[Library]:
         return {Library.of(spec, generation) for generation in (self.decodes, self.chunks) if generation}
@@ -53,7 +53,7 @@ def choose_backend(
     wanted = _BACKENDS[name]
     choice, refusal = BackendChoice(wanted), wanted.refusal(spec, limits)
     if name == "flashinfer" and not refusal and limits.drafts and not spec.latent:
-        refusal = "it plans decodes on the host, and only the device knows how many drafts were accepted"
+        refusal = "it needs the lengths on the host, and only the device knows how many drafts were accepted"
     if name == "flashinfer" and not refusal:
         capability = device_capability(limits.device)
         if spec.latent:

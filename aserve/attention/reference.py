@@ -7,27 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.attention.base import Attend, Backend, Batch
+from aserve.attention.base import Attend, Backend, Batch, Run
 
 _MAX_PAIRS = 1 << 21  # Query-key pairs per head in one product, which bounds the memory for scores.
 _MAX_KEYS = 1 << 14  # Keys gathered at once for several decodes.
 
 
-class _Run(NamedTuple):
-    """Consecutive tokens of one request."""
-
-    token: int
-    row: int
-    start: int
-    size: int
-
-
-class _Piece(NamedTuple):
-    """Runs of equal size, padded to the same number of keys."""
+class _Bucket(NamedTuple):
+    """Runs of equal size that attend in one call, padded to the same number of keys."""
 
     tokens: Tensor  # [runs, size]
-    sources: Tensor  # [keys and values, runs, KV heads, keys]: indices of the cache's vectors.
-    hidden: Tensor | None  # [runs, 1, query rows, keys]: what to add to the scores.
+    slots: Tensor  # [keys and values, runs, kv_heads, keys]: indices of the cache's vectors of head_dim.
+    mask: Tensor | None  # [runs, 1, query rows, keys]: what to add to the scores.
 
 
 class TorchBackend(Backend):
@@ -35,55 +26,62 @@ class TorchBackend(Backend):
 
     def bind(self, batch: Batch) -> Attend:
         spec = self.spec
-        pieces = [self._piece(batch.page_table, runs) for runs in _similar_runs(batch)]
+        buckets = [self._bucket(batch.page_tables[self.cache_group], runs) for runs in _similar_runs(batch)]
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             out = queries.new_zeros((queries.shape[0], spec.heads, spec.v_head_dim))
-            for piece in pieces:
-                stored = F.embedding(piece.sources, cache.view(-1, spec.head_dim)).to(queries.dtype)
+            for tokens, slots, mask in buckets:
+                kv = _gather(cache, slots).to(queries.dtype)
                 # The query heads of one KV head become extra query rows, so keys are never repeated.
-                rows = queries[piece.tokens].unflatten(2, (spec.kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-                mixed = self._mix(rows, stored[0], stored[-1, ..., : spec.v_head_dim], piece.hidden)
-                out[piece.tokens] = mixed.unflatten(2, (piece.tokens.shape[1], -1)).transpose(1, 2).flatten(2, 3)
+                rows = queries[tokens].unflatten(2, (spec.kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+                result = self._attend(rows, kv[0], kv[-1, ..., : spec.v_head_dim], mask)
+                out[tokens] = result.unflatten(2, (tokens.shape[1], -1)).transpose(1, 2).flatten(2, 3)
             return out
 
         return attend
 
-    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         spec = self.spec
         if spec.softcap is None:
-            return F.scaled_dot_product_attention(queries, keys, values, hidden, scale=spec.scale)
+            return F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale)
         scores = torch.tanh(queries.float() @ keys.float().mT * (spec.scale / spec.softcap)) * spec.softcap
-        return (scores if hidden is None else scores + hidden).softmax(-1).to(values.dtype) @ values
+        return (scores if mask is None else scores + mask).softmax(-1).to(values.dtype) @ values
 
-    def _piece(self, page_table: Tensor, runs: list[_Run]) -> _Piece:
+    def _bucket(self, page_table: Tensor, runs: list[Run]) -> _Bucket:
         spec, page_size, device = self.spec, self.limits.page_size, page_table.device
-        count = runs[0].size
+        size = runs[0].size
         window = spec.window or self.limits.context_length
-        length = max(min(run.start, window - 1) for run in runs) + count
-        tokens, rows, starts, _ = torch.tensor(runs, device=device)[:, :, None].unbind(1)
-        offsets = torch.arange(count, device=device)
+        num_keys = max(min(run.start, window - 1) for run in runs) + size
+        offsets, rows, starts, _ = torch.tensor(runs, device=device)[:, :, None].unbind(1)
+        within = torch.arange(size, device=device)
 
-        key = (starts - window + 1).clamp(min=0) + torch.arange(length, device=device)
-        written = torch.minimum(key, starts + count - 1)  # Padding repeats a real key: free slots may hold NaN.
+        key = (starts - window + 1).clamp(min=0) + torch.arange(num_keys, device=device)
+        written = torch.minimum(key, starts + size - 1)  # Padding repeats a real key: free slots may hold NaN.
         page = page_table[rows, written // page_size].long()
         parts = 1 if spec.latent else 2
         head = torch.arange(parts * spec.kv_heads, device=device).view(parts, 1, spec.kv_heads, 1)
-        sources = (page[:, None] * parts * spec.kv_heads + head) * page_size + written[:, None] % page_size
+        slots = (page[:, None] * parts * spec.kv_heads + head) * page_size + written[:, None] % page_size
 
-        if len(runs) == 1 and count == 1:
-            return _Piece(tokens + offsets, sources, None)
-        distance = (starts + offsets)[:, :, None] - key[:, None, :]
-        hidden = torch.where((distance < 0) | (distance >= window), -torch.inf, 0.0).to(spec.dtype)
-        return _Piece(tokens + offsets, sources, hidden.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, None])
+        if len(runs) == 1 and size == 1:
+            return _Bucket(offsets + within, slots, None)
+        distance = (starts + within)[:, :, None] - key[:, None, :]
+        mask = torch.where((distance < 0) | (distance >= window), -torch.inf, 0.0).to(spec.dtype)
+        return _Bucket(offsets + within, slots, mask.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, None])
 
 
-def _similar_runs(batch: Batch) -> Iterator[list[_Run]]:
-    """Decodes of similar length together, and each prompt chunk alone, in slices."""
-    layout = batch.layout
-    rows, positions = (part[: layout.decodes].tolist() for part in (batch.rows, batch.positions))
-    decodes = [_Run(token, rows[token], positions[token], 1) for token in range(layout.decodes)]
-    together: list[_Run] = []
+def _gather(cache: Tensor, slots: Tensor) -> Tensor:
+    by_page = cache.flatten(1, 3)
+    if cache.is_contiguous():  # On the CPU this is much faster than indexing.
+        return F.embedding(slots, by_page.flatten(0, 1))
+    return by_page[slots // by_page.shape[1], slots % by_page.shape[1]]
+
+
+def _similar_runs(batch: Batch) -> Iterator[list[Run]]:
+    """Decode tokens of similar position together, and each prompt chunk alone, in slices."""
+    count = batch.layout.num_decode_tokens
+    rows, positions = batch.rows[:count].tolist(), batch.positions[:count].tolist()
+    decodes = [Run(token, rows[token], positions[token], 1) for token in range(count)]
+    together: list[Run] = []
     for run in sorted(decodes, key=lambda run: -run.start):
         longest = together[0].start if together else 0
         if longest > 2 * run.start + 128 or longest * len(together) > _MAX_KEYS:
@@ -93,10 +91,6 @@ def _similar_runs(batch: Batch) -> Iterator[list[_Run]]:
     if together:
         yield together
 
-    token = layout.decodes
-    for index in range(layout.decodes, len(layout.rows)):
-        start, count = layout.starts[index], layout.counts[index]
-        size = max(_MAX_PAIRS // (start + count), 1)
-        for offset in range(0, count, size):
-            yield [_Run(token + offset, layout.rows[index], start + offset, min(size, count - offset))]
-        token += count
+    for chunk in batch.layout.chunks() if batch.max_chunks else ():
+        for part in chunk.split(max(_MAX_PAIRS // chunk.end, 1)):
+            yield [part]

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aserve.attention.base import AttentionSpec, Backend, Batch, Limits, PlainLayout
+from aserve.attention.base import AttentionSpec, Backend, Batch, Layout, Limits
 from aserve.attention.reference import TorchBackend
 from aserve.kernels.launch import cdiv
 
@@ -35,7 +37,7 @@ class SelfCheck:
         random = torch.Generator().manual_seed(0)
         self._pages = torch.randperm(pages, generator=random, device="cpu") + 1
         shape = spec.cache_shape(pages + 1, limits.page_size)
-        self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.cache_dtype)
+        self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.cache_spec.dtype)
         self._queries = self._draw_queries(random).to(spec.dtype)
         on_cpu = replace(self.limits, device=torch.device("cpu"))
         reference = TorchBackend(replace(spec, dtype=torch.float32, fp8_kv_cache=False), on_cpu)
@@ -53,7 +55,7 @@ class SelfCheck:
             if device.type == "cuda":
                 batches.append(self._batch(everything, True, device, _LONG_STEP_ROWS // self._spec.heads))
         for batch in batches:
-            backend.plan(batch)
+            backend.build_metadata(batch)
             queries = pad(self._queries.to(device), (0, 0, 0, 0, 0, len(batch.rows) - len(self._queries)))
             out = backend.bind(batch)(queries, cache)
             expected = self._expected[: sum(batch.layout.counts)]
@@ -76,7 +78,7 @@ class SelfCheck:
         return queries / (spec.scale * spec.head_dim**0.5)
 
     def _batch(self, requests: int, captured: bool, device: torch.device, padded_to: int = _PADDED_DECODES) -> Batch:
-        def tensor(values: list[int] | list[list[int]]) -> Tensor:
+        def tensor(values: ArrayLike) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
         decodes, counts, pages = self._decodes, self._counts[:requests], self._pages.tolist()
@@ -84,15 +86,16 @@ class SelfCheck:
         padding = [0] * max(padded_to - tokens, 0)
         bounds = list(accumulate(counts))[decodes - 1 :]
         shared = max(_SHARED_TOKENS, self.limits.page_size)
+        page_tables = np.array([[[0] * len(pages)] + [pages] * requests], np.int32)
         return Batch(
             tokens=tensor([0] * tokens + padding),
             positions=tensor(self._positions[:tokens] + padding),
             rows=tensor([*(row for row, count in zip(rows, counts, strict=True) for _ in range(count)), *padding]),
-            page_table=tensor([[0] * len(pages)] + [pages] * requests),
+            page_tables=tensor(page_tables),
             chunk_bounds=tensor(bounds + [tokens] * (self._chunk_slots + 1 - len(bounds))),
             common_prefixes=tensor([[value] * 2 + [0] * (_PADDED_DECODES - 2) for value in (shared, 0, 2)]),
             max_decodes=_PADDED_DECODES if captured else decodes,
             max_chunks=requests - decodes,
             captured=captured,
-            layout=PlainLayout(decodes, rows, self._starts[:requests], counts, [pages] * requests),
+            layout=Layout(decodes, rows, self._starts[:requests], counts, page_tables),
         )

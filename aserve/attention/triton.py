@@ -18,15 +18,16 @@ class TritonBackend(Backend):
         return None if limits.device.type == "cuda" or interpreting() else "it needs a GPU"
 
     def bind(self, batch: Batch) -> Attend:
-        spec = self.spec
-        step = (batch.page_table, batch.rows, batch.positions, batch.chunk_bounds)
-        max_chunks = batch.max_chunks
+        spec, page_table = self.spec, batch.page_tables[self.cache_group]
         decode = None
         if batch.max_decodes:
             decode = DecodeAttention(
-                *step,
-                batch.common_prefixes,
-                batch.max_decodes,
+                page_table=page_table,
+                rows=batch.rows,
+                positions=batch.positions,
+                chunk_bounds=batch.chunk_bounds,
+                common_prefixes=batch.common_prefixes,
+                max_decodes=batch.max_decodes,
                 heads=spec.heads,
                 kv_heads=spec.kv_heads,
                 head_dim=spec.head_dim,
@@ -41,9 +42,17 @@ class TritonBackend(Backend):
             out = queries.new_empty((queries.shape[0], spec.heads, spec.v_head_dim))
             if decode is not None:
                 decode.run(out, queries, keys, values, spec.scale, spec.softcap)
-            if max_chunks:
+            if batch.max_chunks:
                 prefill_attention(
-                    *(out, queries, keys, values, *step, max_chunks),
+                    out,
+                    queries,
+                    keys,
+                    values,
+                    page_table=page_table,
+                    rows=batch.rows,
+                    positions=batch.positions,
+                    chunk_bounds=batch.chunk_bounds,
+                    max_chunks=batch.max_chunks,
                     scale=spec.scale,
                     window=spec.window,
                     softcap=spec.softcap,

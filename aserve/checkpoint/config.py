@@ -11,16 +11,46 @@ from transformers import CONFIG_MAPPING
 from aserve.errors import StartError
 
 _POSITIVE = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window", "original_max_position_embeddings"),
-    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping", "dim_model_base", "scale_emb"),
-    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "rms_norm_eps"),
-    *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
-    *("n_group", "topk_group", "decoder_sparse_step"),
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "sliding_window",
+    "original_max_position_embeddings",
+    "query_pre_attn_scalar",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "dim_model_base",
+    "scale_emb",
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+    "rms_norm_eps",
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "n_group",
+    "topk_group",
+    "decoder_sparse_step",
 )
 _POSITIVE_IN_ROPE = (
-    *("rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings"),
-    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor"),
+    "rope_theta",
+    "factor",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+    "low_freq_factor",
+    "high_freq_factor",
+    "beta_fast",
+    "beta_slow",
+    "attention_factor",
 )
 
 
@@ -89,8 +119,6 @@ def _unify_rope(stored: dict[str, Any], path: Path) -> None:
             rope["rope_type"] = part["type"]
         rope.update({name: value for name, value in part.items() if name != "type" and value is not None})
     _check_positive(rope, _POSITIVE_IN_ROPE, path)
-    if rope.get("partial_rotary_factor", 1) != 1 and stored["model_type"] != "phi3":
-        raise StartError(f"{path} has a partial_rotary_factor, but a {stored['model_type']} rotates whole heads.")
     if not rope:
         return
     stored["rope_parameters"] = rope

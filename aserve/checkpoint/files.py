@@ -1,9 +1,8 @@
-"""Picks one set of weight files from a checkpoint's folder, and opens them."""
+"""Picks one set of weight files from a checkpoint's folder, and memory-maps their tensors."""
 
 import pickle
 import zipfile
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,34 +12,31 @@ from torch import Tensor
 from aserve.checkpoint.folder import Checkpoint, find_folder, read_json, unreadable
 from aserve.errors import StartError
 
-Readers = dict[str, Callable[[str], Tensor]]
-"""For each tensor's name, a function that takes the name and returns the tensor."""
-
 _FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
-def open_weights(checkpoint: Checkpoint, load_format: str, stack: ExitStack) -> Readers:
+def map_weights(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor]:
     paths, index = _find_weights(checkpoint, load_format)
-    readers: Readers = {}
+    tensors: dict[str, Tensor] = {}
     for path in paths:
-        for name, reader in _open(path, stack).items():
+        for name, tensor in _map_file(path).items():
             if index.get(name, path.name) != path.name:  # A stale copy.
                 continue
-            if name in readers:
+            if name in tensors:
                 raise StartError(f"The tensor {name} is in {path} and also in another shard.")
-            readers[name] = reader
-    return readers
+            tensors[name] = tensor
+    return tensors
 
 
 def list_tensors(checkpoint: Checkpoint) -> list[str]:
     """The names that are known without a download. What is wrong with the files is left for loading to report."""
     for name in _FILE_NAMES.values():
-        with suppress(StartError), ExitStack() as stack:
+        with suppress(StartError):
             whole, index = checkpoint.folder / name, checkpoint.folder / f"{name}.index.json"
             if index.exists() and not whole.exists():
                 return list(_read_index(index))
             if paths := [whole] if whole.exists() else _unlisted_shards(checkpoint, name):
-                return [tensor for path in paths for tensor in _open(path, stack)]
+                return [tensor for path in paths for tensor in _map_file(path)]
     return []
 
 
@@ -92,14 +88,14 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
-def _open(path: Path, stack: ExitStack) -> Readers:
+def _map_file(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as start:
             if start.read(24) == b"version https://git-lfs.":
                 raise StartError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
         if path.suffix == ".safetensors":
-            file = stack.enter_context(safe_open(path, framework="pt"))
-            return dict.fromkeys(file.keys(), file.get_tensor)
+            with safe_open(path, framework="pt") as file:
+                return {name: file.get_tensor(name) for name in file.offset_keys()}
         if not zipfile.is_zipfile(path):
             raise StartError(f"{path} cannot be read: it is cut short, or in the format of PyTorch before 1.6.")
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -114,4 +110,4 @@ def _open(path: Path, stack: ExitStack) -> Readers:
         raise StartError(f"{path} cannot be read: {cause}.") from error
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise StartError(f"{path} must hold only tensors by name, as save_pretrained writes them.")
-    return dict.fromkeys(tensors, lambda name: tensors[name].detach())
+    return {name: tensor.detach() for name, tensor in tensors.items()}

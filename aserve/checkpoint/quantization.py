@@ -1,50 +1,66 @@
-"""Works out a model's 8-bit format from its config, the names of its tensors and --quantization."""
+"""Works out a model's weight formats from its config, the names of its tensors and --quantization."""
 
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from aserve.errors import StartError
 from aserve.kernels.gemm.quantize import SCALE_BLOCK
-from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, Quantization, WeightFormat
+from aserve.layers.quant.scheme import UNQUANTIZED, Quantization
+from aserve.layers.quant.unquantized import FLOAT
+from aserve.layers.quant.w8a8 import BLOCK_FP8, FP8, INT8, W8A8Format
 
 _BY_FLAG = {format.name: format for format in (INT8, FP8)}
 _KEPT_FLOAT = ("lm_head.weight", "eh_proj.weight")
 
 
-def find_quantization(config: Any, requested: str | None, names: Collection[str]) -> Quantization | None:
-    """`names` are the stored tensors, if they are known. What it returns also converts random weights to match."""
+class _Scheme(NamedTuple):
+    format: W8A8Format
+    applies_to: Callable[[str], bool]  # Takes a weight's name. The other weights stay float.
+
+    def quantization(self) -> Quantization:
+        return Quantization(self.format.name, lambda name: self.format if self.applies_to(name) else FLOAT)
+
+
+def find_quantization(config: Any, requested: str | None, names: Collection[str]) -> Quantization:
+    """`names` are the stored tensors, if they are known. Without them, only the config and the flag decide."""
     stored = _declared(config) or _detected(names, requested)
     if stored is None:
-        return None if requested is None else Quantization(_BY_FLAG[requested], _matching([".*"], []))
+        return UNQUANTIZED if requested is None else _Scheme(_BY_FLAG[requested], _matching([".*"], [])).quantization()
     if requested and _BY_FLAG[requested].dtype != stored.format.dtype:
         raise StartError(f"--quantization is {requested}, but the checkpoint is {stored.format.name}; drop the flag.")
     if not names:
-        return stored
-    scaled = {name.removesuffix("_inv").removesuffix("_scale") for name in names if is_scale(name)}
+        return stored.quantization()
+    scaled = {name.removesuffix("_inv").removesuffix("_scale") for name in names if _is_scale(name)}
     if not scaled:
         raise StartError(
             f"The config says that the checkpoint is {stored.format.name}, but it has no weight_scale or "
             "weight_scale_inv tensors; if its weights are float, remove quantization_config."
         )
-    return replace(stored, converts=lambda name: name in scaled or (name not in names and stored.converts(name)))
+    known = set(names)
+
+    def applies_to(name: str) -> bool:
+        """The tensors that are there outrank the config's lists."""
+        return name in scaled if name in known else stored.applies_to(name)
+
+    return _Scheme(stored.format, applies_to).quantization()
 
 
-def is_scale(name: str) -> bool:
+def _is_scale(name: str) -> bool:
     return name.removesuffix("_inv").endswith(("weight_scale", "proj_scale"))
 
 
-def _detected(names: Collection[str], requested: str | None) -> Quantization | None:
+def _detected(names: Collection[str], requested: str | None) -> _Scheme | None:
     """Channel-INT8 checkpoints say nothing in their config."""
-    scale = next(filter(is_scale, names), None)
+    scale = next(filter(_is_scale, names), None)
     if scale is None:
         return None
     format = BLOCK_FP8 if scale.endswith("_inv") else _BY_FLAG[requested or INT8.name]
-    return Quantization(format, _matching([".*"], []))
+    return _Scheme(format, _matching([".*"], []))
 
 
-def _declared(config: Any) -> Quantization | None:
+def _declared(config: Any) -> _Scheme | None:
     stored = getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)
     if not stored:
         return None
@@ -61,30 +77,34 @@ def _declared(config: Any) -> Quantization | None:
         raise StartError(f"The config's quantization_config is malformed: {error}.") from error
 
 
-def _fp8(stored: dict[str, Any]) -> Quantization:
+def _fp8(stored: dict[str, Any]) -> _Scheme:
     _require(stored, "", fmt=("e4m3", None), weight_block_size=([SCALE_BLOCK, SCALE_BLOCK], None))
     _require(stored, "", activation_scheme=("dynamic", "static", None))
     skipped = stored.get("modules_to_not_convert") or stored.get("ignored_layers") or []
-    converts = _matching([".*"], [rf"(.*\.)?{re.escape(module)}(\.|$)" for module in skipped])
-    return Quantization(BLOCK_FP8, converts) if stored.get("weight_block_size") else Quantization(FP8, converts, True)
+    applies_to = _matching([".*"], [rf"(.*\.)?{re.escape(module)}(\.|$)" for module in skipped])
+    return (
+        _Scheme(BLOCK_FP8, applies_to)
+        if stored.get("weight_block_size")
+        else _Scheme(replace(FP8, strategy="tensor"), applies_to)
+    )
 
 
-def _compressed_tensors(stored: dict[str, Any]) -> Quantization:
+def _compressed_tensors(stored: dict[str, Any]) -> _Scheme:
     _require(stored, "", format=("int-quantized", "float-quantized", "naive-quantized"))
     _require(stored.get("sparsity_config") or {}, "sparsity_config.", format=("dense", None))
     if stored.get("transform_config"):
         raise StartError("The checkpoint's quantization has a transform_config, which is not supported.")
     groups = stored.get("config_groups") or {}
-    schemes = {_scheme(group, f"{name}.") for name, group in groups.items()}
+    schemes = {_format_of(group, f"{name}.") for name, group in groups.items()}
     if len(schemes) != 1:
         raise StartError(f"The checkpoint's config_groups hold {len(schemes)} schemes, but aserve needs exactly one.")
-    format, per_tensor = schemes.pop()
+    format = schemes.pop()
     targets = [target for group in groups.values() for target in group.get("targets") or ["Linear"]]
-    converts = _matching(list(map(_pattern, targets)), list(map(_pattern, stored.get("ignore") or [])))
-    return Quantization(format, converts, per_tensor)
+    applies_to = _matching(list(map(_pattern, targets)), list(map(_pattern, stored.get("ignore") or [])))
+    return _Scheme(format, applies_to)
 
 
-def _scheme(group: dict[str, Any], place: str) -> tuple[WeightFormat, bool]:
+def _format_of(group: dict[str, Any], place: str) -> W8A8Format:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     _require(weights, f"{place}weights.", num_bits=(8,), type=("int", "float"), symmetric=(True, None))
     integer = weights["type"] == "int"
@@ -96,8 +116,8 @@ def _scheme(group: dict[str, Any], place: str) -> tuple[WeightFormat, bool]:
         _require(
             weights, f"{place}weights.", block_structure=([SCALE_BLOCK, SCALE_BLOCK], f"{SCALE_BLOCK}x{SCALE_BLOCK}")
         )
-        return BLOCK_FP8, False
-    return INT8 if integer else FP8, weights["strategy"] == "tensor"
+        return BLOCK_FP8
+    return replace(INT8 if integer else FP8, strategy=weights["strategy"])
 
 
 def _require(stored: dict[str, Any], place: str, **allowed: tuple[object, ...]) -> None:

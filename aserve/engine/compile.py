@@ -1,7 +1,7 @@
-"""torch.compile for steps of decodes: one Inductor graph for each kind of block, whatever the batch size.
+"""torch.compile for steps of decodes: one Inductor graph for each kind of layer, whatever the batch size.
 
 Graphs are compiled ahead and belong to their engine rather than to dynamo's process-wide tables. Their guards only
-tell which blocks are of one kind. While serving nothing checks them, so nothing can compile again.
+tell which layers are of one kind. While serving nothing checks them, so nothing can compile again.
 """
 
 import copy
@@ -10,7 +10,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -24,9 +24,8 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from aserve.attention.base import Attend, Batch
-from aserve.engine.compile_caches import empty_inductor_cache
-from aserve.errors import StartError
+from aserve.attention.base import AttentionLayer, Batch
+from aserve.errors import StartError, first_line
 from aserve.models.decoder import Decoder, Layer
 
 logger = logging.getLogger(__name__)
@@ -38,35 +37,32 @@ _OPTIONS = {
     "pattern_matcher": False,  # In torch 2.11 it drops the `alpha` of an addition that it fuses into a product.
 }
 
-_attends: ContextVar[Sequence[Attend]] = ContextVar("attends")
+# The attention of each layer that has yet to run in this step. With no index in the graph, layers can share one.
+_next_attention: ContextVar[Iterator[Callable[[Tensor], Tensor]]] = ContextVar("next_attention")
 
 
-def _attend(queries: Tensor, cache: Tensor, group: int, v_head_dim: int) -> Tensor:
-    return _attends.get()[group](queries, cache)
+def _attend(queries: Tensor, cache: Tensor, v_head_dim: int) -> Tensor:
+    """`cache` is an argument so that the compiler keeps its write ahead of this call."""
+    return next(_next_attention.get())(queries)
 
 
-def _attend_shape(queries: Tensor, cache: Tensor, group: int, v_head_dim: int) -> Tensor:
+def _attend_shape(queries: Tensor, cache: Tensor, v_head_dim: int) -> Tensor:
     return queries.new_empty((*queries.shape[:2], v_head_dim))
 
 
-torch.library.define("aserve::attend", "(Tensor queries, Tensor cache, int group, int value_width) -> Tensor")
+torch.library.define("aserve::attend", "(Tensor queries, Tensor cache, int v_head_dim) -> Tensor")
 torch.library.impl("aserve::attend", "default", _attend)
 torch.library.register_fake("aserve::attend", _attend_shape)
 
 
-class _OpaqueAttend:
-    def __init__(self, group: int, v_head_dim: int) -> None:
-        self._group = group
-        self._v_head_dim = v_head_dim
-
-    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
-        return torch.ops.aserve.attend(queries, cache, self._group, self._v_head_dim)
+def _opaque_attend(layer: AttentionLayer, queries: Tensor) -> Tensor:
+    return torch.ops.aserve.attend(queries, layer.cache.storage, layer.spec.v_head_dim)
 
 
-def _run_block(block: Layer, hidden: Tensor, batch: Batch) -> Tensor:
+def _run_layer(layer: Layer, hidden: Tensor, batch: Batch) -> Tensor:
     torch._check(batch.rows.shape[0] == hidden.shape[0])
     torch._check(batch.positions.shape[0] == hidden.shape[0])
-    return block(hidden, batch)
+    return layer(hidden, batch)
 
 
 class CompiledDecoder:
@@ -75,79 +71,69 @@ class CompiledDecoder:
     def __init__(self, model: Decoder, batch: Batch, max_tokens: int, check_cancelled: Callable[[], None]) -> None:
         """`batch` is any such step."""
         began = time.monotonic()
-        self._attend = [_OpaqueAttend(group, spec.v_head_dim) for group, spec in enumerate(model.specs)]
         example = self._example(model, batch, max_tokens)
         graphs: list[Any] = []
         self._model = copy.copy(model)
-        self._model.blocks = []
+        self._model.layers = []
         # Engines take turns, because the compiler's state is the process's.
         with torch._dynamo.convert_frame.compile_lock, _example_pool(model):
             if not torch.cuda.is_available():
                 _keep_fake_cuda_alive()
-            for block in model.blocks:
+            for layer in model.layers:
                 check_cancelled()
-                graph = next((graph for graph in graphs if graph.guard_check(block, *example)), None)
+                graph = next((graph for graph in graphs if graph.guard_check(layer, *example)), None)
                 if graph is None:
-                    graphs.append(graph := _compile_despite_the_cache(block, *example))
-                self._model.blocks.append(functools.partial(graph, block))
+                    graphs.append(graph := _compile(layer, *example))
+                self._model.layers.append(functools.partial(graph, layer))
         for graph in graphs:
             graph.disable_guard_check()
         gc.collect()  # Tracing leaves cycles that refer to the weights.
         seconds = time.monotonic() - began
-        logger.info("Compiled %d graph(s) for %d blocks in %.1f s.", len(graphs), len(model.blocks), seconds)
+        logger.info("Compiled %d graph(s) for %d layers in %.1f s.", len(graphs), len(model.layers), seconds)
 
     def __call__(self, batch: Batch) -> Tensor:
-        token = _attends.set(batch.attend)
+        token = _next_attention.set(functools.partial(batch.attend, layer) for layer in self._model.attention_layers)
         try:
-            return self._model(replace(batch, attend=self._attend))
+            return self._model(replace(batch, attend=_opaque_attend))
         finally:
-            _attends.reset(token)
+            _next_attention.reset(token)
 
     def _example(self, model: Decoder, batch: Batch, max_tokens: int) -> tuple[Tensor, Batch]:
         tokens, rows, positions = (batch.rows.new_zeros(_EXAMPLE_TOKENS) for _ in range(3))
-        hidden = model.vocabulary.embed(tokens)
-        # With a stated range, dynamo refuses a block that would take another path for some size within it.
+        hidden = model.embed_tokens(tokens)
+        # With a stated range, dynamo refuses a layer that would take another path for some size within it.
         torch._dynamo.mark_dynamic(hidden, 0, min=2, max=max(max_tokens, 3))
         for tensor in (rows, positions):
             torch._dynamo.mark_dynamic(tensor, 0)
-        return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=self._attend)
+        return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=_opaque_attend)
 
 
 @contextmanager
 def _example_pool(model: Decoder) -> Iterator[None]:
     """The real pool's size follows the free memory, and must not decide whether the cache on disk is hit."""
-    pool = [cache.storage for cache in model.caches]
+    pool = {layer.cache: layer.cache.storage for layer in model.attention_layers}
     try:
-        for cache in model.caches:
-            cache.storage = cache.storage.new_empty((_EXAMPLE_PAGES, *cache.storage.shape[1:]))
+        for cache, storage in pool.items():
+            cache.storage = storage.new_empty_strided((_EXAMPLE_PAGES, *storage.shape[1:]), storage.stride())
             torch._dynamo.mark_dynamic(cache.storage, 0)
         yield
     finally:
-        for cache, storage in zip(model.caches, pool, strict=True):
+        for cache, storage in pool.items():
             cache.storage = storage
 
 
-def _compile_despite_the_cache(block: Layer, hidden: Tensor, batch: Batch) -> Any:
+def _compile(layer: Layer, hidden: Tensor, batch: Batch) -> Any:
     try:
-        return _compile(block, hidden, batch)
+        with torch._dynamo.config.patch(enable_aot_compile=True):
+            function: Any = torch.compile(_run_layer, fullgraph=True, dynamic=False, backend=_inductor)
+            return function.aot_compile(((layer, hidden, batch), {}))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A damaged file fails in whatever way its reader does.
-        logger.debug("Compiling failed.", exc_info=True)
-        first_cause = _first_line(error)
-    try:
-        with empty_inductor_cache():
-            graph = _compile(block, hidden, batch)
-    except Exception as error:
-        raise StartError(f"torch.compile failed ({_first_line(error)}); drop --enable-torch-compile.") from error
-    logger.warning("Inductor's cache is damaged (%s); delete %s to start fast again.", first_cause, cache_dir())
-    return graph
-
-
-def _compile(block: Layer, hidden: Tensor, batch: Batch) -> Any:
-    with torch._dynamo.config.patch(enable_aot_compile=True):
-        function: Any = torch.compile(_run_block, fullgraph=True, dynamic=False, backend=_inductor)
-        return function.aot_compile(((block, hidden, batch), {}))
+        raise StartError(
+            f"torch.compile failed ({first_line(error)}); delete its cache in {cache_dir()}, or drop "
+            "--enable-torch-compile."
+        ) from error
 
 
 def _inductor(graph: Any, inputs: list[Tensor]) -> Any:
@@ -173,7 +159,3 @@ def _keep_fake_cuda_alive() -> None:
 
     threading.Thread(target=lend, name="torch-fake-cuda", daemon=True).start()
     lent.wait()
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-# Libraries set themselves up on first use, which a capture cannot record. Larger sizes bring nothing new, and are slow.
-_REHEARSED_SIZE = 512
+# Libraries set themselves up on first use, which a capture cannot record. So sizes up to this one first run eagerly.
+_MAX_WARM_UP_SIZE = 512
 
 
 def decode_sizes(largest: int) -> list[int]:
@@ -21,7 +21,7 @@ def _up_to(largest: int, sizes: list[int]) -> list[int]:
     return [size for size in sizes if size < largest] + [largest] if largest else []
 
 
-class Graphs:
+class CudaGraphs:
     """One graph for each of several sizes of the same work. None may return a tensor: their memory overlaps."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Graphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def capture(self, size: int, work: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> None:
-        if size <= _REHEARSED_SIZE:
+        if size <= _MAX_WARM_UP_SIZE:
             work()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")  # A host may use the GPU on other threads.

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.engine.logprobs import PendingLogprobs
-from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import Step
 
 
 class HostBuffers:
-    """The host memory and the events of one step in flight. Two lanes take turns."""
+    """The pinned memory and the events of one step in flight. Two sets take turns."""
 
     def __init__(self, device: torch.device, input_size: int, max_samples: int) -> None:
         on_gpu = device.type == "cuda"
@@ -32,7 +31,7 @@ class HostBuffers:
         self._mark(1)
 
     def wait(self) -> float:
-        """Returns the seconds that the step took on the device."""
+        """Blocks until the results have arrived. Returns the seconds that the step took on the device."""
         if self._events is None:
             return self._times[1] - self._times[0]
         start, end = self._events
@@ -48,11 +47,14 @@ class HostBuffers:
 
 @dataclass(slots=True)
 class InFlightStep:
-    plan: Step
-    lane: HostBuffers
+    step: Step
+    host: HostBuffers
     batch: Batch
-    logits: Tensor | None = None  # Set while sampling waits for the tokens of the step before.
-    errors: dict[int, str] = field(default_factory=dict)  # By sample.
-    alternatives: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)  # Likewise.
-    upcoming: Tensor | None = None  # With speculation: by row, the newest token and the drafts after it.
-    prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)
+    # [samples, vocab_size]. Set while sampling is deferred until the tokens of the step before have reached the host.
+    logits: Tensor | None = None
+    # For the samples at these indices, the logprobs that their requests want beside the sampled token's.
+    top_logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)
+    # For the step's entry at this index, logprobs of its prompt.
+    prompt_logprobs: list[tuple[int, PendingLogprobs]] = field(default_factory=list)
+    # With speculation, [rows, 1 + drafts]: each row's newest token, and the drafts that the next step may verify.
+    next_tokens: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Logprobs beyond the sampled token's: alternatives, chosen ids, and the prompt's own tokens."""
+"""Logprobs beyond the sampled token's: the top alternatives, requested ids, and the prompt's own tokens."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,11 @@ from aserve.engine.input_buffers import upload
 from aserve.messages import LOWEST_LOGPROB, LogprobParams, TokenLogprobs
 
 SLICE_ROWS = 128
-"""Rows of logits that are scored at once, which bounds the memory for it."""
+"""Rows of logits that go through `log_softmax` at once, which bounds the memory for it."""
 
 
-def wants_alternatives(logprob_params: LogprobParams | None) -> bool:
-    return logprob_params is not None and bool(logprob_params.top or logprob_params.token_ids)
+def wants_top_logprobs(params: LogprobParams | None) -> bool:
+    return params is not None and bool(params.top or params.token_ids)
 
 
 class PendingLogprobs:
@@ -20,30 +20,23 @@ class PendingLogprobs:
     A token's logprob and its alternatives' come from one tensor, since clients compare them for equality.
     """
 
-    def __init__(self, logits: Tensor, tokens: Tensor, logprob_params_by_row: list[LogprobParams]) -> None:
-        self._params_by_row = logprob_params_by_row
+    def __init__(self, logits: Tensor, tokens: Tensor, params_by_row: list[LogprobParams]) -> None:
+        self._params_by_row = params_by_row
         logprobs = logits.log_softmax(-1).clamp_(min=LOWEST_LOGPROB)
-        self._top = min(max(logprob_params.top for logprob_params in logprob_params_by_row), logits.shape[1])
-        columns = [tokens.long()[:, None], logprobs.topk(self._top).indices]
-        if most := max(len(logprob_params.token_ids) for logprob_params in logprob_params_by_row):
-            padded = [
-                logprob_params.token_ids + (0,) * (most - len(logprob_params.token_ids))
-                for logprob_params in logprob_params_by_row
-            ]
+        self._num_top = min(max(params.top for params in params_by_row), logits.shape[1])
+        columns = [tokens.long()[:, None], logprobs.topk(self._num_top).indices]
+        if most := max(len(params.token_ids) for params in params_by_row):
+            padded = [params.token_ids + (0,) * (most - len(params.token_ids)) for params in params_by_row]
             columns.append(upload(padded, torch.int64, logits.device))
         ids = torch.cat(columns, dim=1)
         self._ids = ids.to("cpu", non_blocking=True)
         self._logprobs = logprobs.gather(1, ids).to("cpu", non_blocking=True)
 
     def read(self) -> list[TokenLogprobs]:
-        scores = []
-        for logprob_params, ids, logprobs in zip(
-            self._params_by_row, self._ids.tolist(), self._logprobs.tolist(), strict=True
-        ):
+        results = []
+        for params, ids, logprobs in zip(self._params_by_row, self._ids.tolist(), self._logprobs.tolist(), strict=True):
             (token, logprob), *pairs = zip(ids, logprobs, strict=True)
-            top, requested = (
-                pairs[: self._top][: logprob_params.top],
-                pairs[self._top :][: len(logprob_params.token_ids)],
-            )
-            scores.append(TokenLogprobs(token, logprob, tuple(top), tuple(requested)))
-        return scores
+            top = pairs[: self._num_top][: params.top]
+            requested = pairs[self._num_top :][: len(params.token_ids)]
+            results.append(TokenLogprobs(token, logprob, tuple(top), tuple(requested)))
+        return results

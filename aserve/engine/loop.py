@@ -4,13 +4,15 @@ import math
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, assert_never
 
 from aserve.engine.in_flight import InFlightStep
+from aserve.engine.logits_processors import apply_logits_processors
 from aserve.messages import (
     LOWEST_LOGPROB,
     Abort,
     Command,
+    Control,
     ControlDone,
     Event,
     Finish,
@@ -29,97 +31,137 @@ _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have ov
 _BEYOND_THE_POOL = "The prompt and its output would not fit the KV pool."
 
 
+class Executor(Protocol):
+    """A `ModelRunner`, or rank 0's runner together with those of the other ranks."""
+
+    def launch(self, step: Step) -> InFlightStep: ...
+
+    def sample_deferred(self, in_flight: InFlightStep) -> None: ...
+
+    def run_control(self, control: Control) -> str | None: ...
+
+
+class _Launched(NamedTuple):
+    in_flight: InFlightStep
+    sequences: list[Sequence]  # By entry of the step.
+    errors: dict[int, str]  # By sample, for a grammar that failed.
+
+
 class _Samples(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
-    detailed: dict[int, TokenLogprobs]
+    top_logprobs: dict[int, TokenLogprobs]
     errors: dict[int, str]
 
-    def score(self, index: int) -> TokenLogprobs:
-        return self.detailed.get(index) or TokenLogprobs(self.tokens[index], max(self.logprobs[index], LOWEST_LOGPROB))
-
-
-class Launcher(Protocol):
-    def launch(self, step: Step) -> InFlightStep: ...
-
-    def sample_late(self, flight: InFlightStep) -> None: ...
+    def token_logprobs(self, index: int) -> TokenLogprobs:
+        detailed = self.top_logprobs.get(index)
+        return detailed or TokenLogprobs(self.tokens[index], max(self.logprobs[index], LOWEST_LOGPROB))
 
 
 class StepLoop:
-    def __init__(self, planner: StepScheduler, runner: Launcher, emit: Callable[[Event], None], overlap: bool) -> None:
-        self._planner = planner
-        self._runner = runner
+    def __init__(
+        self, scheduler: StepScheduler, executor: Executor, emit: Callable[[Event], None], overlap: bool
+    ) -> None:
+        self._scheduler = scheduler
+        self._executor = executor
         self._emit = emit
         self._overlap = overlap
+        self._uncollected: _Launched | None = None
         self._busy_seconds = 0.0
 
-    def run(self, commands: "SimpleQueue[Command | None]", beat: Callable[[float | None], None]) -> None:
-        """Returns on a command of None. `beat` hears when each turn begins, and None before the loop sleeps."""
-        previous: InFlightStep | None = None
+    def run(self, commands: "SimpleQueue[Command | None]", set_busy_since: Callable[[float | None], None]) -> None:
+        """Returns on a command of None. `set_busy_since` hears when each step begins, and None between steps."""
         while True:
-            while not commands.empty() or not (previous or self._planner.running or self._planner.waiting):
-                beat(None)
+            while not commands.empty() or (self._scheduler.is_idle and not self._uncollected):
+                set_busy_since(None)
                 command = commands.get()
                 if command is None:
                     return
-                self._obey(command)
-            beat(time.monotonic())
+                if isinstance(command, Control):  # It needs the device to itself, and the watchdog covers the wait.
+                    set_busy_since(time.monotonic())
+                    self._collect_uncollected()
+                    set_busy_since(None)
+                self._handle_command(command)
+            set_busy_since(time.monotonic())
+            self._step()
 
-            plan = self._planner.plan()
-            flight = self._runner.launch(plan) if plan else None
-            if previous:
-                self._collect(previous)
-            if flight and flight.logits is not None:
-                self._runner.sample_late(flight)
-            if flight and not self._overlap:
-                self._collect(flight)
-                flight = None
-            previous = flight
+    def _step(self) -> None:
+        scheduled = self._scheduler.schedule()
+        launched = scheduled and _Launched(self._executor.launch(scheduled.step), scheduled.sequences, {})
+        self._collect_uncollected()
+        if (
+            launched and launched.in_flight.logits is not None
+        ):  # Its logits processors needed the tokens just collected.
+            in_flight, sequences, errors = launched
+            counts = in_flight.step.sample_counts
+            errors.update(apply_logits_processors(launched.in_flight.logits, sequences[: len(counts)], counts))
+            self._executor.sample_deferred(in_flight)
+        self._uncollected = launched
+        if not self._overlap:
+            self._collect_uncollected()
 
-    def _obey(self, command: Command) -> None:
-        planner = self._planner
-        if isinstance(command, Submit):
-            for sequence in map(Sequence, command.requests):
-                if planner.can_hold(sequence):
-                    planner.add(sequence)
-                else:  # It would wait for ever, and everyone behind it too.
-                    self._report([Output(sequence.request.key, (), finish=Finish("error", _BEYOND_THE_POOL))])
-        elif isinstance(command, Abort):
-            found = (planner.find(key) for key in command.keys)
-            self._report([Output(s.request.key, (), finish=self._finish(s, "abort")) for s in found if s])
-        else:
-            idle = not (planner.running or planner.waiting)
-            if idle:
-                planner.forget_prefixes()
-            self._emit(ControlDone(command.id, None if idle else "Requests are running."))
+    def _handle_command(self, command: Command) -> None:
+        match command:
+            case Submit():
+                for request in command.requests:
+                    self._add(Sequence(request))
+            case Abort():
+                live = filter(None, map(self._scheduler.find, command.keys))
+                self._report([Output(one.request.key, (), finish=self._finish(one, "abort")) for one in live])
+            case Control():
+                self._emit(ControlDone(command.id, self._run_control(command)))
+            case _:
+                assert_never(command)
 
-    def _collect(self, flight: InFlightStep) -> None:
-        self._busy_seconds += flight.lane.wait()
-        for sequence, scores in flight.prompt_logprobs:
-            sequence.prompt_logprobs += scores.read()
-        detailed: dict[int, TokenLogprobs] = {}
-        for indices, scores in flight.alternatives:
-            detailed.update(zip(indices, scores.read(), strict=True))
+    def _add(self, sequence: Sequence) -> None:
+        if self._scheduler.cache.can_hold(sequence):
+            self._scheduler.add(sequence)
+        else:  # It would wait for ever, and everyone behind it too.
+            self._report([Output(sequence.request.key, (), finish=Finish("error", _BEYOND_THE_POOL))])
 
-        step = flight.plan
-        tokens = flight.lane.tokens[: len(step.sample_offsets)].tolist()
-        samples = _Samples(tokens, flight.lane.logprobs[: len(tokens)].tolist(), detailed, flight.errors)
-        upcoming = None if flight.upcoming is None else flight.upcoming.numpy()
-        outputs, end, accepted, rejected = [], 0, 0, 0
-        for sequence, count in zip(step.sampled, step.sample_counts, strict=True):
+    def _run_control(self, control: Control) -> str | None:
+        if not self._scheduler.is_idle:
+            return "Requests are running."
+        error = self._executor.run_control(control)
+        if error is None and control.op.resets_prefix_cache:
+            self._scheduler.reset_prefix_cache()
+        return error
+
+    def _collect_uncollected(self) -> None:
+        launched, self._uncollected = self._uncollected, None
+        if launched:
+            self._collect(launched)
+
+    def _collect(self, launched: _Launched) -> None:
+        in_flight, sequences, errors = launched
+        self._busy_seconds += in_flight.host.wait()
+        for entry, pending in in_flight.prompt_logprobs:
+            sequences[entry].prompt_logprobs += pending.read()
+        top_logprobs: dict[int, TokenLogprobs] = {}
+        for indices, pending in in_flight.top_logprobs:
+            top_logprobs.update(zip(indices, pending.read(), strict=True))
+
+        counts = in_flight.step.sample_counts
+        tokens = in_flight.host.tokens[: sum(counts)].tolist()
+        samples = _Samples(tokens, in_flight.host.logprobs[: len(tokens)].tolist(), top_logprobs, errors)
+        next_tokens = None if in_flight.next_tokens is None else in_flight.next_tokens.numpy()
+        outputs = []
+        end = accepted = rejected = 0
+        for sequence, count in zip(sequences, counts, strict=False):
             first, end = end, end + count
             sequence.in_flight -= count
             if sequence.finished:  # It ended while this step was already launched.
                 continue
             kept = 1
-            if upcoming is not None:
+            if next_tokens is not None:  # A draft is accepted if it is the token that was sampled in its place.
                 while kept < count and tokens[first + kept - 1] == sequence.drafts[kept - 1]:
                     kept += 1
-                sequence.computed -= count - kept
-                sequence.drafts = upcoming[sequence.row, 1:].tolist()
-                accepted, rejected = accepted + kept - 1, rejected + (kept < count)
-            outputs.append(self._commit(sequence, samples, range(first, first + kept), count - 1))
-        self._planner.record_drafts(accepted, rejected)
+                sequence.num_computed -= count - kept
+                sequence.drafts = next_tokens[sequence.row, 1:].tolist()
+                accepted += kept - 1
+                rejected += kept < count
+            outputs.append(self._commit(sequence, samples, range(first, first + kept), drafted=count - 1))
+        self._scheduler.record_drafts(accepted, rejected)
         self._report(outputs)
 
     def _commit(self, sequence: Sequence, samples: _Samples, indices: range, drafted: int) -> Output:
@@ -131,22 +173,22 @@ class StepLoop:
             if index in samples.errors:
                 finish = self._finish(sequence, "error", samples.errors[index])
             elif math.isnan(samples.logprobs[index]):
-                self._planner.forget_prefixes()  # NaN spreads to the KV of earlier tokens, which others would reuse.
+                self._scheduler.reset_prefix_cache()  # NaN spreads to earlier tokens' KV, which others would reuse.
                 finish = self._finish(sequence, "error", _NOT_A_NUMBER)
             else:
                 finish = self._append(sequence, samples.tokens[index])
             if finish:
                 break
         tokens = tuple(sequence.tokens[known:])
-        scores = tuple(map(samples.score, indices[: len(tokens)])) if request.logprob_params else ()
-        return Output(request.key, tokens, scores, prefill, finish, drafted)
+        logprobs = tuple(map(samples.token_logprobs, indices[: len(tokens)])) if request.logprob_params else ()
+        return Output(request.key, tokens, logprobs, prefill, finish, drafted)
 
     def _append(self, sequence: Sequence, token: int) -> Finish | None:
-        chosen, grammar = sequence.request.sampling, sequence.request.grammar
-        if not chosen.max_new_tokens:
+        sampling, grammar = sequence.request.sampling, sequence.request.grammar
+        if not sampling.max_new_tokens:
             return self._finish(sequence, "length")
         sequence.append(token)
-        if token in chosen.stop_token_ids:
+        if token in sampling.stop_token_ids:
             return self._finish(sequence, "stop")
         if grammar:
             try:
@@ -158,10 +200,10 @@ class StepLoop:
     def _finish(
         self, sequence: Sequence, reason: Literal["stop", "length", "abort", "error"], message: str = ""
     ) -> Finish:
-        self._planner.finish(sequence)
+        self._scheduler.finish(sequence)
         return Finish(reason, message, sequence.retractions)
 
     def _report(self, outputs: list[Output]) -> None:
-        planner = self._planner
-        load = Load(len(planner.running), len(planner.waiting), planner.used_tokens, self._busy_seconds)
+        scheduler = self._scheduler
+        load = Load(len(scheduler.running), len(scheduler.waiting), scheduler.cache.used_tokens, self._busy_seconds)
         self._emit(StepResult(outputs, load))

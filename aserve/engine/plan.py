@@ -6,8 +6,10 @@ import torch
 
 from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import BackendChoice
+from aserve.engine.kv_pool import KVLayout
 from aserve.engine.speculation.config import SpeculativeConfig
 from aserve.layers.parallel import SINGLE_RANK, TPGroup
+from aserve.scheduling.cache.config import CacheConfig
 
 
 @dataclass(frozen=True)
@@ -16,11 +18,9 @@ class Plan:
     dtype: torch.dtype
     seed: int
     weight_bytes: int
-    token_bytes: int  # Of KV, over all layers.
+    kv_layout: KVLayout
     prefill_budget: int
-    attention: dict[
-        AttentionSpec, BackendChoice
-    ]  # In the order of the cache groups. The self-check may replace a choice.
+    attention: dict[AttentionSpec, BackendChoice]  # The self-check may replace a choice.
     wanted_graph_sizes: tuple[int, int]  # For decodes and for steps with chunks, if the back ends allow.
     compile_size: int  # The largest decode step that runs compiled; 0 for none.
     speculation: SpeculativeConfig | None = None
@@ -45,6 +45,10 @@ class Plan:
     def max_step_tokens(self) -> int:
         return self.prefill_budget + self.max_samples
 
+    @property
+    def cache_config(self) -> CacheConfig:
+        return CacheConfig(self.limits.page_size, self.kv_layout.windows, self.prefill_budget, self.limits.drafts)
+
     def describe(self) -> dict[str, object]:
         return {
             "device": str(self.limits.device),
@@ -66,19 +70,23 @@ class Plan:
         }
 
     def lines(self) -> list[str]:
-        """The same for people."""
+        """The plan as the start logs it."""
         limits, weights = self.limits, self.weight_format or str(self.dtype).removeprefix("torch.")
         decodes = "tokens" if self.speculation else "requests"
         kinds = [("decodes", decodes, self.decode_graph_size), ("prompts", "tokens", self.prefill_graph_size)]
         graphs = [
-            f"{kind} of up to {size} {unit}" if size else f"not for {kind}, which the attention plans on the host"
+            f"{kind} of up to {size} {unit}"
+            if size
+            else f"not for {kind}, whose attention needs the lengths on the host"
             for (kind, unit, size), wanted in zip(kinds, self.wanted_graph_sizes, strict=True)
             if wanted
         ]
+        kv, kv_beyond_windows = (self.kv_layout.token_bytes(beyond) / 1024 for beyond in (False, True))
+        windows = f" ({kv_beyond_windows:g} once the windows have passed it)" if kv_beyond_windows < kv else ""
         return [
             *([f"Ranks: {self.tp_group.size}. The sizes below are those of each."] if self.tp_group.size > 1 else []),
             f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
-            f"{limits.device}, {self.token_bytes / 1024:g} KiB of KV for each token.",
+            f"{limits.device}, {kv:g} KiB of KV for each token{windows}.",
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
             f"{self.prefill_budget} prompt tokens in a step.",
             *(f"Attention, {describe_layers(spec)}: {choice}." for spec, choice in self.attention.items()),

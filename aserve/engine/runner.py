@@ -1,126 +1,130 @@
-"""Executes step plans on the device, without waiting for it."""
+"""Runs steps on the device, without waiting for it."""
 
 import itertools
-from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import assert_never
 
 import torch
 from torch import Tensor
 
-from aserve.attention.base import Batch
-from aserve.engine.graphs import Graphs, decode_sizes, prefill_sizes
+from aserve.attention.base import AttentionLayer, Batch
+from aserve.engine.distributed.agreement import Exchange, alone
+from aserve.engine.graphs import CudaGraphs, decode_sizes, prefill_sizes
 from aserve.engine.in_flight import HostBuffers, InFlightStep
 from aserve.engine.input_buffers import InputBuffers, PaddedShape, upload
-from aserve.engine.logits_processors import adjust_logits, samples_late
-from aserve.engine.logprobs import SLICE_ROWS, PendingLogprobs, wants_alternatives
+from aserve.engine.kv_pool import allocate_pool, distinct_caches
+from aserve.engine.logprobs import SLICE_ROWS, PendingLogprobs, wants_top_logprobs
 from aserve.engine.plan import Plan
+from aserve.engine.weight_update import update_weights
 from aserve.kernels.sampling import ROW, sample
-from aserve.messages import LogprobParams, Request, SamplingParams
+from aserve.messages import Control, FlushCache, LogprobParams, UpdateWeights
 from aserve.models.decoder import Decoder
-from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step import MAX_CHUNKS, PromptSlice, Step
+from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
+
+Capture = tuple[CudaGraphs, int, Callable[[], None]]
+"""Where a graph belongs, its size, and the work to record."""
 
 
 class ModelRunner:
-    """A step is a forward pass into `_hidden`, then the head and the sampler on some of its rows.
+    """A step is a forward pass into `_hidden`, then `lm_head` and the sampler on some of its rows.
 
-    Each half is a graph where one fits. They are separate so that a long prompt pays the head for one row only.
+    Each half is a CUDA graph where one fits. They are separate so that a long prompt pays `lm_head` for one row only.
     """
 
-    def __init__(self, plan: Plan, model: Decoder) -> None:
+    def __init__(self, plan: Plan, model: Decoder, exchange: Exchange = alone) -> None:
         self._plan = plan
         self._model = model
+        self._exchange = exchange
         self._compiled: Callable[[Batch], Tensor] | None = None
-        limits = plan.limits
-        self._device = limits.device
-        self._backends = [choice.create(spec, limits) for spec, choice in plan.attention.items()]
+        self._device = device = plan.limits.device
+        group_of = {
+            cache: place.group
+            for cache, place in zip(distinct_caches(model.attention_layers), plan.kv_layout.places, strict=True)
+        }
+        kinds = dict.fromkeys((layer.spec, group_of[layer.cache]) for layer in model.attention_layers)
+        self._backends = {(spec, group): plan.attention[spec].create(spec, plan.limits, group) for spec, group in kinds}
         self._inputs = InputBuffers(plan)
-        self._lanes = itertools.cycle(
-            [HostBuffers(self._device, self._inputs.size, plan.max_samples) for _ in range(2)]
+        self._host_buffers = itertools.cycle(
+            [HostBuffers(device, self._inputs.size, plan.max_samples) for _ in range(2)]
         )
-        self._hidden = torch.zeros((plan.max_step_tokens, model.width), dtype=plan.dtype, device=self._device)
-        self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=self._device)
-        self._decode_graphs, self._prefill_graphs, self._sample_graphs = Graphs(), Graphs(), Graphs()
+        self._hidden = torch.zeros((plan.max_step_tokens, model.hidden_size), dtype=plan.dtype, device=device)
+        self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=device)
+        self._decode_graphs, self._prefill_graphs, self._sample_graphs = CudaGraphs(), CudaGraphs(), CudaGraphs()
         self._captured_batches: dict[PaddedShape, Batch] = {}
-        self._particular_rows: set[int] = set()  # Their requests need more than the captured sampler does.
+        self._row_inits: dict[int, RowInit] = {}
+        self._deferring_rows: set[int] = set()  # Their requests need more than the captured sampler does.
 
     def allocate_cache(self, pages: int) -> None:
-        """Page 0 comes on top: padding writes there."""
-        # Untouched memory costs a CPU nothing. Kernels of other libraries may read past a request's last token.
-        allocate = torch.zeros if self._device.type == "cuda" else torch.empty
-        for cache in self._model.caches:
-            spec = self._backends[cache.group].spec
-            shape = spec.cache_shape(pages + 1, self._plan.limits.page_size)
-            cache.storage = allocate(shape, dtype=spec.cache_dtype, device=self._device)
+        plan = self._plan
+        allocate_pool(
+            plan.kv_layout, self._model.attention_layers, self._inputs.page_tables, pages, plan.limits.page_size
+        )
 
     def launch(self, step: Step) -> InFlightStep:
-        """If the flight comes back with `logits`, call `sample_late` once the step before has been committed."""
-        for sequence in step.admitted:
-            particular = samples_late(sequence.request)
-            (self._particular_rows.add if particular else self._particular_rows.discard)(sequence.row)
-        late = not self._particular_rows.isdisjoint(step.rows)
-        count = len(step.sample_offsets)
-        sample_graph = None if late or not count else self._sample_graphs.fit(count)
-        shape, graphs = self._shape(step)
+        """If the result has `logits`, process them once the step before is committed, and call `sample_deferred`."""
+        self._init_rows(step)
+        defers = not self._deferring_rows.isdisjoint(step.rows)
+        num_samples = sum(step.sample_counts)
+        sample_graph = self._sample_graphs.fit(num_samples) if num_samples and not defers else None
+        shape, graphs = self._padded_shape(step)
 
-        lane = next(self._lanes)
-        lane.mark_start()
-        self._inputs.send(step, shape, sample_graph or count, lane.inputs)
-        flight = InFlightStep(step, lane, self._plan_attention(step, shape))
+        host = next(self._host_buffers)
+        host.mark_start()
+        self._inputs.send(step, shape, sample_graph or num_samples, host.inputs)
+        in_flight = InFlightStep(step, host, self._prepare_batch(step, shape))
         if shape.captured:
             graphs.replay(shape.tokens)
         else:
-            self._forward(flight.batch, shape)
-        for prompt in step.scored:
-            self._score_prompt(flight, prompt)
-        if late and count:
-            flight.logits = self._logits(count)
-            return flight
+            self._forward(in_flight.batch, shape)
+        for wanted in step.prompt_logprobs:
+            self._start_prompt_logprobs(in_flight, wanted)
+        if defers and num_samples:
+            in_flight.logits = self._compute_logits(num_samples)
+            return in_flight
         if sample_graph:
             self._sample_graphs.replay(sample_graph)
-        elif count:
-            self._sample(count)
-        self._send_results(flight)
-        return flight
+        elif num_samples:
+            self._logits_and_sample(num_samples)
+        self._finish_step(in_flight)
+        return in_flight
 
-    def sample_late(self, flight: InFlightStep) -> None:
-        logits, flight.logits, step = flight.logits, None, flight.plan
+    def sample_deferred(self, in_flight: InFlightStep) -> None:
+        logits, in_flight.logits = in_flight.logits, None
         assert logits is not None
-        flight.errors = adjust_logits(logits, step.sampled, step.sample_counts)
-        self._draw(logits)
-        owners = [s.request for s, count in zip(step.sampled, step.sample_counts, strict=True) for _ in range(count)]
-        wanted = [index for index, request in enumerate(owners) if wants_alternatives(request.logprob_params)]
-        for first in range(0, len(wanted), SLICE_ROWS):
-            indices = wanted[first : first + SLICE_ROWS]
-            requests = [owners[index] for index in indices]
-            rows = upload(indices, torch.int64, self._device)
-            heat = upload([[request.sampling.temperature or 1.0] for request in requests], logits.dtype, self._device)
-            logprob_params_by_row = [request.logprob_params or LogprobParams() for request in requests]
-            flight.alternatives.append(
-                (indices, PendingLogprobs(logits[rows].div_(heat), self._results[rows, 0], logprob_params_by_row))
-            )
-        self._send_results(flight)
+        self._sample(logits)
+        self._start_top_logprobs(in_flight, logits)
+        self._finish_step(in_flight)
 
-    def dummy_run(self, decodes: int, prompt_tokens: int, particular: bool = False) -> None:
+    def run_control(self, control: Control) -> str | None:
+        """This rank's part, with no step in flight. Returns why nothing was changed, or None."""
+        match control.op:
+            case FlushCache():
+                return None  # The prefix cache lives on the host.
+            case UpdateWeights():
+                return update_weights(self._model, control.op, self._exchange)
+            case _:
+                assert_never(control.op)
+
+    def dummy_run(self, decode_tokens: int, prompt_tokens: int, top_logprobs: bool = False) -> None:
         """Runs a step on the scratch page, to compile its kernels and to claim the memory that it needs."""
-        flight = self.launch(self._scratch_step(decodes, prompt_tokens, particular))
-        if flight.logits is not None:
-            self.sample_late(flight)
-        flight.lane.wait()
+        in_flight = self.launch(self._dummy_step(decode_tokens, prompt_tokens, top_logprobs))
+        if in_flight.logits is not None:
+            self.sample_deferred(in_flight)
+        in_flight.host.wait()
 
     def dummy_run_logprobs(self) -> None:
-        """Slices of a prompt may have sizes that no batch has."""
+        """Prompt logprobs run `lm_head` on slices, whose sizes may be those of no batch."""
         for size in decode_sizes(SLICE_ROWS):
-            self._model.logits(self._hidden[:size])
+            self._model.compute_logits(self._hidden[:size])
 
-    def compile_blocks(self, check_cancelled: Callable[[], None]) -> None:
+    def compile_layers(self, check_cancelled: Callable[[], None]) -> None:
         """After the last `allocate_cache`, and before `capture_graphs`."""
         if size := self._plan.compile_size:
             from aserve.engine.compile import CompiledDecoder  # Importing the compiler takes seconds.
 
-            batch = self._inputs.batch(self._scratch_step(1, 0), PaddedShape(1, 1, 0, False))
+            batch = self._inputs.batch(self._dummy_step(1, 0), PaddedShape(1, 1, 0, False))
             self._compiled = CompiledDecoder(self._model, batch, size, check_cancelled)
 
     def capture_graphs(self, check_cancelled: Callable[[], None]) -> None:
@@ -130,94 +134,125 @@ class ModelRunner:
                 check_cancelled()
                 graphs.capture(size, work, pool)
 
-    def _captures(self) -> Iterator[tuple[Graphs, int, Callable[[], None]]]:
+    def _captures(self) -> Iterator[Capture]:
         """Largest first, so that smaller graphs reuse its memory."""
         for size in reversed(prefill_sizes(self._plan.prefill_graph_size)):
             shape = self._prefill_shape(size)
-            yield self._prefill_graphs, size, partial(self._forward, self._stage_scratch(shape), shape)
+            yield self._prefill_graphs, size, partial(self._forward, self._dummy_batch(shape), shape)
         for size in reversed(decode_sizes(self._plan.decode_graph_size)):
             shape = PaddedShape(size, size, 0, True)
-            yield self._decode_graphs, size, partial(self._forward, self._stage_scratch(shape), shape)
-            yield self._sample_graphs, size, partial(self._sample, size)
+            yield self._decode_graphs, size, partial(self._forward, self._dummy_batch(shape), shape)
+            yield self._sample_graphs, size, partial(self._logits_and_sample, size)
 
-    def _stage_scratch(self, shape: PaddedShape) -> Batch:
-        step = self._scratch_step(0, min(shape.tokens, 16)) if shape.max_chunks else self._scratch_step(shape.tokens, 0)
-        torch.cuda.current_stream().synchronize()  # Before a lane is written again.
-        self._inputs.send(step, shape, len(step.sample_offsets), next(self._lanes).inputs)
-        return self._plan_attention(step, shape)
+    def _init_rows(self, step: Step) -> None:
+        for init in step.admitted:
+            self._row_inits[init.row] = init
+            if init.has_logits_processors or wants_top_logprobs(init.logprob_params):
+                self._deferring_rows.add(init.row)
+            else:
+                self._deferring_rows.discard(init.row)
 
-    def _shape(self, step: Step) -> tuple[PaddedShape, Graphs]:
-        tokens, chunks = len(step.tokens), len(step.rows) - step.decodes
+    def _padded_shape(self, step: Step) -> tuple[PaddedShape, CudaGraphs]:
+        tokens, chunks = step.num_tokens, step.num_chunks
         graphs = self._prefill_graphs if chunks else self._decode_graphs
         size = graphs.fit(tokens)
         if size is None:
-            return PaddedShape(tokens, step.decodes, chunks, False), graphs
+            return PaddedShape(tokens, sum(step.counts[: step.num_decodes]), chunks, False), graphs
         return self._prefill_shape(size) if chunks else PaddedShape(size, size, 0, True), graphs
 
     def _prefill_shape(self, size: int) -> PaddedShape:
         return PaddedShape(size, min(size, self._plan.max_samples), min(size, MAX_CHUNKS), True)
 
-    def _plan_attention(self, step: Step, shape: PaddedShape) -> Batch:
+    def _prepare_batch(self, step: Step, shape: PaddedShape) -> Batch:
         batch = self._captured_batches.get(shape) or self._inputs.batch(step, shape)
         if shape.captured:
             self._captured_batches[shape] = batch
-        batch.layout = step
-        for backend in self._backends:
-            backend.plan(batch)
+            batch.layout = self._inputs.layout(step)
+        for backend in self._backends.values():
+            backend.build_metadata(batch)
         return batch
 
     def _forward(self, batch: Batch, shape: PaddedShape) -> None:
         self._inputs.begin(batch, shape)
         compiled = None if shape.max_chunks or shape.tokens > self._plan.compile_size else self._compiled
-        self._hidden[: shape.tokens].copy_((compiled or self._model)(self._bound(batch)))
+        self._hidden[: shape.tokens].copy_((compiled or self._model)(self._bind_attention(batch)))
 
-    def _bound(self, batch: Batch) -> Batch:
-        return replace(batch, attend=[backend.bind(batch) for backend in self._backends], memo={})
+    def _bind_attention(self, batch: Batch) -> Batch:
+        bound = {kind: backend.bind(batch) for kind, backend in self._backends.items()}
 
-    def _logits(self, count: int) -> Tensor:
-        return self._model.logits(self._hidden.index_select(0, self._inputs.samples(count)[0]))
+        def attend(layer: AttentionLayer, queries: Tensor) -> Tensor:
+            return bound[layer.spec, layer.cache.group](queries, layer.cache.storage)
 
-    def _sample(self, count: int) -> None:
-        self._draw(self._logits(count))
+        return replace(batch, attend=attend, memo={})
 
-    def _draw(self, logits: Tensor) -> None:
-        records = self._inputs.samples(len(logits))[1]
+    def _compute_logits(self, num_samples: int) -> Tensor:
+        indices, _ = self._inputs.samples(num_samples)
+        return self._model.compute_logits(self._hidden.index_select(0, indices))
+
+    def _logits_and_sample(self, num_samples: int) -> None:
+        self._sample(self._compute_logits(num_samples))
+
+    def _sample(self, logits: Tensor) -> None:
+        _, records = self._inputs.samples(len(logits))
         sample(self._results, self._inputs.last_tokens, logits, records)
-        if link := self._plan.tp_group.communicator:  # Only rank 0 knows the grammars and penalties.
-            link.broadcast(results := self._results[: len(logits)])
-            if self._plan.tp_group.rank:
+        tp_group = self._plan.tp_group
+        if tp_group.communicator:  # Only rank 0 runs the logits processors, so its tokens count.
+            tp_group.communicator.broadcast(results := self._results[: len(logits)])
+            if tp_group.rank:
                 self._inputs.last_tokens[records[:, ROW]] = results[:, 0]
 
-    def _score_prompt(self, flight: InFlightStep, prompt: PromptSlice) -> None:
-        logprob_params = prompt.sequence.request.logprob_params or LogprobParams()
-        hidden = self._hidden[prompt.offset : prompt.offset + len(prompt.targets)]
-        targets = upload(prompt.targets, torch.int64, self._device)
+    def _start_top_logprobs(self, in_flight: InFlightStep, logits: Tensor) -> None:
+        step = in_flight.step
+        inits = [
+            self._row_inits[row]
+            for row, count in zip(step.rows, step.sample_counts, strict=False)
+            for _ in range(count)
+        ]
+        wanted = [index for index, init in enumerate(inits) if wants_top_logprobs(init.logprob_params)]
+        for first in range(0, len(wanted), SLICE_ROWS):
+            indices = wanted[first : first + SLICE_ROWS]
+            rows = upload(indices, torch.int64, self._device)
+            temperatures = upload([[inits[index].temperature or 1.0] for index in indices], logits.dtype, self._device)
+            params = [inits[index].logprob_params or LogprobParams() for index in indices]
+            pending = PendingLogprobs(logits[rows].div_(temperatures), self._results[rows, 0], params)
+            in_flight.top_logprobs.append((indices, pending))
+
+    def _start_prompt_logprobs(self, in_flight: InFlightStep, wanted: PromptLogprobs) -> None:
+        params = self._row_inits[in_flight.step.rows[wanted.entry]].logprob_params or LogprobParams()
+        hidden = self._hidden[wanted.offset : wanted.offset + len(wanted.targets)]
+        targets = upload(wanted.targets, torch.int64, self._device)
         for rows, tokens in zip(hidden.split(SLICE_ROWS), targets.split(SLICE_ROWS), strict=True):
-            scores = PendingLogprobs(self._model.logits(rows), tokens, [logprob_params] * len(tokens))
-            flight.prompt_logprobs.append((prompt.sequence, scores))
+            pending = PendingLogprobs(self._model.compute_logits(rows), tokens, [params] * len(tokens))
+            in_flight.prompt_logprobs.append((wanted.entry, pending))
 
-    def _send_results(self, flight: InFlightStep) -> None:
-        flight.lane.results.copy_(self._results, non_blocking=True)
-        flight.lane.mark_end()
+    def _finish_step(self, in_flight: InFlightStep) -> None:
+        in_flight.host.results.copy_(self._results, non_blocking=True)
+        in_flight.host.mark_end()
 
-    def _scratch_step(self, decodes: int, prompt_tokens: int, particular: bool = False) -> Step:
+    def _dummy_batch(self, shape: PaddedShape) -> Batch:
+        """Puts inputs of this shape on the device, for a capture."""
+        step = self._dummy_step(0, min(shape.tokens, 16)) if shape.max_chunks else self._dummy_step(shape.tokens, 0)
+        torch.cuda.current_stream().synchronize()  # Before the host buffers are written again.
+        self._inputs.send(step, shape, sum(step.sample_counts), next(self._host_buffers).inputs)
+        return self._prepare_batch(step, shape)
+
+    def _dummy_step(self, decode_tokens: int, prompt_tokens: int, top_logprobs: bool = False) -> Step:
+        """All its entries have row 0. Decode tokens beyond the most requests stand for drafts."""
         limits, speculation = self._plan.limits, self._plan.speculation
+        decodes = [1] * min(decode_tokens, limits.max_requests)
+        if decodes:
+            decodes[-1] += decode_tokens - len(decodes)
         whole, rest = divmod(prompt_tokens, limits.context_length)
         chunks = ([limits.context_length] * whole + [rest] * bool(rest))[:MAX_CHUNKS]
-        counts = [1] * decodes + chunks
-        sequence = Sequence(Request(0, [0], SamplingParams(1, seed=0), LogprobParams(top=1) if particular else None))
-        samples = max(decodes, 1)
-        requests = min(samples, limits.max_requests)  # Further samples stand for drafts.
+        entries, num_sampled = len(decodes) + len(chunks), max(len(decodes), 1)
         return Step(
-            decodes=decodes,
-            rows=[0] * len(counts),
-            starts=[0] * len(counts),
-            counts=counts,
-            pages=[[0] * -(-count // limits.page_size) for count in counts],
-            tokens=array("i", [0]) * sum(counts),
-            admitted=[sequence],
-            sampled=[sequence] * requests,
-            sample_counts=[1] * (requests - 1) + [1 + samples - requests],
-            sample_offsets=[0] * samples,
-            drafts=speculation.steps if speculation and requests <= speculation.max_requests else 0,
+            rows=[0] * entries,
+            starts=[0] * entries,
+            counts=decodes + chunks,
+            num_decodes=len(decodes),
+            num_sampled=num_sampled,
+            prompt_tokens=bytearray(4 * sum(chunks)),
+            next_prompt_tokens=[0] * (entries - num_sampled),
+            admitted=[RowInit(row=0, max_length=1, logprob_params=LogprobParams(top=1) if top_logprobs else None)],
+            num_drafts=speculation.steps if speculation and num_sampled <= speculation.max_requests else 0,
         )

@@ -19,6 +19,7 @@ from aserve.engine.startup.resolve import resolve_plan
 from aserve.engine.startup.start import make_draft_policy, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
+from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
 
@@ -99,25 +100,25 @@ class EngineThread:
             plan = leader.join(plan, self._checkpoint)
         exchange = leader.peers.exchange if leader else alone
         runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange)
-        launcher = leader.lead(runner) if leader else runner
-        planner = StepScheduler(
-            pages=budget.pages,
-            page_size=limits.page_size,
+        executor = leader.lead(runner) if leader else runner
+        scheduler = StepScheduler(
+            CacheManager(plan.cache_config, budget.pages, budget.capacity, not settings.disable_radix_cache),
             max_requests=limits.max_requests,
             prefill_budget=plan.prefill_budget,
             mixed_tokens=_MIXED_TOKENS if settings.chunked_prefill_size is None else None,
             split_prompts=settings.chunked_prefill_size != -1,
-            reuse_prefixes=not settings.disable_radix_cache,
             draft_policy=make_draft_policy(settings, plan),
+            seed=plan.seed,
         )
-        pool_tokens = budget.pages * limits.page_size
+        pool_tokens = budget.capacity * limits.page_size
         pool_tokens = min(pool_tokens, settings.max_total_tokens or pool_tokens)
         self._emit(
             EngineInfo(limits.context_length, pool_tokens, limits.max_requests, plan.describe(), budget.describe())
         )
-        StepLoop(planner, launcher, self._emit, not settings.disable_overlap_schedule).run(self._commands, self._beat)
+        loop = StepLoop(scheduler, executor, self._emit, overlap=not settings.disable_overlap_schedule)
+        loop.run(self._commands, self._set_busy_since)
 
-    def _beat(self, busy_since: float | None) -> None:
+    def _set_busy_since(self, busy_since: float | None) -> None:
         self._busy_since = busy_since
 
     def _check_cancelled(self) -> None:

@@ -1,1 +1,1 @@
-"""The parts that models are described with. Each reads its own tensors from the checkpoint."""
+"""The parts that models are described with. Each allocates its tensors and declares where they load from."""

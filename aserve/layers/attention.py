@@ -25,48 +25,53 @@ class Attention:
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        head_norms: bool = False,
+        qk_norm: bool = False,
         fused: bool = False,
         scale: float | None = None,
         window: int | None = None,
         softcap: float | None = None,
-        inputs: int | None = None,
+        in_features: int | None = None,
     ) -> None:
-        heads, width = config.num_attention_heads, get_head_dim(config)
-        self.tp_group = scope.tp_group
-        queries = scope.tp_group.cut(heads, "attention heads", width)
-        keys = scope.tp_group.cut_or_repeat(config.num_key_value_heads or heads, "key-value heads", width)
-        heads, kv_heads = queries.size // width, keys.size // width
-        parts = {"qkv_proj": queries + keys + keys} if fused else {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = Linear(scope, inputs or config.hidden_size, parts, qkv_bias)
-        self.output = Linear(scope, queries, {"o_proj": config.hidden_size}, output_bias)
+        """`fused` says that the checkpoint stores q, k and v as one projection."""
+        self.tp_group = tp_group = scope.tp_group
+        num_heads, head_dim = config.num_attention_heads, get_head_dim(config)
+        q = tp_group.shard(num_heads, "attention heads", head_dim)
+        kv = tp_group.shard_or_replicate(config.num_key_value_heads or num_heads, "key-value heads", head_dim)
+        outputs = {"qkv_proj": q + kv + kv} if fused else {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        self.qkv_proj = Linear(scope, in_features or config.hidden_size, outputs, qkv_bias)
+        self.o_proj = Linear(scope, q, {"o_proj": config.hidden_size}, output_bias)
         self.cos_sin_cache = cos_sin_cache
         self.eps = config.rms_norm_eps
-        self.norm_weights = None
-        if head_norms:
-            self.norm_weights = torch.stack(
-                [RMSNorm(scope / name, width, self.eps).norm_weight for name in ("q_norm", "k_norm")]
-            )
-        if window is not None and window >= scope.context_length:
-            window = None
-        spec = AttentionSpec(heads, kv_heads, width, width, scope.dtype, scale or width**-0.5, window, softcap)
-        self.cache = scope.cache(spec)
+        self.qk_norm_weights = None
+        if qk_norm:
+            self.qk_norm_weights = scope.empty(2, head_dim, dtype=torch.float32)
+            scope.param("q_norm.weight", head_dim, into=self.qk_norm_weights[0])
+            scope.param("k_norm.weight", head_dim, into=self.qk_norm_weights[1])
+        spec = AttentionSpec(
+            heads=q.size // head_dim,
+            kv_heads=kv.size // head_dim,
+            head_dim=head_dim,
+            v_head_dim=head_dim,
+            dtype=scope.dtype,
+            scale=scale or head_dim**-0.5,
+            window=window if window and window < scope.context_length else None,
+            softcap=softcap,
+        )
+        self.attn = scope.attention_layer(spec)
 
     def __call__(
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        storage = self.cache.storage
+        cache = self.attn.cache
         queries = rope_and_cache(
-            self.qkv(x, norm),
-            storage,
-            batch.page_table,
+            self.qkv_proj(x, norm),
+            cache.storage,
+            cache.page_table,
             batch.rows,
             batch.positions,
             self.cos_sin_cache,
-            self.norm_weights,
+            self.qk_norm_weights,
             self.eps,
         )
-        mixed = batch.attend[self.cache.group](queries, storage)
-        return self.tp_group.all_reduce(
-            self.output(mixed.flatten(1), residual=self.tp_group.once(residual), scale=scale)
-        )
+        out = batch.attend(self.attn, queries).flatten(1)
+        return self.tp_group.all_reduce(self.o_proj(out, residual=self.tp_group.on_first_rank(residual), scale=scale))

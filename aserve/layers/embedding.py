@@ -1,64 +1,97 @@
-import logging
-from typing import Any
+"""The two matrices that have a row for each token. Ranks shard both by token."""
+
+import copy
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aserve.errors import StartError
 from aserve.kernels.gemm.linear import fused_linear
 from aserve.layers.norm import RMSNorm
-from aserve.layers.quant.matrix import read_float
+from aserve.layers.quant.unquantized import FLOAT
 from aserve.layers.scope import Scope
+from aserve.layers.weights import Param, Tensors
 
-logger = logging.getLogger(__name__)
-
-_TABLE = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
-
-
-def read_token_rows(scope: Scope, name: str, tokens: int, width: int) -> Tensor:
-    """This rank's share of a matrix with a row for each token."""
-    cut, padded = scope.tp_group.padded_share(tokens)
-    rows = read_float(scope, name, cut, width)
-    return rows if padded == cut.size else F.pad(rows, (0, 0, 0, padded - cut.size))
+EMBED_TOKENS = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 
 
-class Vocabulary:
-    """The way in and the way out of the model: the embedding table and the head, which may be one tensor."""
+def stores_untied_head(tensors: Tensors) -> bool:
+    """Fine-tuners sometimes train the head apart and leave `tie_word_embeddings` set."""
+    if LM_HEAD not in tensors or EMBED_TOKENS not in tensors:
+        return False
+    head, embedding = tensors[LM_HEAD], tensors[EMBED_TOKENS]
+    return not torch.equal(head.to(embedding.dtype), embedding)
 
+
+class VocabParallelEmbedding:
+    def __init__(
+        self, scope: Scope, vocab_size: int, hidden_size: int, *, scale: float = 1.0, tied: bool = False
+    ) -> None:
+        """A `tied` one is also the head, and loads from either name."""
+        self.weight = _declare_rows(scope, EMBED_TOKENS, vocab_size, hidden_size, tied)
+        self.scale = scale
+        self.tp_group = scope.tp_group
+
+    def unscaled(self) -> Self:
+        """The same weight without the model's scale."""
+        other = copy.copy(self)
+        other.scale = 1.0
+        return other
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        if self.tp_group.size == 1:
+            embedded = F.embedding(tokens, self.weight)
+        else:  # Another rank's token gives zeros here.
+            local = tokens - self.tp_group.rank * len(self.weight)
+            nearest = local.clamp(0, len(self.weight) - 1)
+            embedded = F.embedding(nearest, self.weight).masked_fill_((local != nearest)[:, None], 0)
+        embedded = self.tp_group.all_reduce(embedded)
+        return embedded if self.scale == 1.0 else embedded.mul_(self.scale)
+
+
+class ParallelLMHead:
     def __init__(
         self,
         scope: Scope,
-        config: Any,
-        embed_scale: float = 1.0,
-        logit_scale: float = 1.0,
-        logit_softcap: float | None = None,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        tied_to: VocabParallelEmbedding | None = None,
+        scale: float = 1.0,
+        softcap: float | None = None,
     ) -> None:
-        self.embed_scale = embed_scale
-        self.logit_scale = logit_scale
-        self.logit_softcap = logit_softcap
-        self.tp_group, self.size = scope.tp_group, config.vocab_size
-        shape = (config.vocab_size, config.hidden_size)
-        if not config.tie_word_embeddings:
-            self.table, self.head = read_token_rows(scope, _TABLE, *shape), read_token_rows(scope, _HEAD, *shape)
-            return
-        only_head = scope.has(_HEAD) and not scope.has(_TABLE)
-        self.table = self.head = read_token_rows(scope, _HEAD if only_head else _TABLE, *shape)
-        if scope.has(_HEAD) and not only_head:
-            head = read_token_rows(scope, _HEAD, *shape)
-            if not torch.equal(head, self.table):
-                logger.warning("The config ties %s to the embedding, but the stored one differs and is used.", _HEAD)
-                self.head = head
+        self.weight = tied_to.weight if tied_to else _declare_rows(scope, LM_HEAD, vocab_size, hidden_size, tied=False)
+        self.vocab_size = vocab_size
+        self.scale = scale
+        self.softcap = softcap
+        self.tp_group = scope.tp_group
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        embedded = self.tp_group.look_up(tokens, self.table)
-        return embedded if self.embed_scale == 1.0 else embedded.mul_(self.embed_scale)
-
-    def logits(self, hidden: Tensor, norm: RMSNorm | None) -> Tensor:
+    def __call__(self, hidden: Tensor, norm: RMSNorm | None) -> Tensor:
         """In float32: rounding logits to 16 bits would cost more accuracy than all the layers before."""
-        scale = self.logit_scale / (self.logit_softcap or 1.0)
-        norm_weight, eps = (None, 0.0) if norm is None else (norm.norm_weight, norm.eps)
-        logits = fused_linear(hidden, self.head, norm_weight=norm_weight, eps=eps, scale=scale, dtype=torch.float32)
-        if self.logit_softcap is not None:
-            logits.tanh_().mul_(self.logit_softcap)
-        return self.tp_group.join_columns(logits, self.size)
+        scale = self.scale / (self.softcap or 1.0)
+        norm_weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+        logits = fused_linear(hidden, self.weight, norm_weight=norm_weight, eps=eps, scale=scale, dtype=torch.float32)
+        if self.softcap is not None:
+            logits.tanh_().mul_(self.softcap)
+        return self.tp_group.all_gather_logits(logits, self.vocab_size)
+
+
+def _declare_rows(scope: Scope, name: str, vocab_size: int, hidden_size: int, tied: bool) -> Tensor:
+    loader = scope.matrix_loader
+    shard, padded = scope.tp_group.shard_vocab(vocab_size)
+    weight = scope.empty(padded, hidden_size)
+
+    def params(tensors: Tensors) -> list[Param]:
+        if tied and stores_untied_head(tensors):
+            raise StartError(f"The checkpoint's {LM_HEAD} differs from its embedding, but this model ties the two.")
+        names = [stored for stored in (name, LM_HEAD) if stored in tensors] if tied else []
+        first, *duplicates = (loader.source(stored, (vocab_size, hidden_size), shard) for stored in names or [name])
+        param = loader.param(tensors, first, FLOAT, (weight[: shard.size],))
+        return [param, *(Param((source,), lambda stored: None) for source in duplicates)]
+
+    scope.declare(params)
+    scope.on_finalize(lambda: weight[shard.size :].zero_())
+    return weight

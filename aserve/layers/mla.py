@@ -1,9 +1,7 @@
 """Multi-head latent attention. The cache holds one short vector for each token, whatever the number of heads."""
 
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from aserve.attention.base import AttentionSpec, Batch
@@ -12,93 +10,109 @@ from aserve.layers.linear import Linear
 from aserve.layers.mla_prefill import MHAPrefill
 from aserve.layers.norm import RMSNorm
 from aserve.layers.parallel import Shard
-from aserve.layers.quant.matrix import read_float
 from aserve.layers.rope import rope_cache, yarn_score_scale
 from aserve.layers.scope import Scope
 
 _LATENT_EPS = 1e-6  # The models' own code ignores the config's epsilon for the two inner norms.
 
 
-class LatentHeads:
-    """What all of a model's latent layers share."""
+class MLARope:
+    """The rotary embedding that all of a model's latent layers share."""
 
     def __init__(self, scope: Scope, config: Any, interleaved: bool) -> None:
-        rank, rotary = config.kv_lora_rank, config.qk_rope_head_dim
-        scale = (config.qk_nope_head_dim + rotary) ** -0.5 * yarn_score_scale(config)
-        count = scope.tp_group.cut(config.num_attention_heads, "attention heads").size
-        self.spec = AttentionSpec(count, 1, rank + rotary, rank, scope.dtype, scale, latent=True)
-        self.cos_sin_cache = rope_cache(scope, config, rotary)
+        self.cos_sin_cache = rope_cache(scope, config, config.qk_rope_head_dim)
         self.interleaved = interleaved
 
 
 class MLAAttention:
-    def __init__(self, scope: Scope, config: Any, heads: LatentHeads) -> None:
-        def by_heads(width: int) -> Shard:
-            return scope.tp_group.cut(config.num_attention_heads, "attention heads", width)
+    def __init__(self, scope: Scope, config: Any, rope: MLARope) -> None:
+        self.tp_group = tp_group = scope.tp_group
+        self.rope = rope
+        hidden_size, bias = config.hidden_size, config.attention_bias
+        kv_lora_rank, q_lora_rank = config.kv_lora_rank, config.q_lora_rank
+        qk_head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+        latent_dim = kv_lora_rank + config.qk_rope_head_dim
 
-        hidden, count, bias = config.hidden_size, heads.spec.heads, config.attention_bias
-        rank, query_rank, plain = config.kv_lora_rank, config.q_lora_rank, config.qk_nope_head_dim
-        queries = by_heads(plain + config.qk_rope_head_dim)
-        latent = {"kv_a_proj_with_mqa": heads.spec.head_dim}
-        self.query_up: Linear | None = None
-        if query_rank:
-            self.down = Linear(scope, hidden, {"q_a_proj": query_rank, **latent}, bias)
-            self.query_norm = RMSNorm(scope / "q_a_layernorm", query_rank, _LATENT_EPS)
-            self.query_up = Linear(scope, query_rank, {"q_b_proj": queries})
+        def by_heads(dim: int) -> Shard:
+            return tp_group.shard(config.num_attention_heads, "attention heads", dim)
+
+        self.q_b_proj: Linear | None = None
+        if q_lora_rank:
+            self.qkv_a_proj = Linear(
+                scope, hidden_size, {"q_a_proj": q_lora_rank, "kv_a_proj_with_mqa": latent_dim}, bias
+            )
+            self.q_a_layernorm = RMSNorm(scope / "q_a_layernorm", q_lora_rank, _LATENT_EPS)
+            self.q_b_proj = Linear(scope, q_lora_rank, {"q_b_proj": by_heads(qk_head_dim)})
         else:
-            self.down = Linear(scope, hidden, {"q_proj": queries, **latent})
-            if bias:  # `q_proj` never has one.
-                self.down.bias = torch.zeros(len(self.down.weight), dtype=scope.dtype, device=scope.device)
-                scope.read_into("kv_a_proj_with_mqa.bias", self.down.bias[queries.size :])
-        self.latent_norm = RMSNorm(scope / "kv_a_layernorm", rank, _LATENT_EPS)
-        up = read_float(scope, "kv_b_proj.weight", by_heads(plain + config.v_head_dim), rank).view(count, -1, rank)
-        self.w_uk, self.w_uv = up[:, :plain].contiguous(), up[:, plain:].contiguous()
-        self.output = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden}, bias)
-        self.heads = heads
-        self.tp_group = scope.tp_group
-        self.cache = scope.cache(heads.spec)
+            outputs: dict[str, int | Shard] = {"q_proj": by_heads(qk_head_dim), "kv_a_proj_with_mqa": latent_dim}
+            self.qkv_a_proj = Linear(scope, hidden_size, outputs, bias and ["kv_a_proj_with_mqa"])
+        self.kv_a_layernorm = RMSNorm(scope / "kv_a_layernorm", kv_lora_rank, _LATENT_EPS)
+
+        heads = by_heads(1).size
+        self.w_uk = scope.empty(heads, config.qk_nope_head_dim, kv_lora_rank)
+        self.w_uv = scope.empty(heads, config.v_head_dim, kv_lora_rank)
+        loader, shard = scope.matrix_loader, by_heads(config.qk_nope_head_dim + config.v_head_dim)
+        kv_b_proj = loader.source("kv_b_proj.weight", (shard.whole, kv_lora_rank), shard)
+        scope.declare(lambda tensors: [loader.float_param(tensors, kv_b_proj, self._absorb)])
+
+        self.o_proj = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden_size}, bias)
+        scale = qk_head_dim**-0.5 * yarn_score_scale(config)
+        spec = AttentionSpec(heads, 1, latent_dim, kv_lora_rank, scope.dtype, scale, latent=True)
+        self.attn = scope.attention_layer(spec)
+
+    def _absorb(self, kv_b_proj: Tensor) -> None:
+        """Parts it into each head's up-projections for keys and for values."""
+        by_head = kv_b_proj.unflatten(0, (len(self.w_uk), -1))
+        self.w_uk.copy_(by_head[:, : self.w_uk.shape[1]])
+        self.w_uv.copy_(by_head[:, self.w_uk.shape[1] :])
 
     def __call__(
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        spec, storage = self.heads.spec, self.cache.storage
-        both = self.down(x, norm)
+        spec, storage = self.attn.spec, self.attn.cache.storage
+        both = self.qkv_a_proj(x, norm)
         queries, latents = both[:, : -spec.head_dim], both[:, -spec.head_dim :]
-        if self.query_up is not None:
-            queries = self.query_up(queries, self.query_norm)
+        if self.q_b_proj is not None:
+            queries = self.q_b_proj(queries, self.q_a_layernorm)
         queries = queries.unflatten(1, (spec.heads, -1))
 
-        expansion = self._expansion(batch) if batch.max_chunks and not batch.captured else None
-        if expansion is None:
-            absorbed = self._store(queries, latents, batch, self.w_uk)
-            mixed = expand_values(batch.attend[self.cache.group](absorbed, storage), self.w_uv)
+        mha = self._mha_prefill(batch) if batch.max_chunks and not batch.captured else None
+        if mha is None:
+            absorbed = self._rope_and_cache(queries, latents, batch, self.w_uk)
+            out = expand_values(batch.attend(self.attn, absorbed), self.w_uv)
         else:
-            rotated = self._store(queries, latents, batch, None)
-            mixed = expansion.attend_chunks(rotated, storage, self.w_uk, self.w_uv)
-            if decodes := batch.layout.decodes:
-                absorbed = self._store(queries[:decodes], latents[:decodes], batch, self.w_uk)
-                mixed[:decodes] = expand_values(expansion.attend_decodes(absorbed, storage), self.w_uv)
-        return self.tp_group.all_reduce(
-            self.output(mixed.flatten(1), residual=self.tp_group.once(residual), scale=scale)
-        )
+            rotated = self._rope_and_cache(queries, latents, batch, None)
+            out = mha.attend_chunks(rotated, storage, self.w_uk, self.w_uv)
+            if decodes := batch.layout.num_decode_tokens:
+                absorbed = self._rope_and_cache(queries[:decodes], latents[:decodes], batch, self.w_uk)
+                out[:decodes] = expand_values(mha.attend_decodes(absorbed, storage), self.w_uv)
+        residual = self.tp_group.on_first_rank(residual)
+        return self.tp_group.all_reduce(self.o_proj(out.flatten(1), residual=residual, scale=scale))
 
-    def _store(self, queries: Tensor, latents: Tensor, batch: Batch, w_uk: Tensor | None) -> Tensor:
-        """For the first tokens of the step, as many as are given."""
-        tokens, heads, norm = latents.shape[0], self.heads, self.latent_norm
-        place = (self.cache.storage, batch.page_table, batch.rows[:tokens], batch.positions[:tokens])
+    def _rope_and_cache(self, queries: Tensor, latents: Tensor, batch: Batch, w_uk: Tensor | None) -> Tensor:
+        """For the first tokens of the step, as many as are given. With `w_uk`, the queries come back absorbed."""
+        tokens, cache = latents.shape[0], self.attn.cache
         return mla_rope_and_cache(
-            queries, latents, w_uk, *place, heads.cos_sin_cache, norm.norm_weight, norm.eps, heads.interleaved
+            queries,
+            latents,
+            w_uk,
+            cache.storage,
+            cache.page_table,
+            batch.rows[:tokens],
+            batch.positions[:tokens],
+            self.rope.cos_sin_cache,
+            self.kv_a_layernorm.weight,
+            self.kv_a_layernorm.eps,
+            self.rope.interleaved,
         )
 
-    def _expansion(self, batch: Batch) -> MHAPrefill | None:
-        """The first layer decides for each eager step with chunks."""
-        if self.heads not in batch.memo:
-            page_size = self.cache.storage.shape[3]
-            expansion = MHAPrefill(
-                replace(batch, memo={}), self.heads.spec, page_size, self.w_uk.shape[1], self.w_uv.shape[1]
-            )
-            batch.memo[self.heads] = None
-            if expansion.pays():
-                expansion.prepare()
-                batch.memo[self.heads] = expansion
-        return batch.memo[self.heads]
+    def _mha_prefill(self, batch: Batch) -> MHAPrefill | None:
+        """The first layer of each cache group decides, for an eager step with chunks, whether they run as MHA."""
+        key = (MHAPrefill, self.attn.spec, self.attn.cache.group)
+        if key not in batch.memo:
+            mha = MHAPrefill(batch, self.attn, qk_nope_head_dim=self.w_uk.shape[1], v_head_dim=self.w_uv.shape[1])
+            batch.memo[key] = None
+            if mha.is_cheaper():
+                mha.prepare()
+                batch.memo[key] = mha
+        return batch.memo[key]

@@ -1,8 +1,10 @@
 from torch import Tensor
 
+from aserve.attention.base import Batch
 from aserve.errors import StartError
 from aserve.layers.linear import Linear
 from aserve.layers.norm import RMSNorm
+from aserve.layers.quant.base import Fusion
 from aserve.layers.scope import Scope
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
@@ -17,17 +19,34 @@ def kernel_activation(name: str) -> str:
 
 class GatedMLP:
     def __init__(
-        self, scope: Scope, hidden: int, width: int, activation: str, *, bias: bool = False, fused: bool = False
+        self,
+        scope: Scope,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: str,
+        *,
+        bias: bool = False,
+        fused: bool = False,
     ) -> None:
+        """`fused` says that the checkpoint stores the gate and the up projection as one."""
         self.activation = kernel_activation(activation)
         self.tp_group = scope.tp_group
-        own = scope.tp_group.cut(width, "channels of an MLP")
-        parts = {"gate_up_proj": own + own} if fused else {"gate_proj": own, "up_proj": own}
-        self.gate_up = Linear(scope, hidden, parts, bias)
-        self.down = Linear(scope, own, {"down_proj": hidden}, bias)
+        shard = scope.tp_group.shard(intermediate_size, "channels of an MLP")
+        outputs = {"gate_up_proj": shard + shard} if fused else {"gate_proj": shard, "up_proj": shard}
+        self.gate_up_proj = Linear(scope, hidden_size, outputs, bias)
+        self.down_proj = Linear(scope, shard, {"down_proj": hidden_size}, bias)
 
-    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        return self.tp_group.all_reduce(self.partial_sum(x, norm, self.tp_group.once(residual), scale))
+    def __call__(
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        return self.tp_group.all_reduce(self.partial_sum(x, norm, self.tp_group.on_first_rank(residual), scale))
 
     def partial_sum(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, scale: float) -> Tensor:
-        return self.down.after_gate(x, norm, self.gate_up, self.activation, residual, scale)
+        """This rank's share of the result, before the all-reduce."""
+
+        def gate_up(activation: str | None) -> Tensor:
+            return self.gate_up_proj(x, norm, activation=activation)
+
+        down = self.down_proj
+        fusion = Fusion(bias=down.bias, residual=residual, scale=scale)
+        return down.format.linear_after_gate(down.matrix, gate_up, self.activation, fusion)

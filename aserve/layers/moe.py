@@ -1,5 +1,6 @@
-"""A mixture of experts. Shared experts are cut to the routed ones' width and become experts that every token takes."""
+"""A mixture of experts. Shared experts are cut to the routed ones' size and become experts that every token takes."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 import torch
@@ -7,94 +8,108 @@ from torch import Tensor
 
 from aserve.attention.base import Batch
 from aserve.errors import StartError
-from aserve.kernels.gemm.quantize import SCALE_BLOCK
-from aserve.kernels.moe.experts import fused_experts
 from aserve.kernels.moe.routing import Routing, route
-from aserve.kernels.moe.w8a8_experts import w8a8_experts
 from aserve.layers.mlp import GatedMLP, kernel_activation
 from aserve.layers.norm import RMSNorm
-from aserve.layers.quant.formats import WeightFormat
-from aserve.layers.quant.matrix import Matrix, common_format, empty_matrix, read_float, read_matrix
+from aserve.layers.parallel import Shard
+from aserve.layers.quant.base import Fusion, Routed, select_experts, split_outputs
+from aserve.layers.quant.loader import MatrixLoader
+from aserve.layers.quant.unquantized import FLOAT
 from aserve.layers.scope import Scope
+from aserve.layers.weights import Param, Tensors
 
-_FUSED = ("experts.gate_up_proj", "experts.down_proj")
+_STACKED = ("experts.gate_up_proj", "experts.down_proj")  # How transformers holds all experts, and may save them.
 
 
 class FusedMoE:
     def __init__(
         self,
         scope: Scope,
-        hidden: int,
-        width: int,
-        experts: int,
-        activation: str,
         routing: Routing,
         *,
-        biased: bool = False,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        activation: str,
+        correction_bias: bool = False,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
-        _check(routing, experts)
+        """`names` are those of one expert's three projections."""
+        _check(routing, num_experts)
         self.activation = kernel_activation(activation)
         self.tp_group = scope.tp_group
-        own = scope.tp_group.cut(width, "channels of an expert")
-        self.router = read_float(scope, "gate.weight", experts, hidden)
-        self.bias = scope.read("gate.e_score_correction_bias", experts, dtype=torch.float32) if biased else None
+        self._hidden_size, self._num_experts, self._names = hidden_size, num_experts, names
+        self._shard = shard = scope.tp_group.shard(intermediate_size, "channels of an expert")
+        loader = scope.matrix_loader
 
-        parts = [[f"experts.{index}.{name}.weight" for name in names] for index in range(experts)]
-        separate = scope.has(parts[0][0])
-        format = common_format(scope, chain(*parts) if separate else _FUSED if scope.has(_FUSED[0]) else parts[0])
-        shared_names = [f"shared_experts.{name}.weight" for name in names]
+        self.gate = scope.empty(num_experts, hidden_size)
+        gate = loader.source("gate.weight", (num_experts, hidden_size), Shard.of(num_experts))
+        scope.declare(lambda tensors: [loader.param(tensors, gate, FLOAT, (self.gate,))])
+        self.correction_bias = None
+        if correction_bias:
+            self.correction_bias = scope.param("gate.e_score_correction_bias", num_experts, dtype=torch.float32)
+
+        stored = self._weight_names("experts.0")
+        if scope.has(stored[0]):
+            stored = list(chain.from_iterable(self._weight_names(f"experts.{index}") for index in range(num_experts)))
+        self.format = format = loader.common_format(_STACKED if scope.has(_STACKED[0]) else stored)
+        format.check_shard(scope.prefix + stored[2], shard.columns)
+
         self.shared_mlp = None
         if routing.shared:
-            splits_a_block = format is not None and format.blocked and routing.shared > 1 and own.size % SCALE_BLOCK
-            if splits_a_block or common_format(scope, shared_names) != format:
-                self.shared_mlp = GatedMLP(scope / "shared_experts", hidden, routing.shared * width, activation)
+            can_split = routing.shared == 1 or format.can_split_inputs(shard.size)
+            if not can_split or loader.common_format(self._weight_names("shared_experts")) != format:
+                shared_size = routing.shared * intermediate_size
+                self.shared_mlp = GatedMLP(scope / "shared_experts", hidden_size, shared_size, activation)
                 routing = routing._replace(shared=0)
         self.routing = routing
 
-        gate_up = empty_matrix(scope, format, [own.size] * 2, hidden, experts + routing.shared)
-        down = empty_matrix(scope, format, [hidden], own.size, experts + routing.shared)
-        (self.gate_up, self.gate_up_scales), (self.down, self.down_scales) = gate_up, down
-        stacks = [*gate_up.split([own.size] * 2), down]
-        if separate:
-            cuts = (own, own, own.columns)
-            for index, expert in enumerate(parts):
-                for name, stack, cut in zip(expert, stacks, cuts, strict=True):
-                    read_matrix(scope, name, stack.select(index), cut)
-        else:
-            for name, stack, cut in zip(_FUSED, (gate_up, down), (own + own, own.columns), strict=True):
-                read_matrix(scope, name, stack.select(slice(experts)), cut)
-        if routing.shared:
-            _cut_shared(scope, format, shared_names, [stack.select(slice(experts, None)) for stack in stacks])
+        self.gate_up = format.allocate(scope.empty, [shard.size] * 2, hidden_size, num_experts + routing.shared)
+        self.down = format.allocate(scope.empty, [hidden_size], shard.size, num_experts + routing.shared)
+        scope.declare(lambda tensors: self._expert_params(loader, tensors))
 
     def __call__(
-        self, x: Tensor, batch: Batch, norm: RMSNorm, residual: Tensor | None = None, scale: float = 1.0
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        normed, chosen, weights = route(x, norm.norm_weight, norm.eps, self.router, self.bias, batch.rows, self.routing)
-        rest = (self.routing.shared, self.activation, self.tp_group.once(residual), scale)
-        if self.gate_up_scales is None or self.down_scales is None:
-            out = fused_experts(normed, chosen, weights, self.gate_up, self.down, *rest)
-        else:
-            gate_up, down = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
-            out = w8a8_experts(normed, chosen, weights, gate_up, down, *rest)
-        return self.tp_group.all_reduce(
-            out if self.shared_mlp is None else self.shared_mlp.partial_sum(normed, None, out, scale)
+        assert norm is not None  # The router's kernel applies it.
+        x, topk_ids, topk_weights = route(
+            x, norm.weight, norm.eps, self.gate, self.correction_bias, batch.rows, self.routing
         )
+        routed = Routed(topk_ids, topk_weights, self.routing.shared)
+        fusion = Fusion(residual=self.tp_group.on_first_rank(residual), scale=scale)
+        out = self.format.experts(self.gate_up, self.down, x, routed, self.activation, fusion)
+        if self.shared_mlp is not None:
+            out = self.shared_mlp.partial_sum(x, None, out, scale)
+        return self.tp_group.all_reduce(out)
 
+    def _weight_names(self, module: str) -> list[str]:
+        return [f"{module}.{name}.weight" for name in self._names]
 
-def _cut_shared(scope: Scope, format: WeightFormat | None, names: list[str], stacks: list[Matrix]) -> None:
-    """Gate and up are cut by rows, and down by columns."""
-    shared, width, hidden = stacks[0].values.shape
-    own = scope.tp_group.cut(shared * width * scope.tp_group.size, "channels of the shared experts")
-    for name, stack in zip(names[:2], stacks, strict=False):
-        read_matrix(scope, name, whole := empty_matrix(scope, format, [width] * shared, hidden), own)
-        for target, source in zip(stack, whole, strict=True):
-            if target is not None and source is not None:
-                target.copy_(source.view(target.shape))
-    read_matrix(scope, names[2], whole := empty_matrix(scope, format, [hidden], shared * width), own.columns)
-    for target, source in zip(stacks[2], whole, strict=True):
-        if target is not None and source is not None:  # A scale for the whole row goes to each of its pieces.
-            target.transpose(0, 1).copy_(source.view(len(source), -1, target.shape[2]))
+    def _expert_params(self, loader: MatrixLoader, tensors: Tensors) -> Iterator[Param]:
+        num_experts, hidden_size, shard = self._num_experts, self._hidden_size, self._shard
+        if loader.prefix + self._weight_names("experts.0")[0] in tensors:
+            for index in range(num_experts):
+                yield from self._one_expert(loader, tensors, f"experts.{index}", shard, index)
+        else:
+            gate_up = loader.source(_STACKED[0], (num_experts, 2 * shard.whole, hidden_size), shard + shard)
+            down = loader.source(_STACKED[1], (num_experts, hidden_size, shard.whole), shard.columns)
+            yield loader.param(tensors, gate_up, self.format, select_experts(self.gate_up, slice(num_experts)))
+            yield loader.param(tensors, down, self.format, select_experts(self.down, slice(num_experts)))
+        if num_shared := self.routing.shared:
+            shared = self.tp_group.shard(num_shared * shard.whole, "channels of the shared experts")
+            for index, part in enumerate(shared.chunk(num_shared), num_experts):
+                yield from self._one_expert(loader, tensors, "shared_experts", part, index)
+
+    def _one_expert(
+        self, loader: MatrixLoader, tensors: Tensors, module: str, shard: Shard, index: int
+    ) -> Iterator[Param]:
+        """Loads the channels `shard` of a stored MLP as expert `index`."""
+        *up_names, down_name = self._weight_names(module)
+        halves = split_outputs(select_experts(self.gate_up, index), [shard.size] * 2)
+        for name, half in zip(up_names, halves, strict=True):
+            yield loader.param(tensors, loader.source(name, (shard.whole, self._hidden_size), shard), self.format, half)
+        down = loader.source(down_name, (self._hidden_size, shard.whole), shard.columns)
+        yield loader.param(tensors, down, self.format, select_experts(self.down, index))
 
 
 def _check(routing: Routing, experts: int) -> None:

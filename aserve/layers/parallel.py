@@ -1,17 +1,17 @@
-"""Tensor parallelism as a layer sees it: which part of a weight is this rank's, and how the parts' results join."""
+"""Tensor parallelism as a layer sees it: which shard of a weight is this rank's, and how the ranks' results join."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from aserve.errors import StartError
 from aserve.kernels.launch import cdiv, custom_op
 
 ROWS, COLUMNS = -2, -1
-_ROW_ALIGNMENT = 8  # cuBLAS is slower on products whose width is no multiple of it.
+_VOCAB_ALIGNMENT = 8  # cuBLAS is slower when out_features is no multiple of it.
 
 
 class IndivisibleError(StartError):
@@ -31,17 +31,17 @@ class Communicator(Protocol):
 
 
 thread_communicator: ContextVar[Communicator] = ContextVar("thread_communicator")
-"""How compiled blocks find their link, which cannot be an operator's argument. Each engine sets it on its thread."""
+"""A custom op cannot take a communicator as an argument, so each engine sets its own here, on its thread."""
 
 
 @custom_op("x")
-def sum_over_ranks(x: Tensor) -> None:
+def all_reduce(x: Tensor) -> None:
     thread_communicator.get().all_reduce(x)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The spans that a rank keeps of one dimension of a stored tensor, which has `whole` entries there."""
+    """The spans that a rank keeps of dimension `dim` of a stored tensor, which has `whole` entries there."""
 
     whole: int
     spans: tuple[range, ...]
@@ -49,6 +49,7 @@ class Shard:
 
     @classmethod
     def of(cls, size: "int | Shard") -> "Shard":
+        """A plain size stands for a dimension that every rank keeps whole."""
         return size if isinstance(size, Shard) else cls(size, (range(size),))
 
     @property
@@ -61,68 +62,75 @@ class Shard:
 
     @property
     def columns(self) -> "Shard":
+        """The same spans of the last dimension."""
         return replace(self, dim=COLUMNS)
 
     def __add__(self, other: "Shard") -> "Shard":
-        """For two tensors that are stored as one."""
+        """For two tensors that are stored as one, such as `gate_up_proj`."""
         whole = self.whole + other.whole
         if self.size + other.size == whole:
             return Shard.of(whole)
-        return Shard(whole, (*self.spans, *(range(self.whole + s.start, self.whole + s.stop) for s in other.spans)))
+        shifted = tuple(range(self.whole + span.start, self.whole + span.stop) for span in other.spans)
+        return Shard(whole, self.spans + shifted)
+
+    def chunk(self, count: int) -> list["Shard"]:
+        """Equal parts of a shard of one span."""
+        (span,) = self.spans
+        size = len(span) // count
+        return [replace(self, spans=(span[index * size : (index + 1) * size],)) for index in range(count)]
+
+    def select(self, stored: Tensor) -> Tensor:
+        """Checkpoints are memory-mapped, so only the bytes of these spans are read."""
+        parts = [stored.narrow(self.dim, span.start, len(span)) for span in self.spans]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
 
 @dataclass(frozen=True)
 class TPGroup:
-    """The ranks that hold one model between them. Without a link, a rank does its own share and nothing else."""
+    """The ranks that hold one model between them. Without a communicator, a rank does only its own share."""
 
     rank: int = 0
     size: int = 1
     communicator: Communicator | None = None
 
-    def cut(self, count: int, what: str, width: int = 1) -> Shard:
-        """An equal share of `count` things, each `width` wide."""
+    def shard(self, count: int, what: str, rows_each: int = 1) -> Shard:
+        """An equal share of `count` things, such as heads. `what` names them in the refusal."""
         if count % self.size:
             raise IndivisibleError(f"{count} {what} do not divide among {self.size} ranks")
-        own = count // self.size * width
-        return Shard(count * width, (range(self.rank * own, (self.rank + 1) * own),))
+        rows = count // self.size * rows_each
+        return Shard(count * rows_each, (range(self.rank * rows, (self.rank + 1) * rows),))
 
-    def cut_or_repeat(self, count: int, what: str, width: int) -> Shard:
-        """Where there are fewer things than ranks, neighbouring ranks hold the same one."""
+    def shard_or_replicate(self, count: int, what: str, rows_each: int) -> Shard:
+        """Where there are fewer KV heads than ranks, neighbouring ranks hold the same one."""
         if self.size % count:
-            return self.cut(count, what, width)
-        return TPGroup(self.rank * count // self.size, count).cut(count, what, width)
+            return self.shard(count, what, rows_each)
+        return TPGroup(self.rank * count // self.size, count).shard(count, what, rows_each)
 
-    def padded_share(self, count: int) -> tuple[Shard, int]:
-        """For a vocabulary: this rank's rows, and the number that every rank pads them to."""
-        own = count if self.size == 1 else cdiv(count, self.size * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        return Shard(count, (range(min(self.rank * own, count), min((self.rank + 1) * own, count)),)), own
+    def shard_vocab(self, vocab_size: int) -> tuple[Shard, int]:
+        """This rank's tokens, and the number of rows that every rank pads them to."""
+        padded = vocab_size if self.size == 1 else cdiv(vocab_size, self.size * _VOCAB_ALIGNMENT) * _VOCAB_ALIGNMENT
+        first, end = (min(rank * padded, vocab_size) for rank in (self.rank, self.rank + 1))
+        return Shard(vocab_size, (range(first, end),)), padded
 
-    def once(self, addend: Tensor | None) -> Tensor | None:
-        """For a residual or a bias, which only one rank may add before the sum."""
+    def on_first_rank(self, addend: Tensor | None) -> Tensor | None:
+        """For a residual or a bias, which only one rank may add before the all-reduce."""
         return None if self.rank else addend
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.communicator is not None:
-            sum_over_ranks(x)
+            all_reduce(x)
         return x
 
-    def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
-        """`table` is a padded share."""
-        if self.size == 1:
-            return self.all_reduce(F.embedding(tokens, table))
-        own = tokens - self.rank * len(table)
-        nearest = own.clamp(0, len(table) - 1)
-        return self.all_reduce(F.embedding(nearest, table).masked_fill_((own != nearest)[:, None], 0))
-
-    def join_columns(self, x: Tensor, width: int) -> Tensor:
-        """Every rank's columns side by side, less the padding after the first `width`."""
+    def all_gather_logits(self, logits: Tensor, vocab_size: int) -> Tensor:
+        """From each rank's [tokens, padded shard] to [tokens, vocab_size]."""
         if self.communicator is not None:
-            self.communicator.all_gather(parts := x.new_empty((self.size * len(x), x.shape[1])), x)
+            gathered = logits.new_empty((self.size * len(logits), logits.shape[1]))
+            self.communicator.all_gather(gathered, logits)
         elif self.size == 1:
-            return x
+            return logits
         else:
-            parts = x.repeat(self.size, 1)
-        return parts.view(self.size, *x.shape).transpose(0, 1).flatten(1)[:, :width].contiguous()
+            gathered = logits.repeat(self.size, 1)
+        return gathered.view(self.size, *logits.shape).transpose(0, 1).flatten(1)[:, :vocab_size].contiguous()
 
 
 SINGLE_RANK = TPGroup()

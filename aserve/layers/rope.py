@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,37 +26,48 @@ def yarn_score_scale(config: Any) -> float:
     rope = config.rope_parameters
     if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
         return 1.0
-    return _yarn_magnitude(_stretch(config), rope["mscale_all_dim"]) ** 2
+    return _yarn_mscale(_scaling_factor(config), rope["mscale_all_dim"]) ** 2
 
 
-def rope_cache(scope: Scope, config: Any, get_head_dim: int) -> Tensor:
-    """[positions, rotated width] in float32: cosines, then sines."""
+def rope_cache(scope: Scope, config: Any, head_dim: int, allow_partial: bool = False) -> Tensor:
+    """[positions, rotary_dim] in float32: cosines, then sines.
+
+    `allow_partial` is for a family whose own code can leave a part of each head unrotated.
+    """
     rope = config.rope_parameters
-    width = int(get_head_dim * (rope.get("partial_rotary_factor") or 1.0))
-    if width % 2 or not 0 < width <= get_head_dim:
-        raise StartError(f"The config would rotate {width} of a head's {get_head_dim} values, but RoPE turns pairs.")
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
-    magnitude = 1.0
+    rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1.0))
+    if rotary_dim != head_dim and not allow_partial:
+        raise StartError(f"The config has a partial_rotary_factor, but a {config.model_type} rotates whole heads.")
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise StartError(f"The config would rotate {rotary_dim} of a head's {head_dim} values, but RoPE turns pairs.")
+    inv_freq = 1.0 / rope["rope_theta"] ** (
+        torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
+    )
+    mscale = 1.0
     match rope.get("rope_type", "default"):
         case "default" | "dynamic":  # Dynamic scaling only acts beyond the trained context.
             pass
         case "linear":
-            frequencies /= rope["factor"]
+            inv_freq /= rope["factor"]
         case "llama3":
-            turns = _original_context(config) * frequencies / (2 * math.pi)
+            turns = _original_context(config) * inv_freq / (2 * math.pi)
             kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-            frequencies = torch.lerp(frequencies / rope["factor"], frequencies, kept.clamp(0, 1))
+            inv_freq = torch.lerp(inv_freq / rope["factor"], inv_freq, kept.clamp(0, 1))
         case "yarn":
-            frequencies, magnitude = _yarn(config, frequencies)
+            inv_freq, mscale = _yarn(config, inv_freq)
         case "longrope":
-            frequencies, magnitude = _longrope(config, frequencies, scope)
+            inv_freq, mscale = _longrope(config, inv_freq, scope)
         case unknown:
             raise StartError(f"The RoPE type {unknown!r} is not supported.")
-    if scope.device.type == "meta":  # Arithmetic there would import torch's compiler, which takes seconds.
-        return scope.empty(scope.context_length, width, dtype=torch.float32)
-    positions = torch.arange(scope.context_length, dtype=torch.float32, device=scope.device)
-    cos_sin_cache = torch.outer(positions, frequencies.to(scope.device))
-    return torch.cat([cos_sin_cache.cos(), cos_sin_cache.sin()], dim=1).mul_(magnitude)
+    cos_sin_cache = torch.empty((scope.context_length, rotary_dim), dtype=torch.float32, device=scope.device)
+    scope.on_finalize(partial(_fill, cos_sin_cache, inv_freq, mscale))
+    return cos_sin_cache
+
+
+def _fill(cos_sin_cache: Tensor, inv_freq: Tensor, mscale: float) -> None:
+    positions = torch.arange(len(cos_sin_cache), dtype=torch.float32, device=cos_sin_cache.device)
+    angles = torch.outer(positions, inv_freq.to(cos_sin_cache.device))
+    torch.cat([angles.cos(), angles.sin()], dim=1, out=cos_sin_cache).mul_(mscale)
 
 
 def _original_context(config: Any) -> int:
@@ -66,16 +78,16 @@ def _original_context(config: Any) -> int:
     )
 
 
-def _stretch(config: Any) -> float:
+def _scaling_factor(config: Any) -> float:
     return config.rope_parameters.get("factor") or config.max_position_embeddings / _original_context(config)
 
 
-def _yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+def _yarn_mscale(factor: float, weight: float = 1.0) -> float:
     return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
 
 
-def _yarn(config: Any, frequencies: Tensor) -> tuple[Tensor, float]:
-    rope, factor, pairs = config.rope_parameters, _stretch(config), len(frequencies)
+def _yarn(config: Any, inv_freq: Tensor) -> tuple[Tensor, float]:
+    rope, factor, pairs = config.rope_parameters, _scaling_factor(config), len(inv_freq)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(_original_context(config) / (2 * math.pi * times)) / math.log(rope["rope_theta"])
@@ -86,21 +98,22 @@ def _yarn(config: Any, frequencies: Tensor) -> tuple[Tensor, float]:
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     stretched = ((torch.arange(pairs, device="cpu") - low) / (high - low or 0.001)).clamp(0, 1)
 
-    magnitude = _yarn_magnitude(factor)
+    mscale = _yarn_mscale(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        magnitude = _yarn_magnitude(factor, rope["mscale"]) / _yarn_magnitude(factor, rope["mscale_all_dim"])
-    return torch.lerp(frequencies, frequencies / factor, stretched), rope.get("attention_factor") or magnitude
+        mscale = _yarn_mscale(factor, rope["mscale"]) / _yarn_mscale(factor, rope["mscale_all_dim"])
+    return torch.lerp(inv_freq, inv_freq / factor, stretched), rope.get("attention_factor") or mscale
 
 
-def _longrope(config: Any, frequencies: Tensor, scope: Scope) -> tuple[Tensor, float]:
+def _longrope(config: Any, inv_freq: Tensor, scope: Scope) -> tuple[Tensor, float]:
     """One set of factors serves every request, so that cached keys never mix the two."""
-    rope, factor, original = config.rope_parameters, _stretch(config), _original_context(config)
+    rope, factor, original = config.rope_parameters, _scaling_factor(config), _original_context(config)
     kind = "long" if scope.context_length > original else "short"
     factors = rope[f"{kind}_factor"]
     positive = isinstance(factors, list) and all(isinstance(entry, int | float) and entry > 0 for entry in factors)
-    if not positive or len(factors) != len(frequencies):
-        raise StartError(f"LongRoPE's {kind}_factor must be a list of {len(frequencies)} positive numbers.")
-    if rope["long_factor"] != rope["short_factor"] and scope.device.type != "meta":
-        logger.info("LongRoPE uses its %s factors; --context-length %d or less selects the short ones.", kind, original)
-    magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
-    return frequencies / torch.tensor(factors, device="cpu"), rope.get("attention_factor") or magnitude
+    if not positive or len(factors) != len(inv_freq):
+        raise StartError(f"LongRoPE's {kind}_factor must be a list of {len(inv_freq)} positive numbers.")
+    if rope["long_factor"] != rope["short_factor"]:
+        notice = f"LongRoPE uses its {kind} factors; --context-length {original} or less selects the short ones."
+        scope.on_finalize(partial(logger.info, notice))  # Only a model that is really loaded says so.
+    mscale = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    return inv_freq / torch.tensor(factors, device="cpu"), rope.get("attention_factor") or mscale

@@ -1,61 +1,81 @@
-"""Where a layer under construction gets its tensors and declares its cache."""
+"""Where a layer under construction declares its weights and its KV cache."""
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from aserve.attention.base import AttentionSpec
+from aserve.attention.base import AttentionLayer, AttentionSpec, KVCache
 from aserve.layers.parallel import SINGLE_RANK, Shard, TPGroup
-from aserve.layers.quant.formats import Quantization
-
-
-class Weights(Protocol):
-    def has(self, name: str) -> bool: ...
-
-    def read(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
-        """Fills `out` with the tensor or its `cut`. Raises StartError if it is missing or has another shape."""
-
-
-@dataclass
-class LayerCache:
-    spec: AttentionSpec
-    group: int  # The index of `spec` among the model's distinct ones, and so in `Batch.attend`.
-    storage: Tensor  # The engine replaces it once the pool's size is known.
+from aserve.layers.quant.loader import MatrixLoader
+from aserve.layers.quant.scheme import UNQUANTIZED, Quantization
+from aserve.layers.weights import Declaration, Param, Source, Weights
 
 
 @dataclass(frozen=True)
 class Scope:
-    """A prefix of tensor names. `scope / "mlp"` is the scope below it."""
+    """A prefix of tensor names. `scope / "mlp"` is the scope below it.
 
-    weights: Weights
+    Constructors only allocate and declare. On the meta device they therefore give a model's sizes at no cost.
+    """
+
     device: torch.device
     dtype: torch.dtype
     context_length: int
-    prefix: str = ""
-    caches: list[LayerCache] = field(default_factory=list)
-    quantization: Quantization | None = None
+    fp8_kv_cache: bool = False
     tp_group: TPGroup = SINGLE_RANK
+    quantization: Quantization = UNQUANTIZED
+    stored_names: Container[str] = ()  # Of the first checkpoint, for optional parts that no config mentions.
+    prefix: str = ""
+    weights: Weights = field(default_factory=Weights)
+    attention_layers: list[AttentionLayer] = field(default_factory=list)
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
-        return self.weights.has(self.prefix + name)
+        return self.prefix + name in self.stored_names
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        """Memory for weights, which a declaration is to fill."""
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        self.weights.nbytes += tensor.nbytes
+        return tensor
 
-    def read_into(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
-        self.weights.read(self.prefix + name, out, cut)
+    def param(
+        self,
+        name: str,
+        size: int | Shard,
+        *,
+        dtype: torch.dtype | None = None,
+        into: Tensor | None = None,
+        transform: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Declares a stored vector, and returns the tensor that it will be loaded into: `into`, or a new one."""
+        shard = Shard.of(size).columns
+        target = self.empty(shard.size, dtype=dtype) if into is None else into
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None, cut: Shard | None = None) -> Tensor:
-        out = self.empty(*shape, dtype=dtype)
-        self.read_into(name, out, cut)
-        return out
+        def write(stored: Tensor) -> None:
+            target.copy_(transform(stored) if transform else stored)
 
-    def cache(self, spec: AttentionSpec) -> LayerCache:
-        groups = {cache.spec: cache.group for cache in self.caches}
-        self.caches.append(LayerCache(spec, groups.get(spec, len(groups)), self.empty(0)))
-        return self.caches[-1]
+        params = [Param((Source(self.prefix + name, (shard.whole,), target.dtype, shard),), write)]
+        self.declare(lambda tensors: params)
+        return target
+
+    def declare(self, declaration: Declaration) -> None:
+        self.weights.declarations.append(declaration)
+
+    def on_finalize(self, fill: Callable[[], object]) -> None:
+        """`fill` runs after every load, and writes in place a tensor that no checkpoint holds."""
+        self.weights.finalizers.append(fill)
+
+    @property
+    def matrix_loader(self) -> MatrixLoader:
+        return MatrixLoader(self.prefix, self.quantization, self.dtype, self.device)
+
+    def attention_layer(self, spec: AttentionSpec, shared_cache: KVCache | None = None) -> AttentionLayer:
+        """Layers must attend in the order of these calls. `shared_cache` is that of an earlier layer."""
+        spec = replace(spec, fp8_kv_cache=self.fp8_kv_cache)
+        self.attention_layers.append(AttentionLayer(spec, shared_cache or KVCache(spec.cache_spec)))
+        return self.attention_layers[-1]

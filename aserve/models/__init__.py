@@ -1,1 +1,1 @@
-"""Checkpoints, and the description of each model family."""
+"""Models: the decoder, a description of each family, and the loader that builds one from a checkpoint."""

@@ -1,53 +1,47 @@
-"""The block and the stack that every family is made of."""
+"""The decoder layer and the stack that every family is made of."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from aserve.attention.base import AttentionSpec, Batch
-from aserve.layers.embedding import Vocabulary
-from aserve.layers.moe import FusedMoE
+from aserve.attention.base import Batch
+from aserve.checkpoint.loading import check_weights, load_weights
+from aserve.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
+from aserve.layers.weights import Tensors
 
 Layer = Callable[[Tensor, Batch], Tensor]
 
 
-class Mixer(Protocol):
+class Sublayer(Protocol):
+    """Attention, an MLP or a mixture of experts: `residual + scale * f(norm(x))`, summed over the ranks.
+
+    It takes the norm and the residual so that its kernels can fuse them. The residual is consumed.
+    """
+
     def __call__(
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor: ...
 
 
-class FeedForward(Protocol):
-    def __call__(
-        self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
-    ) -> Tensor: ...
-
-
-class Block:
+class DecoderLayer:
     """Two pre-norm residual branches."""
 
     def __init__(
-        self,
-        scope: Scope,
-        config: Any,
-        attention: Mixer,
-        mlp: FeedForward | FusedMoE,
-        branch_scale: float = 1.0,
+        self, scope: Scope, config: Any, self_attn: Sublayer, mlp: Sublayer, residual_scale: float = 1.0
     ) -> None:
-        self.attention = attention
+        self.self_attn = self_attn
         self.mlp = mlp
-        self.branch_scale = branch_scale
-        self.attention_norm = RMSNorm(scope / "input_layernorm", config.hidden_size, config.rms_norm_eps)
-        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.residual_scale = residual_scale
+        hidden_size, eps = config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden_size, eps)
+        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden_size, eps)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = self.attention(hidden, batch, self.attention_norm, hidden, self.branch_scale)
-        if isinstance(self.mlp, FusedMoE):
-            return self.mlp(hidden, batch, self.mlp_norm, hidden, self.branch_scale)
-        return self.mlp(hidden, self.mlp_norm, hidden, self.branch_scale)
+        hidden = self.self_attn(hidden, batch, self.input_layernorm, hidden, self.residual_scale)
+        return self.mlp(hidden, batch, self.post_attention_layernorm, hidden, self.residual_scale)
 
 
 class Decoder:
@@ -55,34 +49,47 @@ class Decoder:
         self,
         scope: Scope,
         config: Any,
-        block: Callable[[Scope, int], Layer],
+        make_layer: Callable[[Scope, int], Layer],
         *,
         norm_offset: float = 0.0,
         embed_scale: float = 1.0,
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
     ) -> None:
-        self.vocabulary = Vocabulary(scope, config, embed_scale, logit_scale, logit_softcap)
-        self.blocks = [block(scope / "model" / "layers" / index, index) for index in range(config.num_hidden_layers)]
-        self.norm = RMSNorm(scope / "model" / "norm", config.hidden_size, config.rms_norm_eps, norm_offset)
-        self.caches = scope.caches
-        self.tp_group = scope.tp_group
-        self.taps: dict[int, list[Tensor]] = {}  # By layer, buffers that receive its input.
-        self.width: int = config.hidden_size
+        self.config = config
+        self.hidden_size: int = config.hidden_size
+        vocab_size, tied = config.vocab_size, config.tie_word_embeddings
+        self.embed_tokens = VocabParallelEmbedding(scope, vocab_size, self.hidden_size, scale=embed_scale, tied=tied)
+        self.lm_head = ParallelLMHead(
+            scope,
+            vocab_size,
+            self.hidden_size,
+            tied_to=self.embed_tokens if tied else None,
+            scale=logit_scale,
+            softcap=logit_softcap,
+        )
+        self.layers = [make_layer(scope / "model.layers" / index, index) for index in range(config.num_hidden_layers)]
+        self.norm = RMSNorm(scope / "model.norm", self.hidden_size, config.rms_norm_eps, norm_offset)
+        self.weights = scope.weights
+        self.attention_layers = scope.attention_layers  # A draft's layers follow the model's own.
+        self.aux_hidden_states: dict[int, list[Tensor]] = {}  # By layer, buffers that receive its input.
 
-    @property
-    def specs(self) -> list[AttentionSpec]:
-        """In the order of their groups. A draft's layers are among them, since it is built in the same scope."""
-        return list({cache.group: cache.spec for cache in self.caches}.values())
+    def check(self, tensors: Tensors) -> None:
+        """Raises the StartError that `load` would."""
+        check_weights(self.weights, tensors)
+
+    def load(self, tensors: Tensors, on_progress: Callable[[int, int], None] | None = None) -> None:
+        """Overwrites all weights in place, or none if a tensor is missing, unexpected or misshapen."""
+        load_weights(self.weights, tensors, on_progress=on_progress)
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The residual stream after the last block, [tokens, hidden]."""
-        hidden = self.vocabulary.embed(batch.tokens)
-        for index, block in enumerate(self.blocks):
-            for tap in self.taps.get(index, ()):
-                tap[: len(hidden)] = hidden
-            hidden = block(hidden, batch)
+        """The residual stream after the last layer, [tokens, hidden_size]."""
+        hidden = self.embed_tokens(batch.tokens)
+        for index, layer in enumerate(self.layers):
+            for buffer in self.aux_hidden_states.get(index, ()):
+                buffer[: len(hidden)] = hidden
+            hidden = layer(hidden, batch)
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(hidden, self.norm)
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden, self.norm)

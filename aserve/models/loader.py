@@ -1,115 +1,86 @@
-"""Builds a model from a checkpoint."""
+"""Builds a model from a checkpoint's config, and loads its weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 from aserve.checkpoint.folder import Checkpoint
-from aserve.checkpoint.quantization import find_quantization, is_scale
-from aserve.checkpoint.tensors import RandomWeights, StoredWeights, stored_names
-from aserve.layers.parallel import SINGLE_RANK, Shard, TPGroup
-from aserve.layers.quant.formats import Quantization
-from aserve.layers.scope import Scope, Weights
+from aserve.checkpoint.loading import load_dummy_weights
+from aserve.checkpoint.quantization import find_quantization
+from aserve.checkpoint.tensors import stored_names, stored_tensors
+from aserve.layers.embedding import LM_HEAD, stores_untied_head
+from aserve.layers.parallel import SINGLE_RANK, TPGroup
+from aserve.layers.scope import Scope
+from aserve.layers.weights import Tensors
 from aserve.models.decoder import Decoder
 from aserve.models.registry import find_family
 
-
-class _Counted:
-    """Reports the size of each tensor that is read."""
-
-    def __init__(self, weights: Weights, report: Callable[[int], object]) -> None:
-        self._weights = weights
-        self._report = report
-
-    def has(self, name: str) -> bool:
-        return self._weights.has(name)
-
-    def read(self, name: str, out: Tensor, cut: Shard | None = None) -> None:
-        self._weights.read(name, out, cut)
-        self._report(out.nbytes)
+logger = logging.getLogger(__name__)
 
 
-class _ShapesOnly(TorchFunctionMode):
-    """Skips the arithmetic that layers do on their weights. On meta tensors it would import torch's compiler."""
+@dataclass(frozen=True)
+class BuildOptions:
+    """What decides a model's tensors, beside its checkpoint. On the meta device they take no memory."""
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.add_, Tensor.copy_) and args[0].is_meta:
-            return args[0]
-        if func is torch.stack and len(args) == 1 and not kwargs and args[0][0].is_meta:
-            return args[0][0].new_empty((len(args[0]), *args[0][0].shape))
-        return func(*args, **(kwargs or {}))
+    device: torch.device
+    dtype: torch.dtype
+    context_length: int
+    quantization: str | None = None  # --quantization.
+    fp8_kv_cache: bool = False
+    tp_group: TPGroup = SINGLE_RANK
 
-
-def checkpoint_quantization(
-    checkpoint: Checkpoint, requested: str | None = None, weights: StoredWeights | None = None
-) -> Quantization | None:
-    """For the scope that reads this checkpoint. `requested` is --quantization; `weights` are its files, once open."""
-    return find_quantization(checkpoint.config, requested, weights.names if weights else stored_names(checkpoint))
-
-
-@contextmanager
-def outlining() -> Iterator[tuple[Weights, list[int]]]:
-    """Weights for building on the meta device, and the sizes of those that have been read."""
-    sizes: list[int] = []
-    with _ShapesOnly():
-        yield _Counted(RandomWeights(torch.device("meta"), 0), sizes.append), sizes
-
-
-def outline_model(
-    checkpoint: Checkpoint,
-    dtype: torch.dtype,
-    context_length: int,
-    quantization: Quantization | None = None,
-    tp_group: TPGroup = SINGLE_RANK,
-) -> tuple[Decoder, int]:
-    """The model with tensors that take no memory, and the bytes that its weights will take."""
-    quantization = quantization or checkpoint_quantization(checkpoint)
-    with outlining() as (weights, sizes):
-        scope = Scope(
-            weights, torch.device("meta"), dtype, context_length, quantization=quantization, tp_group=tp_group
+    def scope(self, config: Any, names: Collection[str]) -> Scope:
+        """`names` are the checkpoint's tensors, if they are known."""
+        return Scope(
+            device=self.device,
+            dtype=self.dtype,
+            context_length=self.context_length,
+            fp8_kv_cache=self.fp8_kv_cache,
+            tp_group=self.tp_group,
+            quantization=find_quantization(config, self.quantization, names),
+            stored_names=names,
         )
-        return find_family(checkpoint.config)(scope, checkpoint.config), sum(sizes)
+
+
+def build_model(config: Any, names: Collection[str], options: BuildOptions) -> Decoder:
+    """Its weights are allocated, but not loaded."""
+    return find_family(config)(options.scope(config, names), config)
 
 
 def load_model(
     checkpoint: Checkpoint,
-    *,
-    device: torch.device,
-    dtype: torch.dtype,
-    context_length: int,
-    load_format: str,
-    seed: int,
-    weight_bytes: int,
-    check_cancelled: Callable[[], None],
-    quantization: str | None = None,
-    tp_group: TPGroup = SINGLE_RANK,
+    options: BuildOptions,
+    load_format: str = "auto",
+    seed: int = 0,
+    check_cancelled: Callable[[], None] = lambda: None,
 ) -> Decoder:
-    family = find_family(checkpoint.config)
     if load_format == "dummy":
-        scheme = checkpoint_quantization(checkpoint, quantization)
-        scope = Scope(
-            RandomWeights(device, seed), device, dtype, context_length, quantization=scheme, tp_group=tp_group
-        )
-        return family(scope, checkpoint.config)
+        model = build_model(checkpoint.config, stored_names(checkpoint), options)
+        load_dummy_weights(model.weights, options.device, seed)
+        return model
 
-    with (
-        StoredWeights(checkpoint, load_format) as weights,
-        tqdm(desc="Loading weights", total=weight_bytes, unit="B", unit_scale=True, disable=tp_group.rank > 0) as bar,
-    ):
-        scheme = checkpoint_quantization(checkpoint, quantization, weights)
-        if scheme and not any(map(is_scale, weights.names)):  # More is read than is kept.
-            bar.reset(outline_model(checkpoint, dtype, context_length, tp_group=tp_group)[1])
+    tensors = stored_tensors(checkpoint, load_format)
+    model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
+    with tqdm(desc="Loading weights", unit="B", unit_scale=True, disable=options.tp_group.rank > 0) as bar:
 
-        def report(size: int) -> None:
+        def show_progress(done: int, total: int) -> None:
             check_cancelled()
-            bar.update(min(size, (bar.total or 0) - bar.n))  # A tied head that is stored as well is read on top.
+            bar.total = total
+            bar.update(done - bar.n)
 
-        scope = Scope(_Counted(weights, report), device, dtype, context_length, quantization=scheme, tp_group=tp_group)
-        model = family(scope, checkpoint.config)
-        weights.check_all_read()
+        model.load(tensors, show_progress)
     return model
+
+
+def config_as_stored(config: Any, tensors: Tensors) -> Any:
+    """As in transformers, a stored head that differs from the embedding wins over `tie_word_embeddings`."""
+    if config.tie_word_embeddings and stores_untied_head(tensors):
+        logger.warning("The config ties %s to the embedding, but the stored one differs and is used.", LM_HEAD)
+        config = copy.copy(config)
+        config.tie_word_embeddings = False
+    return config

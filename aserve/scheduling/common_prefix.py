@@ -2,30 +2,33 @@
 
 from bisect import bisect_left
 
+from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.sequence import Sequence
 
 _MIN_SHARED_TOKENS = 128  # Less is not worth a separate pass.
 
 
-def group_by_prefix(
-    decodes: list[Sequence], holders: list[int], page_size: int
+def sort_by_common_prefix(
+    decodes: list[Sequence], cache: CacheManager
 ) -> tuple[list[Sequence], list[tuple[int, int, int]]]:
-    """The new order, and for each group its first index, its end and the tokens that it shares."""
-    least = -(-_MIN_SHARED_TOKENS // page_size)
+    """The new order, and for each common prefix its first decode, the end of its decodes, and its length."""
+    if not cache.keeps_all_keys:
+        return decodes, []
+    holders, least = cache.pool.holders, -(-_MIN_SHARED_TOKENS // cache.page_size)
     alone: list[Sequence] = []
-    groups: dict[tuple[int, int], list[Sequence]] = {}
+    by_last_shared_page: dict[tuple[int, int], list[Sequence]] = {}
     for sequence in decodes:
-        pages = sequence.pages
-        if sequence.shared_pages < least or holders[pages[least - 1]] == 1:
+        pages = cache.groups[0].pages_of(sequence)
+        if len(pages) < least or holders[pages[least - 1]] == 1:
             alone.append(sequence)
             continue
-        depth = bisect_left(pages, True, least, sequence.shared_pages, key=lambda page: holders[page] == 1)
-        groups.setdefault((pages[depth - 1], depth), []).append(sequence)
+        num_shared = bisect_left(pages, True, least, key=lambda page: holders[page] == 1)
+        by_last_shared_page.setdefault((pages[num_shared - 1], num_shared), []).append(sequence)
 
     ordered: list[Sequence] = []
     common_prefixes = []
-    for (_, depth), members in groups.items():
+    for (_, num_shared), members in by_last_shared_page.items():
         if len(members) > 1:
-            common_prefixes.append((len(ordered), len(ordered) + len(members), depth * page_size))
+            common_prefixes.append((len(ordered), len(ordered) + len(members), num_shared * cache.page_size))
         ordered += members
     return ordered + alone, common_prefixes

@@ -9,14 +9,14 @@ from aserve.messages import Request, TokenLogprobs
 
 
 class Sequence:
-    """A live request. Only the engine thread sees it."""
+    """A live request. Only the engine thread of rank 0 sees it."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         # The prompt, and the output that has reached the host. The samples of a prompt share it until they differ.
         self.tokens = request.prompt if isinstance(request.prompt, array) else array("i", request.prompt)
         self.prompt_length = len(self.tokens)
-        # A request that only scores its prompt samples once like any other; the token is dropped.
+        # A request that wants only its prompt's logprobs samples once like any other; the token is dropped.
         self.max_length = self.prompt_length + max(request.sampling.max_new_tokens, 1)
         self.in_flight = 0  # The most tokens that launched steps can add.
         self.drafts: list[int] = []  # The guesses that the device holds for the tokens after `tokens`.
@@ -24,15 +24,15 @@ class Sequence:
         self.seed = request.sampling.seed  # Drawn at admission if the request has none.
 
         self.row = 0  # Of the device's tables; 0 while it waits.
-        self.pages: list[int] = []
-        self.announced_pages = 0  # How many of them the device's page table has.
-        self.shared_pages = 0  # How many of the first pages are in the prefix tree.
-        self.may_share = False
-        self.decoding = False  # Its chunks are all planned, so the device holds its next token.
-        self.computed = 0  # Positions whose KV is written once every launched step has run, at most.
+        self.decoding = False  # Its chunks are all scheduled, so the device holds its next token.
+        self.num_computed = 0  # Positions whose KV is written once every launched step has run, at most.
+        self.num_allocated = 0  # Positions for which every cache group has allocated.
+        self.page_keys: list[bytes] = []  # Of its first full pages, as far as they have been needed.
+        self.may_publish = False  # Whether its pages may enter the prefix cache.
+        self.reuse_points: tuple[int, ...] = ()  # Lengths at which later requests are likely to leave its tokens.
 
         prompt_start = request.logprob_params.prompt_start if request.logprob_params else None
-        self.next_to_score = self.max_length if prompt_start is None else prompt_start
+        self.next_prompt_logprob = self.max_length if prompt_start is None else prompt_start  # A position.
         self.prompt_logprobs: list[TokenLogprobs] = []
 
         self.arrived_at = time.monotonic()
@@ -45,12 +45,20 @@ class Sequence:
             self.tokens = self.tokens[:]
         self.tokens.append(token)
 
+    @property
+    def num_committed(self) -> int:
+        """Positions whose KV is final, and before which no later step has a query.
+
+        The newest output token is not among them: its slot may still hold the KV of a rejected draft.
+        """
+        return min(self.num_computed, max(len(self.tokens) - 1, self.prompt_length))
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
     @cached_property
     def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The request's tokens and biases, in the form that every step needs."""
         biases = dict(self.request.sampling.logit_bias)
         return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float64)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length

@@ -1,43 +1,67 @@
-from array import array
-from dataclasses import dataclass, field
-from typing import NamedTuple
+"""One step of the model, as plain data. It is all that a rank needs to run its share."""
 
-from aserve.scheduling.sequence import Sequence
+from msgspec import Struct, field
+
+from aserve.messages import LogprobParams
 
 MAX_CHUNKS = 64
 """Prompt chunks in one step."""
 
-PENDING = -1
-"""Stands for the token that the step before samples, which only the device knows yet. Below it, its drafts."""
+
+class RowInit(Struct, frozen=True, array_like=True):
+    """What the runner keeps about a request for as long as it has its row."""
+
+    row: int
+    max_length: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    logprob_params: LogprobParams | None = None
+    has_logits_processors: bool = False
 
 
-class PromptSlice(NamedTuple):
-    """Tokens of a step, from `offset` on, whose logits score `targets`."""
+class PromptLogprobs(Struct, frozen=True, array_like=True):
+    """Asks for the logprobs of `targets` under the logits of the step's tokens from `offset` on."""
 
-    sequence: Sequence
+    entry: int
     offset: int
     targets: list[int]
 
 
-@dataclass(slots=True)
-class Step:
-    """One step. There are no phases: each request adds `counts[i]` tokens, and a decode is a count of one."""
+class Step(Struct, tag=True, array_like=True):
+    """There are no phases: entry i runs `counts[i]` tokens of the request in `rows[i]`, from position `starts[i]` on.
 
-    decodes: int = 0  # They come first. A request that verifies drafts has one more for each.
-    rows: list[int] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    pages: list[list[int]] = field(default_factory=list)
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    common_prefixes: list[tuple[int, int, int]] = field(default_factory=list)  # First decode, end, shared tokens.
+    Decodes come first, then prompt chunks that reach the end of their prompt, then chunks that stop short of it.
 
-    admitted: list[Sequence] = field(default_factory=list)
-    page_edits: list[int] = field(default_factory=list)  # Flat triples of row, index and page.
+    A decode runs the token that the step before samples, and then any drafts. Only the device knows those tokens yet.
+    With drafts it also decides their positions, and `starts` assumes that the step before accepts everything.
+    """
 
-    sampled: list[Sequence] = field(default_factory=list)
-    sample_counts: list[int] = field(default_factory=list)  # For each of those: one, plus its drafts.
-    sample_offsets: list[int] = field(default_factory=list)  # For each sample, the token whose logits it takes.
-    scored: list[PromptSlice] = field(default_factory=list)
+    rows: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    num_decodes: int = 0
+    num_sampled: int = 0  # The first entries sample: a decode at each of its tokens, a chunk at its last.
+    prompt_tokens: bytearray = field(default_factory=bytearray)  # Those of all chunks, as int32.
+    next_prompt_tokens: list[int] = []  # For each chunk that stops short, the token after it. Draft heads read it.
 
-    drafts: int = 0  # How many to make for each sampled request when the step ends.
-    token_after: int = 0  # The next of the prompt, if the last chunk stops short of its end.
+    admitted: list[RowInit] = []
+    page_edits: list[list[int]] = []  # By cache group: flat triples of row, index in the page table, and page.
+    common_prefixes: list[tuple[int, int, int]] = []  # A range of the step's decode tokens, and the keys they share.
+    prompt_logprobs: list[PromptLogprobs] = []
+    num_drafts: int = 0  # To make for each sampled request when the step ends.
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def num_chunks(self) -> int:
+        return len(self.rows) - self.num_decodes
+
+    @property
+    def sample_counts(self) -> list[int]:
+        """The rows of logits that each sampled entry takes."""
+        return self.counts[: self.num_decodes] + [1] * (self.num_sampled - self.num_decodes)

@@ -1,61 +1,58 @@
-"""Decides each step: who decodes, who gets prompt chunks, who is admitted and who is retracted.
-
-Steps run on one stream in the order they were planned. So a page or a row may be handed on while a step that uses it
-is still running, and a prompt's pages enter the prefix tree as soon as the step that fills them is planned.
-"""
+"""Decides each step: who decodes, who gets prompt chunks, who is admitted and who is retracted (preempted)."""
 
 import time
 from collections import OrderedDict
+from typing import NamedTuple
 
-from aserve.scheduling.cache.pages import PagePool
-from aserve.scheduling.cache.radix import RadixTree
-from aserve.scheduling.common_prefix import group_by_prefix
+import numpy as np
+
+from aserve.scheduling.cache.manager import CacheManager, Hit
+from aserve.scheduling.common_prefix import sort_by_common_prefix
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.sequence import Sequence
-from aserve.scheduling.step import MAX_CHUNKS, PENDING, PromptSlice, Step
+from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
 
 _HEADROOM_TOKENS = 64  # Admission leaves each running request this much to grow, so that it is not undone at once.
 
 
+class Scheduled(NamedTuple):
+    step: Step
+    sequences: list[Sequence]  # One for each of the step's entries.
+
+
 class StepScheduler:
+    """First come, first served. So at most one running request is still in its prompt, and it is the youngest."""
+
     def __init__(
         self,
+        cache: CacheManager,
         *,
-        pages: int,
-        page_size: int,
         max_requests: int,
         prefill_budget: int,
         mixed_tokens: int | None = None,
         split_prompts: bool = True,
-        reuse_prefixes: bool = True,
         draft_policy: DraftLengthPolicy | None = None,
+        seed: int = 0,
     ) -> None:
         """`mixed_tokens` bounds a step that holds decodes, and so how long prompts can hold up a stream."""
-        self._mixed_tokens = mixed_tokens
-        self._draft_policy = draft_policy
-        self._lookahead = (
-            draft_policy.steps if draft_policy else 0
-        )  # Positions past a step's own that drafting writes to.
-        self._reach = draft_policy.reach if draft_policy else 0
-        self._drafts = 0  # How many the last step made.
-        self._page_size = page_size
-        self._prefill_budget = prefill_budget
-        self._split_prompts = split_prompts
-        self._reuse_prefixes = reuse_prefixes
-        self._tree = RadixTree(page_size)
-        self.pool = PagePool(pages, self._tree)
-        self._free_rows = list(range(max_requests, 0, -1))
+        self.cache = cache
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # Oldest first.
-        self._grouped_decodes: list[Sequence] = []
-        self._grouping: tuple[list[Sequence], list[tuple[int, int, int]]] = ([], [])
+        self._free_rows = list(range(max_requests, 0, -1))
+        self._prefill_budget = prefill_budget
+        self._mixed_tokens = mixed_tokens
+        self._split_prompts = split_prompts
+        self._seeds = np.random.default_rng(seed)
+        self._draft_policy = draft_policy
+        self._lookahead = draft_policy.max_drafts if draft_policy else 0  # Drafting writes KV past a step's own tokens.
+        self._num_drafts = 0  # How many the last step made.
+        self._last_chunked: list[Sequence] = []
+        self._last_decodes: list[Sequence] = []
+        self._last_order: tuple[list[Sequence], list[tuple[int, int, int]]] = ([], [])
 
     @property
-    def used_tokens(self) -> int:
-        return (self.pool.size - self.pool.available) * self._page_size
-
-    def can_hold(self, sequence: Sequence) -> bool:
-        return self._pages_until(sequence, sequence.max_length) <= self.pool.size
+    def is_idle(self) -> bool:
+        return not (self.running or self.waiting)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.key] = sequence
@@ -70,58 +67,67 @@ class StepScheduler:
         else:
             del self.waiting[sequence.request.key]
 
-    def forget_prefixes(self) -> None:
-        """Empties the tree. Running requests keep their pages, but add none to it."""
-        self.pool.evict_idle()
-        self._tree.clear()
+    def reset_prefix_cache(self) -> None:
+        """Running requests keep their pages, but publish none from now on."""
+        self.cache.pool.clear_prefix_cache()
         for sequence in self.running.values():
-            sequence.may_share = False
+            sequence.may_publish = False
 
     def record_drafts(self, accepted: int, rejected: int) -> None:
         if self._draft_policy:
             self._draft_policy.record(accepted, rejected)
 
-    def plan(self) -> Step | None:
-        plan = Step()
+    def schedule(self) -> Scheduled | None:
+        for sequence in self._last_chunked:  # A chunk may pass many pages at once. Decodes are trimmed as they grow.
+            if sequence.row:
+                self.cache.trim(sequence)
         if self._draft_policy and not self._draft_policy.allows(len(self.running)):
-            self._drafts = 0
-        decodes, prefills = self._sort_running(plan)
-        (self._add_verifying if self._drafts else self._add_decodes)(plan, decodes)
-        budget = self._prefill_budget
-        if plan.decodes and self._mixed_tokens:
-            budget = min(budget, max(self._mixed_tokens - plan.decodes, self._mixed_tokens // 2))
-        for sequence in prefills:
-            budget -= self._add_chunk(plan, sequence, budget)
-        if self.waiting:
-            self._admit(plan, budget)
-        if not plan.rows:
-            return None
-        if self._draft_policy:
-            in_reach = any(len(sequence.tokens) < self._reach for sequence in self.running.values())
-            plan.drafts = self._drafts = self._draft_policy.drafts_for(len(self.running)) if in_reach else 0
-        return plan
+            self._num_drafts = 0
 
-    def _sort_running(self, plan: Step) -> tuple[list[Sequence], list[Sequence]]:
-        """Those that decode, with room for their next tokens, and those still in their prompt."""
-        decodes, prefills = [], []
-        ahead = 1 + self._drafts + self._lookahead
+        scheduled = step, sequences = Scheduled(Step(), [])
+        decodes, prefill = self._make_room_for_running()
+        (self._add_verifying if self._num_drafts else self._add_decodes)(scheduled, decodes)
+        step.num_decodes = step.num_sampled = len(decodes)
+
+        budget = self._prefill_budget
+        if decodes and self._mixed_tokens:
+            budget = min(budget, max(self._mixed_tokens - step.num_tokens, self._mixed_tokens // 2))
+        if prefill:
+            budget = self._add_chunk(scheduled, prefill, budget)
+        if self.waiting and self._free_rows:
+            self._admit(scheduled, budget)
+        self._last_chunked = sequences[step.num_decodes :]
+        if not sequences:
+            return None
+
+        step.page_edits = self.cache.take_page_edits()
+        step.num_drafts = self._num_drafts = self._choose_num_drafts()
+        return scheduled
+
+    def _choose_num_drafts(self) -> int:
+        policy = self._draft_policy
+        if policy and any(len(sequence.tokens) < policy.context_length for sequence in self.running.values()):
+            return policy.drafts_for(len(self.running))
+        return 0
+
+    def _make_room_for_running(self) -> tuple[list[Sequence], Sequence | None]:
+        """Returns those that decode, now with room for their next tokens, and the one that is still in its prompt."""
+        decodes, prefill = [], None
+        ahead = 1 + self._num_drafts + self._lookahead
         for sequence in list(self.running.values()):
             if not sequence.row or len(sequence.tokens) + sequence.in_flight >= sequence.max_length:
-                continue
+                continue  # It has just been retracted, or the step in flight may finish it.
+            end = sequence.num_computed + ahead
             if not sequence.decoding:
-                prefills.append(sequence)
-            elif sequence.computed + ahead <= len(sequence.pages) * self._page_size or self._grow(
-                plan, sequence, ahead
-            ):
+                prefill = sequence
+            elif end <= sequence.num_allocated or self._grow(sequence, end):
                 decodes.append(sequence)
-        return decodes, prefills
+        return decodes, prefill
 
-    def _grow(self, plan: Step, sequence: Sequence, ahead: int) -> bool:
-        """Retracts the youngest until pages are free. The oldest always advances, since it fits the pool alone."""
-        while len(sequence.pages) < self._pages_until(sequence, sequence.computed + ahead):
-            if self.pool.available:
-                sequence.pages.append(self.pool.allocate())
-                continue
+    def _grow(self, sequence: Sequence, end: int) -> bool:
+        """Retracts the youngest until there is room. The oldest always advances, since it fits the pool alone."""
+        self.cache.trim(sequence)
+        while not self.cache.allocate(sequence, end):
             youngest = next(reversed(self.running.values()))
             self._release(youngest)
             youngest.retractions += 1
@@ -129,138 +135,118 @@ class StepScheduler:
             self.waiting.move_to_end(youngest.request.key, last=False)
             if youngest is sequence:
                 return False
-        self._announce_pages(plan, sequence)
         return True
 
-    def _announce_pages(self, plan: Step, sequence: Sequence) -> None:
-        for index in range(sequence.announced_pages, len(sequence.pages)):
-            plan.page_edits += (sequence.row, index, sequence.pages[index])
-        sequence.announced_pages = len(sequence.pages)
-
-    def _add_decodes(self, plan: Step, decodes: list[Sequence]) -> None:
-        if decodes != self._grouped_decodes:
-            self._grouped_decodes = decodes
-            self._grouping = group_by_prefix(decodes, self.pool.holders, self._page_size)
-        decodes, plan.common_prefixes = self._grouping
-        plan.decodes = len(decodes)
-        plan.rows = [sequence.row for sequence in decodes]
-        plan.starts = [sequence.computed for sequence in decodes]
-        plan.counts = [1] * len(decodes)
-        plan.pages = [sequence.pages for sequence in decodes]
-        plan.tokens.fromlist([PENDING] * len(decodes))
-        plan.sampled = decodes.copy()
-        plan.sample_counts = [1] * len(decodes)
-        plan.sample_offsets = list(range(len(decodes)))
+    def _add_decodes(self, scheduled: Scheduled, decodes: list[Sequence]) -> None:
+        if decodes != self._last_decodes:
+            self._last_decodes, self._last_order = decodes, sort_by_common_prefix(decodes, self.cache)
+        step, sequences = scheduled
+        decodes, step.common_prefixes = self._last_order
+        sequences += decodes
+        step.rows = [sequence.row for sequence in decodes]
+        step.starts = [sequence.num_computed for sequence in decodes]
+        step.counts = [1] * len(decodes)
         for sequence in decodes:
-            sequence.computed += 1
+            sequence.num_computed += 1
             sequence.in_flight += 1
 
-    def _add_verifying(self, plan: Step, decodes: list[Sequence]) -> None:
-        """Each draft is a decode of its own. Their `starts` assume that the step in flight accepts everything."""
-        self._grouped_decodes, self._grouping = [], ([], [])
+    def _add_verifying(self, scheduled: Scheduled, decodes: list[Sequence]) -> None:
+        """Each decode is a run of its newest token and its drafts, which all share its context."""
+        assert self._draft_policy
+        self._last_decodes, self._last_order = [], ([], [])
+        step, offset = scheduled.step, 0
         for sequence in decodes:
-            room = min(sequence.max_length, self._reach) - len(sequence.tokens) - sequence.in_flight
-            count = max(min(1 + self._drafts, room), 1)
+            end = min(sequence.max_length, self._draft_policy.context_length)
+            count = max(min(1 + self._num_drafts, end - len(sequence.tokens) - sequence.in_flight), 1)
             if count > 1:
-                plan.common_prefixes.append((plan.decodes, plan.decodes + count, len(sequence.tokens) - 1))
-            plan.decodes += count
-            plan.rows += [sequence.row] * count
-            plan.starts += range(sequence.computed, sequence.computed + count)
-            plan.counts += [1] * count
-            plan.pages += [sequence.pages] * count
-            plan.tokens.extend(range(PENDING, PENDING - count, -1))
-            plan.sampled.append(sequence)
-            plan.sample_counts.append(count)
-            sequence.computed += count
+                step.common_prefixes.append((offset, offset + count, len(sequence.tokens) - 1))
+            self._add_entry(scheduled, sequence, count)
             sequence.in_flight += count
-        plan.sample_offsets = list(range(plan.decodes))
+            offset += count
 
-    def _admit(self, plan: Step, budget: int) -> None:
-        """First come, first served: nothing passes a request that does not fit yet, so none starves."""
-        if not self._free_rows:
-            return
-        headroom = sum(self._headroom(sequence, len(sequence.pages)) for sequence in self.running.values())
-        while self.waiting and self._free_rows and budget and len(plan.rows) - plan.decodes < MAX_CHUNKS:
+    def _admit(self, scheduled: Scheduled, budget: int) -> None:
+        """Nothing passes a request that does not fit yet, so none starves."""
+        headroom = sum(self._headroom(sequence, sequence.num_allocated) for sequence in self.running.values())
+        while self.waiting and self._free_rows and budget and scheduled.step.num_chunks < MAX_CHUNKS:
             sequence = next(iter(self.waiting.values()))
             if sequence.in_flight:  # It was retracted, and its last token has yet to land.
                 return
             length = len(sequence.tokens)
-            cached = self._tree.match(sequence.tokens, min(length - 1, sequence.next_to_score))
-            pages = self._pages_until(sequence, length + self._lookahead)
-            headroom += self._headroom(sequence, pages)
-            if pages - len(cached) + self.pool.count_idle(cached) + headroom > self.pool.available:
+            hit = self.cache.find_hit(sequence, min(length - 1, sequence.next_prompt_logprob))
+            headroom += self._headroom(sequence, length + self._lookahead)
+            if self.running and not self.cache.can_admit(sequence, hit, length + self._lookahead, headroom):
                 return
-            if not self._split_prompts and length - len(cached) * self._page_size > budget:
+            if not self._split_prompts and length - hit.length > budget:
                 return
-            self._start(plan, sequence, cached, pages)
-            budget -= self._add_chunk(plan, sequence, budget)
+            self._start(scheduled.step, sequence, hit)
+            budget = self._add_chunk(scheduled, sequence, budget)
 
-    def _start(self, plan: Step, sequence: Sequence, cached: list[int], pages: int) -> None:
-        """All of a prompt's pages are taken at once, so a chunked prompt never waits for memory."""
-        self.running[sequence.request.key] = self.waiting.pop(sequence.request.key)
-        self.pool.hold(cached)
+    def _headroom(self, sequence: Sequence, allocated: int) -> int:
+        """The pages, in each cache group, that its next tokens will take."""
+        soon = len(sequence.tokens) + _HEADROOM_TOKENS
+        return max(self.cache.pages_until(sequence, soon) - self.cache.pages_until(sequence, allocated), 0)
+
+    def _start(self, step: Step, sequence: Sequence, hit: Hit) -> None:
+        request, sampling = sequence.request, sequence.request.sampling
+        self.running[request.key] = self.waiting.pop(request.key)
         sequence.row = self._free_rows.pop()
-        sequence.pages = cached + [self.pool.allocate() for _ in range(pages - len(cached))]
-        sequence.shared_pages, sequence.may_share = len(cached), self._reuse_prefixes
-        sequence.computed = len(cached) * self._page_size
+        sequence.num_computed, sequence.decoding = hit.length, False
+        self.cache.attach(sequence, hit)
         if not sequence.retractions:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = hit.length
             sequence.queue_seconds = time.monotonic() - sequence.arrived_at
-        plan.admitted.append(sequence)
-        sequence.announced_pages = 0
-        self._announce_pages(plan, sequence)
+        if sequence.seed is None:
+            sequence.seed = int(self._seeds.integers(1 << 63))
+        row_init = RowInit(
+            row=sequence.row,
+            max_length=sequence.max_length,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            seed=sequence.seed % (1 << 64),
+            logprob_params=request.logprob_params,
+            has_logits_processors=request.has_logits_processors,
+        )
+        step.admitted.append(row_init)
 
-    def _add_chunk(self, plan: Step, sequence: Sequence, budget: int) -> int:
-        start, offset = sequence.computed, len(plan.tokens)
-        end = sequence.computed = min(len(sequence.tokens), start + budget)
-        plan.rows.append(sequence.row)
-        plan.starts.append(start)
-        plan.counts.append(end - start)
-        plan.pages.append(sequence.pages)
-        plan.tokens += sequence.tokens[start:end]
+    def _add_chunk(self, scheduled: Scheduled, sequence: Sequence, budget: int) -> int:
+        """Returns the budget that is left for younger requests."""
+        step, start = scheduled.step, sequence.num_computed
+        end = min(len(sequence.tokens), start + budget)
+        if not self.cache.allocate(sequence, end + self._lookahead):
+            return 0  # Older requests have taken the room for this chunk's window, and will give it back.
+        self._ask_for_prompt_logprobs(step, sequence, start, end)
+        self._add_entry(scheduled, sequence, end - start)
+        step.prompt_tokens += sequence.tokens[start:end]
         sequence.decoding = end == len(sequence.tokens)
         if sequence.decoding:
-            plan.sampled.append(sequence)
-            plan.sample_counts.append(1)
-            plan.sample_offsets.append(len(plan.tokens) - 1)
+            step.num_sampled += 1
             sequence.in_flight += 1
         else:
-            plan.token_after = sequence.tokens[end]
-        first, stop = sequence.next_to_score, min(end, sequence.prompt_length - 1)
+            step.next_prompt_tokens.append(sequence.tokens[end])
+        self.cache.publish(sequence)
+        return budget - (end - start)
+
+    def _ask_for_prompt_logprobs(self, step: Step, sequence: Sequence, start: int, end: int) -> None:
+        """The logits at a position give the logprob of the token after it. A retraction asks for none again."""
+        first, last_wanted = sequence.next_prompt_logprob, sequence.prompt_length - 1
+        stop = min(end, last_wanted)
         if first < stop:
             targets = sequence.tokens[first + 1 : stop + 1].tolist()
-            plan.scored.append(PromptSlice(sequence, offset + first - start, targets))
-            sequence.next_to_score = stop if stop < sequence.prompt_length - 1 else sequence.max_length
-        self._share(sequence, adopt=False)
-        return end - start
+            step.prompt_logprobs.append(PromptLogprobs(len(step.rows), step.num_tokens + first - start, targets))
+            sequence.next_prompt_logprob = stop if stop < last_wanted else sequence.max_length
+
+    def _add_entry(self, scheduled: Scheduled, sequence: Sequence, count: int) -> None:
+        step, sequences = scheduled
+        sequences.append(sequence)
+        step.rows.append(sequence.row)
+        step.starts.append(sequence.num_computed)
+        step.counts.append(count)
+        sequence.num_computed += count
 
     def _release(self, sequence: Sequence) -> None:
-        self._share(sequence, adopt=True)
-        self.pool.release(sequence.pages)
+        self.cache.free(sequence)
         self._free_rows.append(sequence.row)
         del self.running[sequence.request.key]
-        sequence.row, sequence.pages = 0, []
-
-    def _share(self, sequence: Sequence, adopt: bool) -> None:
-        """Puts full pages into the tree. Where it has an equal page already, a request that is leaving adopts that."""
-        if not sequence.may_share:
-            return
-        pages = sequence.pages
-        # The slot of the newest output may still hold the KV of a rejected draft.
-        settled = min(sequence.computed, max(len(sequence.tokens) - 1, sequence.prompt_length))
-        for index in range(sequence.shared_pages, settled // self._page_size):
-            page = self._tree.insert(sequence.tokens, pages, index)
-            if page != pages[index]:
-                if not adopt:
-                    return
-                self.pool.hold([page])
-                self.pool.release([pages[index]])
-                pages[index] = page
-            sequence.shared_pages = index + 1
-
-    def _headroom(self, sequence: Sequence, pages: int) -> int:
-        return max(self._pages_until(sequence, len(sequence.tokens) + _HEADROOM_TOKENS) - pages, 0)
-
-    def _pages_until(self, sequence: Sequence, position: int) -> int:
-        """A request's last token is never computed, so it needs no slot."""
-        return -(-min(position, sequence.max_length - 1) // self._page_size)
+        sequence.row = 0

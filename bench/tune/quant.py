@@ -30,7 +30,7 @@ from aserve.kernels.launch import chip
 from aserve.kernels.moe import w8a8_experts
 from aserve.kernels.moe.experts import fused_experts
 from aserve.kernels.moe.routing import reference_route
-from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8, WeightFormat
+from aserve.layers.quant.w8a8 import BLOCK_FP8, FP8, INT8, W8A8Format
 from bench.tune.moe import EXPERTS, HIDDEN, INTERMEDIATE, ROUTING, attempt, error, microseconds, normal
 
 PROJECTIONS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}  # Llama-8B.
@@ -57,7 +57,7 @@ DEFAULT = "default"
 class Job(NamedTuple):
     name: str  # A projection's, or "experts".
     rows: int
-    format: WeightFormat
+    format: W8A8Format
     candidate: tuple[int, ...] | str | None
 
 
@@ -69,7 +69,7 @@ def jobs() -> Iterator[Job]:
 
 
 @functools.cache
-def matrix(format: WeightFormat | None, copy: int, *shape: int) -> Operand | Tensor:
+def matrix(format: W8A8Format | None, copy: int, *shape: int) -> Operand | Tensor:
     if format is None:
         return normal(*shape)
     largest = LARGEST_CODE[format.dtype]
@@ -88,7 +88,7 @@ def inputs(name: str, rows: int) -> tuple[Tensor, ...]:
     return reference_route(normal(rows, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, real, ROUTING)
 
 
-def run_experts(rows: int, format: WeightFormat | None, reference: bool, out: Tensor, copy: int) -> None:
+def run_experts(rows: int, format: W8A8Format | None, reference: bool, out: Tensor, copy: int) -> None:
     total = EXPERTS + ROUTING.shared
     pair = (
         matrix(format, copy % 4, total, 2 * INTERMEDIATE, HIDDEN),
@@ -101,7 +101,7 @@ def run_experts(rows: int, format: WeightFormat | None, reference: bool, out: Te
     run(out, *inputs("experts", rows), [*pair[0], *pair[1]], ROUTING.shared, "silu", accumulate=True, scale=1.0)
 
 
-def run_linear(name: str, rows: int, format: WeightFormat | None, reference: bool, out: Tensor, copy: int) -> None:
+def run_linear(name: str, rows: int, format: W8A8Format | None, reference: bool, out: Tensor, copy: int) -> None:
     """As in a layer: bf16 pays for the gate in gate_up, and 8-bit formats in down."""
     x, norm_weight = inputs(name, rows)
     weight = matrix(format, copy, *PROJECTIONS[name])
@@ -129,7 +129,7 @@ def run_linear(name: str, rows: int, format: WeightFormat | None, reference: boo
     )
 
 
-def bind(name: str, rows: int, format: WeightFormat | None, reference: bool = False) -> tuple[Callable, Tensor]:
+def bind(name: str, rows: int, format: W8A8Format | None, reference: bool = False) -> tuple[Callable, Tensor]:
     """A function of the weights' copy, and where its result goes."""
     out = torch.zeros(rows, PROJECTIONS.get(name, [HIDDEN])[0], dtype=torch.bfloat16, device="cuda")
     run = run_experts if name == "experts" else functools.partial(run_linear, name)
@@ -167,7 +167,7 @@ def timed(run: Callable[[int], object], rows: int) -> float:
 
 
 @functools.lru_cache(maxsize=1)
-def wanted(name: str, rows: int, format: WeightFormat) -> Tensor:
+def wanted(name: str, rows: int, format: W8A8Format) -> Tensor:
     run, out = bind(name, rows, format, reference=True)
     run(0)
     return out

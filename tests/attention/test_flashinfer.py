@@ -71,15 +71,15 @@ def test_latent_decodes_whose_lengths_the_host_only_bounds(heads, captured, gene
     positions = [first + draft for first, count in zip(firsts, counts, strict=True) for draft in range(count)]
     batch, queries, cache, limits = make_step(spec, decodes=positions, padding=3 * captured)
     cache.nan_to_num_()  # FlashInfer reads whole tiles.
-    rows, rejected = [4] * 4 + [6] * 2 + [9] * 3, [0] * 4 + [2] * 2 + [3] * 3
+    rows, rejected = [4] * 4 + [6] * 2 + [9] * 3, [0, 2, 3]
     batch.rows[:9] = torch.tensor(rows)
     layout = batch.layout
-    layout.rows, layout.pages = rows, [layout.pages[row - 1] for row in rows]
-    layout.starts = [position + extra for position, extra in zip(positions, rejected, strict=True)]
+    layout.num_decodes, layout.rows, layout.counts = 3, [4, 6, 9], counts
+    layout.starts = [first + extra for first, extra in zip(firsts, rejected, strict=True)]
     batch.captured = captured
     expected = TorchBackend(replace(spec, dtype=torch.float32), limits).bind(batch)(queries.float(), cache.float())
-    backend = FlashInferBackend(spec, replace(limits, drafts=3), generation, None)
-    backend.plan(batch)
+    backend = FlashInferBackend(spec, replace(limits, drafts=3), decodes=generation, chunks=None)
+    backend.build_metadata(batch)
     assert batch.memo[backend]
     assert_close(backend.bind(batch)(queries, cache)[:9], expected[:9], spec.dtype)
 
@@ -87,7 +87,7 @@ def test_latent_decodes_whose_lengths_the_host_only_bounds(heads, captured, gene
 def test_fa3_matches_the_reference():
     skip_unless_fa3_is_built()
     check = SelfCheck(PAGED, Limits(GPU, 16, 8, 512), MAX_CHUNKS)
-    assert check.fault(FlashInferBackend(PAGED, check.limits, None, "fa3")) is None
+    assert check.fault(FlashInferBackend(PAGED, check.limits, decodes=None, chunks="fa3")) is None
 
 
 def logprob_errors(model, replies):

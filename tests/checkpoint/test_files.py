@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aserve.errors import StartError
-from aserve.models.loader import load_model
+from aserve.models.loader import BuildOptions, load_model
 from aserve.models.registry import find_family, open_checkpoint
 from tests.models.checks import assert_serves, edit_config
 from tests.tiny import FAMILIES, longrope, save_tiny_model
@@ -47,8 +47,7 @@ def assert_refused(folder, pattern, load_format="auto"):
     with pytest.raises(StartError, match=pattern) as refusal:
         checkpoint = open_checkpoint(str(folder))
         find_family(checkpoint.config)
-        options = {"device": torch.device("cpu"), "dtype": torch.float32, "context_length": 64, "seed": 0}
-        load_model(checkpoint, load_format=load_format, weight_bytes=1, check_cancelled=lambda: None, **options)
+        load_model(checkpoint, BuildOptions(torch.device("cpu"), torch.float32, context_length=64), load_format)
     assert "\n" not in str(refusal.value)
 
 

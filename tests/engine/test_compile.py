@@ -21,7 +21,7 @@ from aserve.engine.runner import ModelRunner
 from aserve.engine.startup import start
 from aserve.engine.startup.resolve import resolve_plan
 from aserve.errors import StartError
-from aserve.models.loader import load_model
+from aserve.models.loader import BuildOptions, load_model
 from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import EngineSettings
 from tests.api.serving import serving
@@ -32,8 +32,8 @@ from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import HTTP_SETTINGS, assert_serves_over_http
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
 
-# Windowed and full layers, or dense and routed ones.
-KINDS = {"qwen2": 2, "gemma2": 2, "deepseek_v2": 2, "deepseek_v3": 2}
+# Dense and routed layers. Windowed and full ones share a graph.
+KINDS = {"deepseek_v2": 2, "deepseek_v3": 2}
 
 
 def graphs_so_far():
@@ -54,7 +54,7 @@ def compiled_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-async def test_family_compiles_once_for_each_kind_of_block_and_never_under_load(tmp_path, family, compiled_sizes):
+async def test_family_compiles_once_for_each_kind_of_layer_and_never_under_load(tmp_path, family, compiled_sizes):
     model = save_tiny_model(tmp_path, family, num_hidden_layers=4)
     before, breaks = graphs_so_far(), counters["graph_break"].total()
     async with serving(tmp_path, enable_torch_compile=True, torch_compile_max_bs=4, **HTTP_SETTINGS) as client:
@@ -80,19 +80,10 @@ def compile_for_a_gpu(monkeypatch):
         monkeypatch.setattr(GraphLowering, "save_output_code", sources.append)
         checkpoint = open_checkpoint(str(folder))
         plan = resolve_plan(EngineSettings(model=str(folder), dtype="bfloat16", enable_torch_compile=True), checkpoint)
-        model = load_model(
-            checkpoint,
-            device=plan.limits.device,
-            dtype=plan.dtype,
-            context_length=plan.limits.context_length,
-            load_format="auto",
-            seed=0,
-            weight_bytes=plan.weight_bytes,
-            check_cancelled=lambda: None,
-        )
+        model = load_model(checkpoint, BuildOptions(plan.limits.device, plan.dtype, plan.limits.context_length))
         runner = ModelRunner(plan, model)
         runner.allocate_cache(5)
-        runner.compile_blocks(lambda: None)
+        runner.compile_layers(lambda: None)
         return sources
 
     return run
@@ -135,7 +126,7 @@ def test_closing_leaves_no_memory_no_process_and_no_setting(tmp_path, monkeypatc
 
     def load(*args, **kwargs):
         model = load_model(*args, **kwargs)
-        weights.append(weakref.ref(model.blocks[0].attention.qkv.weight))
+        weights.append(weakref.ref(model.layers[0].self_attn.qkv_proj.matrix[0]))
         return model
 
     def process_state():
@@ -155,7 +146,7 @@ def test_closing_leaves_no_memory_no_process_and_no_setting(tmp_path, monkeypatc
     assert process_state() == before
 
 
-def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, monkeypatch, caplog):
+def test_the_cache_is_hit_whatever_the_pool_and_named_if_damaged(tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path)
 
     def start(cache, pool):
@@ -175,9 +166,11 @@ def test_the_cache_is_hit_whatever_the_pool_and_bypassed_if_damaged(tmp_path, mo
     for name, module in list(sys.modules.items()):
         if name.endswith(".kernel") and module.__file__.endswith(".main.so"):
             monkeypatch.delitem(sys.modules, name)
-    assert start(damaged, 512) == 0
     if DEVICE == "cpu":  # Inductor replaces its other files by itself, but not its libraries.
-        assert f"delete {damaged}" in caplog.text
+        with pytest.raises(StartError, match=f"delete its cache in {damaged}"):
+            start(damaged, 512)
+        shutil.rmtree(damaged)
+    assert start(damaged, 512) == 0
 
 
 def test_relaunches_on_one_cache_meet_no_stale_graph(tmp_path):
@@ -220,7 +213,6 @@ with Harness(sys.argv[1], device="cpu", enable_torch_compile=True) as engine:
         with launch:
             log = launch.stderr.read().decode()
         assert launch.returncode == 0, log
-        assert "damaged" not in log
 
 
 def test_an_8_bit_cache_compiled_equals_eager(tmp_path, compiled_sizes):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 
+from aserve.engine.kv_pool import allocate_pool
 from aserve.engine.runner import ModelRunner
 from aserve.engine.startup.memory import GIB
 from aserve.errors import StartError
@@ -66,19 +67,18 @@ def test_graphs_equal_eager_steps_even_with_nan_in_free_memory(checkpoint, monke
     with Harness(folder, disable_cuda_graph=True, **settings) as engine:
         eager = mixed_traffic(engine)
 
-    zeros = torch.zeros
+    caches = []
 
-    def poison_caches(shape, **options):
-        return (
-            torch.full(shape, torch.nan, **options)
-            if isinstance(shape, tuple) and len(shape) == 5
-            else zeros(shape, **options)
-        )
+    def allocate_poisoned_pool(layout, layers, *rest):
+        allocate_pool(layout, layers, *rest)
+        caches[:] = [layer.cache.storage.fill_(torch.nan) for layer in layers]
 
-    monkeypatch.setattr(torch, "zeros", poison_caches)
+    monkeypatch.setattr("aserve.engine.runner.allocate_pool", allocate_poisoned_pool)
     with Harness(folder, **settings) as engine:
         assert engine.info.plan["decode_graph_size"] == 48
+        assert caches and all(cache[1:].isnan().all() for cache in caches)
         captured = mixed_traffic(engine)
+        assert all(cache[1:].isfinite().any() for cache in caches)  # So these are the pages that it used.
     for expected, actual in zip(eager, captured, strict=True):
         assert actual.tokens == expected.tokens
         assert [s.logprob for s in actual.logprobs] == pytest.approx([s.logprob for s in expected.logprobs], abs=1e-4)

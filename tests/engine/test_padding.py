@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from aserve.attention.flashinfer.builds import missing_package, missing_tool
 from aserve.engine.startup import start
 from tests.engine.speculation.pairs import assert_same
 from tests.harness import Harness, random_prompts
@@ -34,7 +35,7 @@ def traffic(engine, with_nan_in=()):
 
 def check_nan_changes_nothing(engine, model):
     """The batch shrinks from seven to one. No request outgrows its prompt's pages, so no slot is used twice."""
-    caches, clean = [cache.storage for cache in model.caches], traffic(engine)
+    caches, clean = [layer.cache.storage for layer in model.attention_layers], traffic(engine)
     assert {reply.finish.reason for reply in clean} == {"length"}
 
     assert_same(traffic(engine, with_nan_in=caches), clean, tolerance=1e-5)
@@ -42,7 +43,7 @@ def check_nan_changes_nothing(engine, model):
         written = cache.float().isfinite().any(4).any(2).any(1)  # By page and slot.
         assert written[1:].sum() == sum(len(reply.request.prompt) + len(reply.tokens) - 1 for reply in clean)
 
-    assert_same(traffic(engine, with_nan_in=[*caches, model.vocabulary.table[PADDING]]), clean, tolerance=1e-5)
+    assert_same(traffic(engine, with_nan_in=[*caches, model.embed_tokens.weight[PADDING]]), clean, tolerance=1e-5)
 
 
 def never_draw_padding(model, folder):
@@ -64,11 +65,11 @@ def test_nan_beside_8_bit_products(tmp_path, loaded, family, layout, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "dense"), [("llama", {}), ("deepseek_v2", {"first_k_dense_replace": 2})])
-def test_nan_beside_flashinfer(tmp_path, loaded, monkeypatch, family, dense):
+def test_nan_beside_flashinfer(tmp_path, loaded, family, dense):
     """A request whose logits overflowed leaves NaN in the pages that it frees."""
-    monkeypatch.setattr("aserve.attention.choice.missing_tool", lambda: "its library is not built yet")
+    if obstacle := missing_package() or missing_tool():
+        pytest.skip(obstacle)
     never_draw_padding(save_tiny_model(tmp_path, family, **TRUE_SHAPES[family], **dense), tmp_path)
     with Harness(tmp_path, dtype="bfloat16", attention_backend="flashinfer", chunked_prefill_size=50) as engine:
-        if fallback := engine.info.plan["attention"][0]["fallback"]:
-            pytest.skip(fallback)
+        assert engine.info.plan["attention"][0]["fallback"] is None
         check_nan_changes_nothing(engine, *loaded)

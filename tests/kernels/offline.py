@@ -45,9 +45,10 @@ def compile_instead_of_launching(capability):
 def launch_steps(folder):
     from aserve.attention.choice import BackendChoice
     from aserve.attention.triton import TritonBackend
+    from aserve.checkpoint.tensors import stored_names
     from aserve.engine.runner import ModelRunner
     from aserve.engine.startup.resolve import resolve_plan
-    from aserve.models.loader import outline_model
+    from aserve.models.loader import BuildOptions, build_model
     from aserve.models.registry import open_checkpoint
     from aserve.settings.engine import EngineSettings
 
@@ -56,8 +57,9 @@ def launch_steps(folder):
     plan = resolve_plan(EngineSettings(model=folder, device="cpu", dtype="bfloat16", **sizes), checkpoint)
     limits = replace(plan.limits, device=torch.device("meta"))
     plan = replace(plan, limits=limits, attention=dict.fromkeys(plan.attention, BackendChoice(TritonBackend)))
-    runner = ModelRunner(plan, outline_model(checkpoint, plan.dtype, limits.context_length)[0])
-    runner._send_results = lambda flight: None
+    options = BuildOptions(limits.device, plan.dtype, limits.context_length)
+    runner = ModelRunner(plan, build_model(checkpoint.config, stored_names(checkpoint), options))
+    runner._finish_step = lambda in_flight: None
     runner.allocate_cache(1)
     for step in STEPS:
         runner.dummy_run(*step)
@@ -67,10 +69,8 @@ def launch_the_rest(capability):
     """What plain steps lack: the kernels for drafts, and an 8-bit cache."""
     from aserve.attention.base import AttentionSpec, Batch, Limits
     from aserve.attention.triton import TritonBackend
-    from aserve.kernels import ngram as lookup
-    from aserve.kernels import verify
-    from aserve.kernels.attention import mla_tail as recent_attention
-    from aserve.kernels.attention import rope
+    from aserve.kernels import ngram, verify
+    from aserve.kernels.attention import mla_tail, rope
 
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -78,15 +78,17 @@ def launch_the_rest(capability):
     row, table, real = empty(4), empty(4, 4), partial(empty, dtype=torch.bfloat16)
     verify.triton_place_drafts(row, row, row, table, row)
     verify.triton_accept(table, (table, table, row), (table, row, row, table, table))
-    lookup.ngram_lookup(empty(4, 3), empty(4, 16), table, row, row)
+    ngram.ngram_lookup(empty(4, 3), empty(4, 16), table, row, row)
     latents, floats = real(4, 1, 16, 576), empty(4, 128, dtype=torch.float32)
-    step = (table, row, row)
-    recent_attention.attend_recent(real(4, 8, 512), floats, row, real(4, 8, 576), (latents,) * 2, step, 0.1)
+    step = {"page_table": table, "rows": row, "positions": row}
+    mla_tail.attend_recent(
+        real(4, 8, 512), lse=floats, seen=row, queries=real(4, 8, 576), keys=latents, scale=0.1, **step
+    )
     if capability >= 89:
         spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
-        cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_dtype)
-        queries = rope.rope_and_cache(real(4, 12 * 128), cache, *step, floats, None, 0.0)
-        batch = Batch(row, row, row, table, empty(65), table, 2, 1, True, None)
+        cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)
+        queries = rope.rope_and_cache(real(4, 12 * 128), cache, table, row, row, floats, None, 0.0)
+        batch = Batch(row, row, row, table[None], empty(65), table, 2, 1, True, None)
         TritonBackend(spec, Limits(row.device, 16, 4, 64)).bind(batch)(queries, cache)
 
 

@@ -5,14 +5,14 @@ import random
 
 import torch
 
-from aserve.attention.base import Batch, Limits
-from aserve.scheduling.step import MAX_CHUNKS, Step
+from aserve.attention.base import Batch, Layout, Limits
+from aserve.scheduling.step import MAX_CHUNKS
 from tests.kernels.checks import poisoned, randn
 from tests.tiny import DEVICE
 
 
 def make_step(spec, decodes=(), chunks=(), common_prefixes=(), padding=0, page_size=16):
-    """`decodes` are positions, `chunks` are (start, count), and `common_prefixes` is as in a StepPlan."""
+    """`decodes` are positions, `chunks` are (start, count), and `common_prefixes` is as in a Step."""
     starts = [*decodes, *(start for start, _ in chunks)]
     counts = [1] * len(decodes) + [count for _, count in chunks]
     lengths = [start + count for start, count in zip(starts, counts, strict=True)]
@@ -41,13 +41,13 @@ def make_step(spec, decodes=(), chunks=(), common_prefixes=(), padding=0, page_s
         tokens=on_device([0] * (sum(counts) + padding)),
         positions=on_device([p for s, n in zip(starts, lengths, strict=True) for p in range(s, n)] + [0] * padding),
         rows=on_device([row for row, count in zip(rows, counts, strict=True) for _ in range(count)] + [0] * padding),
-        page_table=table.to(DEVICE),
+        page_tables=table[None].to(DEVICE),
         chunk_bounds=on_device(bounds + bounds[-1:] * (MAX_CHUNKS + 1 - len(bounds))),
         common_prefixes=shared.to(DEVICE),
         max_decodes=len(decodes) + padding,
         max_chunks=len(chunks) and len(chunks) + padding,
         captured=False,
-        layout=Step(len(decodes), rows, starts, counts, pages),
+        layout=Layout(len(decodes), rows, starts, counts, table[None].numpy()),
     )
     queries = poisoned(sum(counts) + padding, spec.heads, spec.head_dim, dtype=spec.dtype)
     queries[: sum(counts)] = randn(sum(counts), spec.heads, spec.head_dim, dtype=spec.dtype)

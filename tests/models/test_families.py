@@ -122,7 +122,7 @@ def expanded(monkeypatch):
 
     def record(self):
         layout = self._batch.layout
-        steps.append((layout.decodes, layout.starts[layout.decodes :]))
+        steps.append((layout.num_decodes, layout.starts[layout.num_decodes :]))
         prepare(self)
 
     monkeypatch.setattr(MHAPrefill, "prepare", record)
@@ -168,7 +168,7 @@ def test_layers_drive_the_gpu_kernels_correctly(tmp_path, expanded, monkeypatch)
         monkeypatch.context() as patch,
     ):
         patch.setattr(torch.Tensor, "is_cuda", property(lambda self: self.shape[-1:] != (512,)))  # Not the logits.
-        patch.setattr("aserve.layers.linear.fused_linear", reference_linear)
+        patch.setattr("aserve.layers.quant.unquantized.fused_linear", reference_linear)
         patch.setattr("aserve.layers.embedding.fused_linear", reference_linear)
         replies = engine.generate(random_prompts(3, 67), 2)
     assert [bool(decodes) for decodes, _ in expanded] == [False, True]
@@ -197,20 +197,20 @@ def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch, fam
     assert loads.min() > loads.max() / 4
 
 
-def test_outlining_imports_no_compiler(tmp_path):
+def test_building_a_meta_model_imports_no_compiler(tmp_path):
     """Arithmetic on meta tensors would, and that takes seconds."""
     for family in FAMILIES:
         save_tiny_model(tmp_path / family, family)
     script = """
 import sys, torch
 from aserve.models.registry import open_checkpoint
-from aserve.models.loader import outline_model
+from aserve.models.loader import BuildOptions, build_model
 checkpoints = [open_checkpoint(folder) for folder in sys.argv[1:]]
 for name in [name for name in sys.modules if name.startswith(("torch._dynamo", "sympy"))]:
     del sys.modules[name]  # Some releases of transformers import them.
 sys.modules.update({"torch._dynamo": None, "sympy": None, "torch.fx.experimental.symbolic_shapes": None})
 for checkpoint in checkpoints:
-    assert outline_model(checkpoint, torch.bfloat16, 64)[1] > 0
+    assert build_model(checkpoint.config, (), BuildOptions(torch.device("meta"), torch.bfloat16, 64)).weights.nbytes
 """
     result = subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

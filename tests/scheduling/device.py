@@ -7,69 +7,107 @@ import numpy as np
 import torch
 
 from aserve.engine.in_flight import InFlightStep
+from aserve.engine.input_buffers import logits_indices
+from aserve.scheduling.cache.config import CacheConfig
+from aserve.scheduling.cache.manager import CacheManager
+from aserve.scheduling.cache.pages import NO_PAGE
+from aserve.scheduling.step_scheduler import StepScheduler
 
 PAGE, VOCABULARY, STOP, DRAFTS = 4, 5, 0, 3
+FULL = (None,)
 
 
-def next_token(context):
-    return hash(tuple(context)) % VOCABULARY
+def make_scheduler(capacity, windows=FULL, *, requests_in_windows=1, reuse_prefixes=True, **options):
+    """The pool is the smallest that has this capacity, unless it is to hold more requests' windows."""
+    drafts = DRAFTS if options.get("draft_policy") else 0
+    config = CacheConfig(PAGE, windows, options["prefill_budget"], drafts)
+    cache = CacheManager(config, config.pool_pages(capacity, requests_in_windows), capacity, reuse_prefixes)
+    return StepScheduler(cache, **options)
+
+
+def next_token(adapter, context):
+    return hash((adapter, *context)) % VOCABULARY
 
 
 class TrackingDevice:
-    """A slot holds the whole context that its KV was computed from, so reading a wrong one always shows."""
+    """A slot holds its cache group and the whole context that its KV came from, so reading a wrong one always shows.
 
-    def __init__(self, rng, rows, speculating):
-        self.rng, self.speculating = rng, speculating
-        self.table, self.slots, self.ends = {}, {}, {}
-        self.upcoming = np.zeros((rows + 1, DRAFTS + 1), np.int32)
+    A request's seed stands for an adapter: something beside the tokens that decides the KV.
+    """
+
+    def __init__(self, rng, rows, speculating, windows=FULL):
+        self.rng, self.speculating, self.windows = rng, speculating, windows
+        self.tables, self.slots, self.inits = [{} for _ in windows], {}, {}
+        self.next_tokens = np.zeros((rows + 1, DRAFTS + 1), np.int32)
         self.positions = [0] * (rows + 1)
 
-    def slot(self, row, position):
-        return self.table[row, position // PAGE], position % PAGE
+    def slot(self, group, row, position):
+        page = self.tables[group][row, position // PAGE]
+        assert page != NO_PAGE
+        return page, position % PAGE
 
     def launch(self, step):
-        for sequence in step.admitted:
-            self.table = {place: page for place, page in self.table.items() if place[0] != sequence.row}
-            self.ends[sequence.row] = sequence.max_length - 1  # The last token is never computed.
-        edits = step.page_edits
-        self.table.update(zip(zip(edits[0::3], edits[1::3], strict=True), edits[2::3], strict=True))
-        tokens, fed = iter(step.tokens), []
-        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
-            for position, token in zip(range(start, start + count), tokens, strict=False):
-                if token < 0:
-                    position, token = self.positions[row] - 1 - token, int(self.upcoming[row, -1 - token])
-                assert position < self.ends[row]
-                context = (*(self.slots[self.slot(row, position - 1)] if position else ()), token)
-                self.slots[self.slot(row, position)] = context
-                fed.append((row, position, context))
-        for row, position, context in fed:
-            assert all(self.slots[self.slot(row, p)] == context[: p + 1] for p in range(position + 1))
-        for first, end, shared in step.common_prefixes:
-            assert len({tuple(self.slot(row, p) for p in range(shared)) for row, _, _ in fed[first:end]}) == 1
+        self.edit_tables(step)
+        fed = [self.write(*token) for token in self.tokens_of(step)]
+        for (row, position, context), (group, window) in itertools.product(fed, enumerate(self.windows)):
+            for key in range(max(position + 1 - (window or position + 1), 0), position + 1):
+                assert self.slots[self.slot(group, row, key)] == (group, self.inits[row].seed, context[: key + 1])
+        full_groups = [group for group, window in enumerate(self.windows) if window is None]
+        for (first, end, shared), group in itertools.product(step.common_prefixes, full_groups):
+            assert len({tuple(self.slot(group, row, p) for p in range(shared)) for row, _, _ in fed[first:end]}) == 1
             assert all(shared <= position for _, position, _ in fed[first:end])
 
-        samples = iter([fed[offset] for offset in step.sample_offsets])
-        drawn = [self.accept(list(itertools.islice(samples, count)), step.drafts) for count in step.sample_counts]
+        samples = iter([fed[index] for index in logits_indices(step)])
+        drawn = [self.accept(list(itertools.islice(samples, count)), step.num_drafts) for count in step.sample_counts]
         drawn = np.array(list(itertools.chain(*drawn)), np.int32)
-        lane = SimpleNamespace(wait=lambda: 0.0, tokens=drawn, logprobs=np.zeros(len(drawn)))
-        return InFlightStep(step, lane, None, upcoming=torch.tensor(self.upcoming) if self.speculating else None)
+        host = SimpleNamespace(wait=lambda: 0.0, tokens=drawn, logprobs=np.zeros(len(drawn)))
+        return InFlightStep(step, host, None, next_tokens=torch.tensor(self.next_tokens) if self.speculating else None)
+
+    def run_control(self, control):
+        return None
+
+    def edit_tables(self, step):
+        for init in step.admitted:
+            self.inits[init.row] = init
+            self.tables = [{at: page for at, page in table.items() if at[0] != init.row} for table in self.tables]
+        for table, edits in zip(self.tables, step.page_edits, strict=True):
+            entries = list(zip(edits[0::3], edits[1::3], strict=True))
+            assert len(set(entries)) == len(entries)  # The real device applies them in no order.
+            table.update(zip(entries, edits[2::3], strict=True))
+
+    def tokens_of(self, step):
+        prompt_tokens = iter(np.frombuffer(step.prompt_tokens, np.int32).tolist())
+        for entry, (row, start, count) in enumerate(zip(step.rows, step.starts, step.counts, strict=True)):
+            for depth in range(count):
+                if entry < step.num_decodes:
+                    yield row, self.positions[row] + depth, int(self.next_tokens[row, depth])
+                else:
+                    yield row, start + depth, next(prompt_tokens)
+
+    def write(self, row, position, token):
+        assert position < self.inits[row].max_length - 1  # The last token is never computed.
+        context = (*(self.slots[self.slot(0, row, position - 1)][2] if position else ()), token)
+        for group in range(len(self.windows)):
+            self.slots[self.slot(group, row, position)] = (group, self.inits[row].seed, context)
+        return row, position, context
 
     def accept(self, samples, drafts):
-        drawn, kept = [next_token(context) for _, _, context in samples], 0
+        adapter = self.inits[samples[0][0]].seed
+        drawn, kept = [next_token(adapter, context) for _, _, context in samples], 0
         while kept + 1 < len(samples) and drawn[kept] == samples[kept + 1][2][-1]:
             kept += 1
         row, position, context = samples[kept]
         guess = [*context, drawn[kept]]
         for _ in range(drafts):
-            guess.append(next_token(guess) if self.rng.random() < 0.7 else self.rng.randrange(VOCABULARY))
-        self.upcoming[row, : drafts + 1], self.positions[row] = guess[len(context) :], position + 1
+            guess.append(next_token(adapter, guess) if self.rng.random() < 0.7 else self.rng.randrange(VOCABULARY))
+        self.next_tokens[row, : drafts + 1], self.positions[row] = guess[len(context) :], position + 1
         return drawn
 
 
 def expected_output(request):
     tokens = list(request.prompt)
     for _ in range(request.sampling.max_new_tokens):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(request.sampling.seed, tokens))
         if tokens[-1] in request.sampling.stop_token_ids:
             break
     return tokens[len(request.prompt) :]

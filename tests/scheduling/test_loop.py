@@ -1,4 +1,4 @@
-"""The real step loop, planner, pool and tree over a device that only tracks whose KV each slot holds."""
+"""The real step loop, scheduler and cache over a device that only tracks whose KV each slot holds."""
 
 import collections
 import itertools
@@ -10,8 +10,16 @@ import pytest
 from aserve.engine.loop import StepLoop
 from aserve.messages import Abort, Control, ControlDone, FlushCache, Request, SamplingParams, Submit
 from aserve.scheduling.draft_length import DraftLengthPolicy
-from aserve.scheduling.step_scheduler import StepScheduler
-from tests.scheduling.device import DRAFTS, PAGE, STOP, VOCABULARY, TrackingDevice, expected_output
+from tests.scheduling.device import (
+    DRAFTS,
+    FULL,
+    PAGE,
+    STOP,
+    VOCABULARY,
+    TrackingDevice,
+    expected_output,
+    make_scheduler,
+)
 
 CHUNKINGS = [
     {"prefill_budget": 5},
@@ -19,32 +27,38 @@ CHUNKINGS = [
     {"prefill_budget": 64, "mixed_tokens": 8},
     {"prefill_budget": 20 * PAGE, "split_prompts": False},
 ]
+WINDOWS = [FULL, (None, 9), (None, None, 13, 4, 4), (11, 6)]
 
 
-def audit(planner):
+def audit(scheduler, capacity):
     """Each page is held by exactly those that list it, and nobody has passed an older request."""
-    holders = collections.Counter(page for sequence in planner.running.values() for page in sequence.pages)
-    assert {page: count for page, count in enumerate(planner.pool.holders) if count} == holders
-    assert planner.pool.available == planner.pool.size - len(holders)
-    keys = [*planner.running, *planner.waiting]
+    pool, holders = scheduler.cache.pool, collections.Counter()
+    for group in scheduler.cache.groups:
+        own = collections.Counter(page for one in scheduler.running.values() for page in group.pages_of(one) if page)
+        assert group.num_held == len(own) <= capacity
+        assert holders.keys().isdisjoint(own)
+        holders += own
+    assert {page: count for page, count in enumerate(pool.holders) if count} == holders
+    assert pool.available == pool.size - len(holders)
+    keys = [*scheduler.running, *scheduler.waiting]
     assert keys == sorted(keys)
 
 
+@pytest.mark.parametrize("windows", WINDOWS, ids=str)
 @pytest.mark.parametrize("seed", range(48))
-def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
+def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, monkeypatch):
     monkeypatch.setattr("aserve.scheduling.common_prefix._MIN_SHARED_TOKENS", PAGE)
     monkeypatch.setattr("aserve.scheduling.step_scheduler._HEADROOM_TOKENS", 2 * PAGE)
     rng, speculating, overlap = random.Random(seed), seed % 2, seed % 3 > 0
     pages, rows = rng.choice([20, 40]), rng.choice([3, 8])
     draft_policy = (
-        DraftLengthPolicy(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1, reach=25 if seed % 5 == 0 else None)
+        DraftLengthPolicy(DRAFTS, 5, 0.05, 0.01, adaptive=seed % 4 == 1, context_length=25 if seed % 5 == 0 else None)
         if speculating
         else None
     )
     chunking = rng.choice(CHUNKINGS)
-    planner = StepScheduler(
-        pages=pages, page_size=PAGE, max_requests=rows, draft_policy=draft_policy, reuse_prefixes=seed != 7, **chunking
-    )
+    options = {"max_requests": rows, "draft_policy": draft_policy, "reuse_prefixes": seed != 7, **chunking}
+    scheduler = make_scheduler(pages, windows, requests_in_windows=rng.choice([1, rows]), **options)
     commands, requests, outputs, finishes, aborted = queue.SimpleQueue(), {}, {}, {}, set()
     texts = [[rng.randrange(VOCABULARY) for _ in range(30)] for _ in range(3)]
 
@@ -52,7 +66,9 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
         prompt = rng.choice(texts)[: rng.randint(1, 40)] + [rng.randrange(VOCABULARY)] * rng.randint(0, 3)
         stops = frozenset([STOP] if rng.random() < 0.2 else [])
         budget = rng.choice([0, 1, rng.randint(2, 36), 20 * PAGE - len(prompt)])
-        request = requests[len(requests)] = Request(len(requests), prompt, SamplingParams(budget, stop_token_ids=stops))
+        adapter = rng.choice([0, 0, 0, 1])
+        sampling, extra_keys = SamplingParams(budget, seed=adapter, stop_token_ids=stops), ((0, b"adapter"),) * adapter
+        request = requests[len(requests)] = Request(len(requests), prompt, sampling, extra_keys=extra_keys)
         outputs[request.key] = []
         texts.append(prompt + expected_output(request))  # Later prompts continue earlier outputs.
         commands.put(Submit((request,)))
@@ -62,7 +78,7 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
             assert event.error is None
             commands.put(None)
             return
-        audit(planner)
+        audit(scheduler, pages)
         for output in event.outputs:
             assert output.key not in finishes
             outputs[output.key] += output.tokens
@@ -77,7 +93,7 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
             commands.put(Control(0, FlushCache()))
 
     submit()
-    StepLoop(planner, TrackingDevice(rng, rows, speculating), emit, overlap).run(commands, lambda _: None)
+    StepLoop(scheduler, TrackingDevice(rng, rows, speculating, windows), emit, overlap).run(commands, lambda _: None)
 
     for key, request in requests.items():
         expected = expected_output(request)
@@ -85,38 +101,37 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, monkeypatch):
             assert key in aborted
             expected = expected[: len(outputs[key])]
         assert outputs[key] == expected
-    assert not any(planner.pool.holders)
-    assert sorted(planner.pool.allocate() for _ in range(planner.pool.available)) == list(range(1, pages + 1))
+    pool = scheduler.cache.pool
+    assert not any(pool.holders)
+    assert sorted(pool.allocate() for _ in range(pool.available)) == list(range(1, pool.size + 1))
 
 
 @pytest.mark.parametrize("speculating", [False, True])
 def test_under_sustained_pressure_the_oldest_advances_and_every_admission_pays(speculating):
     """Each request needs half of the pool in the end, and eight would fit it at first."""
-    requests = [Request(key, [key % VOCABULARY] * (key + 1), SamplingParams(299 - key)) for key in range(12)]
+    requests = [Request(key, [key % VOCABULARY] * (key + 1), SamplingParams(299 - key, seed=0)) for key in range(12)]
     draft_policy = DraftLengthPolicy(DRAFTS, 8, 0.05, 0.01, adaptive=False) if speculating else None
-    planner = StepScheduler(
-        pages=600 // PAGE, page_size=PAGE, max_requests=8, prefill_budget=512, draft_policy=draft_policy
-    )
+    scheduler = make_scheduler(600 // PAGE, max_requests=8, prefill_budget=512, draft_policy=draft_policy)
     commands, outputs, finishes = queue.SimpleQueue(), collections.defaultdict(list), {}
     stays, landed_while_waiting, idle_steps = collections.defaultdict(int), set(), []
 
     def emit(event):
-        audit(planner)
+        audit(scheduler, 600 // PAGE)
         oldest = min(set(range(len(requests))) - finishes.keys())
         idle_steps.append(all(output.key != oldest for output in event.outputs))
         for output in event.outputs:
             outputs[output.key] += output.tokens
-            if output.key in planner.waiting:
+            if output.key in scheduler.waiting:
                 landed_while_waiting.add(output.key)
             if output.finish:
                 finishes[output.key] = output.finish
-            elif output.key in planner.running:
-                stays[output.key, planner.running[output.key].retractions] += 1
+            elif output.key in scheduler.running:
+                stays[output.key, scheduler.running[output.key].retractions] += 1
         if len(finishes) == len(requests):
             commands.put(None)
 
     commands.put(Submit(tuple(requests)))
-    StepLoop(planner, TrackingDevice(random.Random(0), 8, speculating), emit, True).run(commands, lambda _: None)
+    StepLoop(scheduler, TrackingDevice(random.Random(0), 8, speculating), emit, True).run(commands, lambda _: None)
 
     assert [outputs[request.key] for request in requests] == list(map(expected_output, requests))
     assert landed_while_waiting  # So retractions caught steps in flight.

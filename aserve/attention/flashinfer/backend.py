@@ -3,15 +3,18 @@
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from aserve.attention.base import Attend, AttentionSpec, Batch, Limits
+from aserve.attention.base import Attend, AttentionSpec, Batch, Limits, Run
 from aserve.attention.flashinfer.builds import missing_package
-from aserve.attention.flashinfer.wrappers import LATENT_WIDTHS, Kernel, LatentKernel, PagedKernel, Requests
+from aserve.attention.flashinfer.requests import PagedRequests, settled_runs
+from aserve.attention.flashinfer.wrappers import MLA_DIMS, MLAWrapper, PagedWrapper, Wrapper
 from aserve.attention.triton import TritonBackend
 
-_HEAD_WIDTHS = (64, 128, 256)  # Other shapes fail, or give wrong numbers without an error.
+_HEAD_DIMS = (64, 128, 256)  # Other shapes fail, or give wrong numbers without an error.
 
 
 def unsupported(spec: AttentionSpec) -> str | None:
@@ -22,9 +25,9 @@ def unsupported(spec: AttentionSpec) -> str | None:
         return "only our own kernels read an 8-bit cache"
     if spec.latent:
         rank, rotary = spec.v_head_dim, spec.head_dim - spec.v_head_dim
-        if (rank, rotary) != LATENT_WIDTHS or spec.window or spec.softcap:
+        if (rank, rotary) != MLA_DIMS or spec.window or spec.softcap:
             return f"its latent kernel is right for 512+64 only, not for {rank}+{rotary}"
-    elif spec.head_dim not in _HEAD_WIDTHS or spec.v_head_dim != spec.head_dim:
+    elif spec.head_dim not in _HEAD_DIMS or spec.v_head_dim != spec.head_dim:
         return f"it has no kernel for head_dim {spec.head_dim}"
     return None
 
@@ -35,42 +38,45 @@ class FlashInferBackend(TritonBackend):
     name: ClassVar[str] = "flashinfer"
     captures_prefill = False
 
-    def __init__(self, spec: AttentionSpec, limits: Limits, decodes: str | None, chunks: str | None) -> None:
-        super().__init__(spec, limits)
-        kernel = LatentKernel if spec.latent else PagedKernel
-        self._decodes = kernel(spec, limits, decodes, decoding=True) if decodes else None
-        self._chunks = kernel(spec, limits, chunks, decoding=False) if chunks else None
+    def __init__(
+        self, spec: AttentionSpec, limits: Limits, cache_group: int = 0, *, decodes: str | None, chunks: str | None
+    ) -> None:
+        super().__init__(spec, limits, cache_group)
+        wrapper = MLAWrapper if spec.latent else PagedWrapper
+        self._decodes = wrapper(spec, limits, decodes, decoding=True) if decodes else None
+        self._chunks = wrapper(spec, limits, chunks, decoding=False) if chunks else None
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, limits: Limits) -> str | None:
         return "it needs a GPU" if limits.device.type != "cuda" else unsupported(spec) or missing_package()
 
-    def plan(self, batch: Batch) -> None:
-        layout, page_size = batch.layout, self.limits.page_size
-        planned = batch.memo[self] = list[tuple[Kernel, slice]]()
+    def build_metadata(self, batch: Batch) -> None:
+        layout, page_table = batch.layout, batch.layout.page_tables[self.cache_group]
+        used = batch.memo[self] = list[tuple[Wrapper, slice]]()
         if batch.captured and batch.max_chunks:
             return
         if self._decodes and (size := batch.max_decodes):
-            if self.limits.drafts:
-                requests = Requests.settled(layout, self.limits, size - layout.decodes)
-            else:
-                requests = Requests.gather(layout, range(layout.decodes), page_size, size - layout.decodes)
-            self._decodes.plan(requests, size if batch.captured else None)
-            planned.append((self._decodes, slice(size)))
+            runs = settled_runs(layout.decodes(), self.limits.drafts) if self.limits.drafts else layout.decodes()
+            padding = [Run(offset=0, row=0, start=0, size=1)] * (size - layout.num_decode_tokens)
+            self._decodes.plan(self._paged_requests(runs + padding, page_table), size if batch.captured else None)
+            used.append((self._decodes, slice(size)))
         if self._chunks and batch.max_chunks:
-            self._chunks.plan(Requests.gather(layout, range(layout.decodes, len(layout.rows)), page_size), None)
-            planned.append((self._chunks, slice(layout.decodes, sum(layout.counts))))
+            self._chunks.plan(self._paged_requests(layout.chunks(), page_table), None)
+            used.append((self._chunks, slice(layout.num_decode_tokens, sum(layout.counts))))
+
+    def _paged_requests(self, runs: list[Run], page_table: NDArray[np.int32]) -> PagedRequests:
+        return PagedRequests.of(runs, page_table, self.limits.page_size, self.spec.window)
 
     def bind(self, batch: Batch) -> Attend:
-        planned = batch.memo.get(self, ())
-        for kernel, _ in planned:
-            batch = replace(batch, max_decodes=0) if kernel is self._decodes else replace(batch, max_chunks=0)
+        used, page_table = batch.memo.get(self, ()), batch.page_tables[self.cache_group]
+        for wrapper, _ in used:
+            batch = replace(batch, max_decodes=0) if wrapper is self._decodes else replace(batch, max_chunks=0)
         attend_rest = super().bind(batch)
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             out = attend_rest(queries, cache)
-            for kernel, tokens in planned:
-                kernel.run(out[tokens], queries[tokens], cache, batch)
+            for wrapper, tokens in used:
+                wrapper.run(out[tokens], queries[tokens], cache, page_table, batch)
             return out
 
         return attend

@@ -31,5 +31,5 @@ def common_backend(choice: BackendChoice, spec: AttentionSpec, limits: Limits, e
 
 
 def common_budget(budget: MemoryBudget, exchange: Exchange) -> MemoryBudget:
-    pages, pool = min(exchange([budget.pages, budget.pool]))
-    return replace(budget, pages=pages, pool=pool)
+    pages, capacity, pool = min(exchange([budget.pages, budget.capacity, budget.pool]))
+    return replace(budget, pages=pages, capacity=capacity, pool=pool)

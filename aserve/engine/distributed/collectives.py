@@ -32,7 +32,7 @@ class Collectives:
             options.timeout = _NEVER
 
     def __getstate__(self) -> None:
-        """torch.compile pickles whatever a block refers to, and never uses the copy."""
+        """torch.compile pickles whatever a layer refers to, and never uses the copy."""
 
     def all_reduce(self, x: Tensor) -> None:
         _finish(self._backend.allreduce([x], self._all_reduce_options))

@@ -12,7 +12,7 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.heartbeat import Ended, heartbeat_seconds
 from aserve.engine.distributed.process import FollowerProcess
 from aserve.engine.distributed.rendezvous import LeaderPeers
-from aserve.engine.distributed.steps import Announcer
+from aserve.engine.distributed.steps import BroadcastingExecutor
 from aserve.engine.distributed.worker import Worker, share_cores
 from aserve.engine.plan import Plan
 from aserve.engine.runner import ModelRunner
@@ -65,11 +65,11 @@ class Leader(Worker):
         share_cores(plan, settings.ranks_per_node)
         return super().join(plan, checkpoint)
 
-    def lead(self, runner: ModelRunner) -> Announcer:
+    def lead(self, runner: ModelRunner) -> BroadcastingExecutor:
         self.ready_barrier()
         self._serving = True
         assert self.process_groups is not None
-        return Announcer(runner, self.process_groups.control)
+        return BroadcastingExecutor(runner, self.process_groups.control)
 
     def stop(self) -> None:
         """Ends the TP group from any thread, which also frees an engine that waits for other ranks."""

@@ -6,18 +6,21 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.tensors import stored_names
 from aserve.errors import StartError
 from aserve.layers.rope import trained_context
-from aserve.models.drafts import models as drafts
+from aserve.models.drafts.base import DraftModel
+from aserve.models.drafts.eagle import Eagle, Eagle3
 from aserve.models.drafts.loader import Draft
+from aserve.models.drafts.nextn import NextN
+from aserve.models.drafts.standalone import Standalone
 from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import MAX_DRAFTS, EngineSettings
 
 _MAX_REQUESTS = 64  # A larger batch keeps the GPU's arithmetic busy without drafts.
 _MAX_PADDING = 1024  # Vocabularies that differ by more than this are not one vocabulary, padded differently.
-_MODELS: dict[str, type[drafts.DraftModel]] = {
-    "EAGLE": drafts.Eagle,
-    "EAGLE3": drafts.Eagle3,
-    "NEXTN": drafts.NextN,
-    "STANDALONE": drafts.Standalone,
+_MODELS: dict[str, type[DraftModel]] = {
+    "EAGLE": Eagle,
+    "EAGLE3": Eagle3,
+    "NEXTN": NextN,
+    "STANDALONE": Standalone,
 }
 
 
@@ -30,7 +33,7 @@ class SpeculativeConfig:
     note: str = ""
 
     @property
-    def reach(self) -> int | None:
+    def context_length(self) -> int | None:
         """A standalone draft's context. A head's config states only how long its training samples were."""
         return trained_context(self.draft.checkpoint.config) if self.draft and self.algorithm == "STANDALONE" else None
 
@@ -55,14 +58,14 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
     draft = None
     if algorithm != "NGRAM":
         checkpoint = open_checkpoint(path) if path else target
-        if algorithm == "EAGLE" and drafts.NextN.suits(checkpoint.config):
+        if algorithm == "EAGLE" and NextN.suits(checkpoint.config):
             algorithm = "NEXTN"
         if not path and algorithm != "NEXTN":
             raise StartError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path.")
         if algorithm == "NEXTN":
             _check_prediction_layer(checkpoint, settings.load_format)
         _check_fit(algorithm, checkpoint, target)
-        draft = Draft(_MODELS[algorithm], checkpoint, settings.quantization)
+        draft = Draft(_MODELS[algorithm], checkpoint, target)
     elif path:
         raise StartError("--speculative-algorithm NGRAM uses no model; drop --speculative-draft-model-path.")
     return SpeculativeConfig(algorithm, steps, min(max_requests, _MAX_REQUESTS), draft, note)
@@ -70,9 +73,9 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
 
 def _check_prediction_layer(draft: Checkpoint, load_format: str) -> None:
     """Now rather than after the target's weights, which can take minutes to load."""
-    if not drafts.NextN.suits(draft.config):
+    if not NextN.suits(draft.config):
         raise StartError(f"NEXTN needs a DeepSeek prediction layer, and {draft.name} is a {draft.config.model_type}.")
-    if load_format != "dummy" and (names := stored_names(draft)) and not drafts.NextN.is_among(names):
+    if load_format != "dummy" and (names := stored_names(draft)) and not NextN.is_among(names):
         raise StartError(
             f"{draft.name} holds no prediction layer; name an export of one with --speculative-draft-model-path."
         )

@@ -1,4 +1,4 @@
-"""Where drafts come from. Everything here runs on the device, in shapes that a graph can hold."""
+"""Where drafts come from. Everything here runs on the device, in shapes that a CUDA graph can hold."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,41 +13,49 @@ from aserve.engine.plan import Plan
 from aserve.kernels import sampling
 from aserve.kernels.ngram import ngram_lookup
 from aserve.models.decoder import Decoder
-from aserve.models.drafts.models import DraftModel
+from aserve.models.drafts.base import DraftModel
 
 
-class Tips(NamedTuple):
-    """The requests to draft for, after a step's tokens were accepted. Padding has row 0."""
+class DraftInputs(NamedTuple):
+    """The requests to draft for, once a step's drafts have been accepted or rejected. Padding has row 0."""
 
     rows: Tensor
-    tokens: Tensor  # The newest, which the target has not seen yet.
-    positions: Tensor
-    offsets: Tensor  # The token of the step whose logits gave it.
-    reaches: Tensor  # Positions from here on have no page.
-    records: Tensor  # For the sampler.
+    tokens: Tensor  # Each one's newest token, which the target has sampled but not run.
+    positions: Tensor  # Of that token.
+    hidden_indices: Tensor  # The token of the step from whose logits it was sampled.
+    kv_ends: Tensor  # Positions from here on may have no page.
+    records: Tensor  # [requests, RECORD], for the sampler.
+
+    def with_kv(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows and positions, turned into padding where a request is so near its end that there may be no page."""
+        inside = positions < self.kv_ends
+        return self.rows * inside, positions * inside
 
 
 class Drafter(ABC):
-    stepwise = False
-    """If so, `begin` gives the first draft only, and each call of `extend` one more."""
+    is_autoregressive = False
+    """If so, `draft_first` gives one draft and each `draft_next` one more. Otherwise `draft_first` gives them all."""
 
     def allocate(self, pages: int) -> None:  # noqa: B027
         """For what it keeps beside the KV pool."""
 
     @abstractmethod
-    def observe(self, batch: Batch, hidden: Tensor, following: Tensor) -> None:
-        """Catches up with a step of the target. `following` holds the token after each of its tokens."""
+    def extend(self, batch: Batch, hidden: Tensor, shifted_tokens: Tensor) -> None:
+        """Takes in a step of the target: its hidden states, and for each of its tokens the token after it."""
 
     @abstractmethod
-    def begin(self, tips: Tips, upcoming: Tensor) -> None:
-        """Writes drafts into each request's row of `upcoming`, from column 1 on."""
+    def draft_first(self, inputs: DraftInputs, next_tokens: Tensor) -> None:
+        """Writes drafts into each request's row of `next_tokens` [rows, 1 + drafts], from column 1 on."""
 
-    def extend(self, tips: Tips, upcoming: Tensor) -> None:
+    def draft_next(self, inputs: DraftInputs, next_tokens: Tensor) -> None:
         raise NotImplementedError
 
 
 class NgramDrafter(Drafter):
-    """Tokens are kept by page, like their KV, so a prefix from the cache brings its tokens along."""
+    """Tokens are kept by page, like the first cache group's KV, so a prefix hit brings its tokens along.
+
+    If all of a model's layers slide, only the tokens in the window are searched.
+    """
 
     def __init__(self, page_table: Tensor, page_size: int) -> None:
         self._page_table = page_table
@@ -56,15 +64,15 @@ class NgramDrafter(Drafter):
     def allocate(self, pages: int) -> None:
         self._history = self._page_table.new_zeros((pages + 1, self._page_size))
 
-    def observe(self, batch: Batch, hidden: Tensor, following: Tensor) -> None:
+    def extend(self, batch: Batch, hidden: Tensor, shifted_tokens: Tensor) -> None:
         self._remember(batch.rows, batch.positions, batch.tokens)
 
-    def begin(self, tips: Tips, upcoming: Tensor) -> None:
-        rows, positions = _within_reach(tips, tips.positions)
-        self._remember(rows, positions, tips.tokens)
-        drafts = upcoming.new_empty((len(rows), upcoming.shape[1] - 1))
+    def draft_first(self, inputs: DraftInputs, next_tokens: Tensor) -> None:
+        rows, positions = inputs.with_kv(inputs.positions)
+        self._remember(rows, positions, inputs.tokens)
+        drafts = next_tokens.new_empty((len(rows), next_tokens.shape[1] - 1))
         ngram_lookup(drafts, self._history, self._page_table, rows, positions)
-        upcoming[tips.rows, 1:] = drafts
+        next_tokens[inputs.rows, 1:] = drafts
 
     def _remember(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
         self._history[self._page_table[rows, positions // self._page_size], positions % self._page_size] = tokens
@@ -73,7 +81,7 @@ class NgramDrafter(Drafter):
 class ModelDrafter(Drafter):
     """Drafts are sampled with the noise that the target will use, so they agree with it wherever the logits allow."""
 
-    stepwise = True
+    is_autoregressive = True
 
     def __init__(
         self, plan: Plan, target: Decoder, draft: DraftModel, decode_batch: Callable[[Tensor, Tensor, Tensor], Batch]
@@ -81,42 +89,41 @@ class ModelDrafter(Drafter):
         self._draft = draft
         self._decode_batch = decode_batch
         tokens, requests, device = plan.max_step_tokens, plan.limits.max_requests, plan.limits.device
-        self._features = torch.zeros((tokens, len(draft.taps) * target.width), dtype=plan.dtype, device=device)
-        for index, layer in enumerate(draft.taps):
-            target.taps.setdefault(layer, []).append(self._features.narrow(1, index * target.width, target.width))
-        self._observed = self._features.new_zeros((tokens, draft.width))
-        self._states = self._features.new_zeros((requests, draft.width))
-        self._drawn = torch.zeros((requests, 2), dtype=torch.int32, device=device)
+        size = target.hidden_size
+        self._aux_hidden = torch.zeros((tokens, len(draft.aux_layers) * size), dtype=plan.dtype, device=device)
+        for index, layer in enumerate(draft.aux_layers):
+            target.aux_hidden_states.setdefault(layer, []).append(self._aux_hidden.narrow(1, index * size, size))
+        self._extend_hidden = self._aux_hidden.new_zeros((tokens, draft.hidden_size))  # The draft's, by step token.
+        self._last_hidden = self._aux_hidden.new_zeros((requests, draft.hidden_size))  # What gave the last draft.
+        self._last_drafts = torch.zeros((requests, 2), dtype=torch.int32, device=device)
 
-    def observe(self, batch: Batch, hidden: Tensor, following: Tensor) -> None:
+    def extend(self, batch: Batch, hidden: Tensor, shifted_tokens: Tensor) -> None:
         draft, count = self._draft, len(hidden)
-        state = draft.read_target(self._features[:count] if draft.taps else hidden)
-        self._observed[:count] = draft(replace(batch, tokens=following) if draft.is_head else batch, state)
+        hidden = draft.combine_hidden_states(self._aux_hidden[:count] if draft.aux_layers else hidden)
+        self._extend_hidden[:count] = draft(replace(batch, tokens=shifted_tokens) if draft.is_head else batch, hidden)
 
-    def begin(self, tips: Tips, upcoming: Tensor) -> None:
-        # The sampler files each token under its record's row, which here is a place in the flattened `upcoming`.
-        torch.mul(tips.rows, upcoming.shape[1], out=tips.records[:, sampling.ROW])
-        tips.records[:, sampling.POSITION] = tips.positions
-        state = self._observed.index_select(0, tips.offsets)
-        if not self._draft.is_head:  # A head has met the newest token already, beside the state before it.
-            state = self._advance(tips, tips.tokens.clone(), state)
-        self._draw(tips, state, upcoming)
+    def draft_first(self, inputs: DraftInputs, next_tokens: Tensor) -> None:
+        # The sampler files each token under its record's ROW, which here is an index into the flattened `next_tokens`.
+        torch.mul(inputs.rows, next_tokens.shape[1], out=inputs.records[:, sampling.ROW])
+        inputs.records[:, sampling.POSITION] = inputs.positions
+        hidden = self._extend_hidden.index_select(0, inputs.hidden_indices)
+        # A head ran on shifted tokens in `extend`, the newest included. A standalone model has yet to run that one.
+        if not self._draft.is_head:
+            hidden = self._forward(inputs, inputs.tokens.clone(), hidden)
+        self._sample(inputs, hidden, next_tokens)
 
-    def extend(self, tips: Tips, upcoming: Tensor) -> None:
-        requests = len(tips.rows)
-        self._draw(tips, self._advance(tips, self._drawn[:requests, 0].clone(), self._states[:requests]), upcoming)
+    def draft_next(self, inputs: DraftInputs, next_tokens: Tensor) -> None:
+        requests = len(inputs.rows)
+        hidden = self._forward(inputs, self._last_drafts[:requests, 0].clone(), self._last_hidden[:requests])
+        self._sample(inputs, hidden, next_tokens)
 
-    def _advance(self, tips: Tips, tokens: Tensor, state: Tensor) -> Tensor:
-        rows, positions = _within_reach(tips, tips.records[:, sampling.POSITION] - int(self._draft.is_head))
-        return self._draft(self._decode_batch(tokens, rows, positions), state)
+    def _forward(self, inputs: DraftInputs, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """A head runs each token at the position before its own."""
+        rows, positions = inputs.with_kv(inputs.records[:, sampling.POSITION] - int(self._draft.is_head))
+        return self._draft(self._decode_batch(tokens, rows, positions), hidden)
 
-    def _draw(self, tips: Tips, state: Tensor, upcoming: Tensor) -> None:
-        self._states[: len(state)] = state
-        tips.records[:, : sampling.SETTINGS].add_(1)  # Row and position move on together, so one graph serves all.
-        sampling.sample(self._drawn, upcoming.view(-1), self._draft.logits(state), tips.records)
-
-
-def _within_reach(tips: Tips, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows and positions, as padding where a request is so near its end that the position has no page."""
-    inside = positions < tips.reaches
-    return tips.rows * inside, positions * inside
+    def _sample(self, inputs: DraftInputs, hidden: Tensor, next_tokens: Tensor) -> None:
+        self._last_hidden[: len(hidden)] = hidden
+        # ROW and POSITION both advance on the device, so one graph serves every depth.
+        inputs.records[:, : sampling.SETTINGS].add_(1)
+        sampling.sample(self._last_drafts, next_tokens.view(-1), self._draft.compute_logits(hidden), inputs.records)

@@ -4,11 +4,12 @@ import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import triton
 
-from aserve.engine.compile_caches import forget_damaged_kernels
+from aserve.errors import StartError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,6 @@ def on_device(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Both of these hold for this thread only.
         torch.cuda.set_stream(torch.cuda.Stream(device))
-        forget_damaged_kernels(triton.knobs.cache.dir)
     try:
         yield
     except BaseException as error:
@@ -32,3 +32,17 @@ def on_device(device: torch.device) -> Iterator[None]:
                 torch.cuda.empty_cache()
             except RuntimeError as error:  # After a fault on the device, every call fails.
                 logger.warning("The GPU's memory could not be released: %s", error)
+
+
+@contextmanager
+def naming_triton_cache() -> Iterator[None]:
+    """Triton trusts its cache on disk, so a damaged file there fails in whatever way its reader does."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if not any(Path(frame.filename).parent == Path(triton.compiler.__file__).parent for frame in frames):
+            raise
+        raise StartError(
+            f"Triton could not load a kernel ({first_line(error)}); delete its cache in {triton.knobs.cache.dir}."
+        ) from error

@@ -8,6 +8,7 @@ import torch
 
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
+from aserve.kernels.launch import cdiv
 from aserve.settings.engine import EngineSettings
 
 GIB = 1 << 30
@@ -24,7 +25,8 @@ class MemoryBudget:
     weights: int
     steps: int
     pool: int
-    pages: int
+    pages: int  # In the pool.
+    capacity: int  # The pages that one cache group may hold, and so the longest request.
 
     def describe(self) -> dict[str, float]:
         sizes = {"free": self.free, "weights": self.weights, "steps": self.steps, "kv_pool": self.pool}
@@ -65,20 +67,22 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
     else:
         pool = min((free - weights) // 2, _CPU_POOL_BYTES if settings.max_total_tokens is None else free)
 
-    page_bytes = plan.token_bytes * limits.page_size
-    pages = min(pool // page_bytes - 1, limits.max_requests * -(-limits.context_length // limits.page_size))
-    if pages < 1:
+    config, page_bytes = plan.cache_config, plan.kv_layout.page_bytes(limits.page_size)
+    affordable = pool // page_bytes - 1  # Less the scratch page.
+    capacity = min(config.capacity(affordable), limits.max_requests * cdiv(limits.context_length, limits.page_size))
+    if capacity < 1:
         remedy = "use a smaller model or --chunked-prefill-size" if fraction is None else "raise --mem-fraction-static"
-        remedy = "lower --page-size" if pool > _SMALL_POOL_TOKENS * plan.token_bytes else remedy
+        remedy = "lower --page-size" if pool > _SMALL_POOL_TOKENS * plan.kv_layout.token_bytes() else remedy
         raise StartError(
             f"{weights / GIB:.1f} GiB of weights leave no room for a KV pool in {free / GIB:.1f} GiB; {remedy}."
         )
     if settings.max_total_tokens is not None:
-        pages = min(pages, -(-settings.max_total_tokens // limits.page_size))
+        capacity = min(capacity, cdiv(settings.max_total_tokens, limits.page_size))
+    pages = min(affordable, config.pool_pages(capacity, limits.max_requests))
     pool = (pages + 1) * page_bytes
     if weights + pool + steps > free:
         raise StartError(
             f"--mem-fraction-static {fraction} leaves less than the {steps / GIB:.1f} GiB that steps need; "
             f"use {int(100 * (free - steps - _SPARE_BYTES) / free) / 100} or less."
         )
-    return MemoryBudget(free, weights, steps, pool, pages)
+    return MemoryBudget(free, weights, steps, pool, pages, capacity)

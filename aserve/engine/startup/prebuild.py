@@ -1,13 +1,16 @@
 """Builds a model's FlashInfer kernels ahead of its first start. The config is enough, and no GPU is needed."""
 
+import torch
+
 from aserve.attention.choice import possible_libraries
 from aserve.attention.flashinfer.backend import unsupported
 from aserve.attention.flashinfer.builds import build_libraries, target_capabilities
 from aserve.checkpoint.folder import Checkpoint
+from aserve.checkpoint.tensors import stored_names
 from aserve.engine.plan import describe_layers
 from aserve.engine.startup.resolve import resolve_context_length, resolve_dtype
 from aserve.errors import StartError
-from aserve.models.loader import outline_model
+from aserve.models.loader import BuildOptions, build_model
 from aserve.settings.engine import EngineSettings
 
 
@@ -17,8 +20,10 @@ def build_kernels(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]
     if not capabilities:
         raise StartError("There is no GPU to build for; name one, as in FLASHINFER_CUDA_ARCH_LIST='9.0a' for an H100.")
     dtype = resolve_dtype(settings, checkpoint, on_gpu=True)
-    outline, _ = outline_model(checkpoint, dtype, resolve_context_length(settings, checkpoint))
-    wanted = {spec: set().union(*(possible_libraries(spec, one) for one in capabilities)) for spec in outline.specs}
+    options = BuildOptions(torch.device("meta"), dtype, resolve_context_length(settings, checkpoint))
+    model = build_model(checkpoint.config, stored_names(checkpoint), options)
+    specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
+    wanted = {spec: set().union(*(possible_libraries(spec, one) for one in capabilities)) for spec in specs}
     build_libraries(set().union(*wanted.values()), capabilities)
     return [
         f"{describe_layers(spec)}: built {', '.join(sorted(map(str, libraries)))}."

@@ -27,7 +27,7 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
     check_weights_fit(plan, free)
     peak = _estimate_peak(plan, checkpoint.config) if limits.device.type == "cuda" else 0
     budget = divide_memory(settings, plan, free, plan.weight_bytes, peak)
-    tokens = budget.pages * limits.page_size
+    tokens = budget.capacity * limits.page_size
     steps = f", about {budget.steps / GIB:.1f} for steps (a start measures it)" if peak else ""
     return [
         *notes,
@@ -41,8 +41,8 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
 def _estimate_peak(plan: Plan, config: Any) -> int:
     """The widest activations of the largest step, and a few float32 copies of its logits."""
     experts, ranks = getattr(config, "num_experts_per_tok", None) or 0, plan.tp_group.size
-    expert_width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-    feed_forward = max(3 * config.intermediate_size // ranks, experts * (expert_width // ranks + config.hidden_size))
+    expert_size = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+    feed_forward = max(3 * config.intermediate_size // ranks, experts * (expert_size // ranks + config.hidden_size))
     attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
     return activations + 3 * 4 * plan.limits.max_requests * config.vocab_size

@@ -5,22 +5,23 @@ import secrets
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from aserve.attention.base import Limits
 from aserve.attention.choice import choose_backend
 from aserve.checkpoint.folder import Checkpoint
+from aserve.checkpoint.quantization import find_quantization
+from aserve.checkpoint.tensors import stored_names
+from aserve.engine.kv_pool import lay_out
 from aserve.engine.plan import Plan, most_samples
-from aserve.engine.speculation.config import SpeculativeConfig, resolve_speculation
+from aserve.engine.speculation.config import resolve_speculation
 from aserve.errors import StartError
 from aserve.layers.parallel import IndivisibleError, TPGroup
-from aserve.layers.quant.formats import Quantization
 from aserve.layers.rope import trained_context
 from aserve.models.decoder import Decoder
-from aserve.models.drafts.loader import outline_draft
-from aserve.models.loader import checkpoint_quantization, outline_model
+from aserve.models.drafts.loader import build_draft
+from aserve.models.loader import BuildOptions, build_model
 from aserve.models.registry import find_family
 from aserve.settings.engine import EngineSettings
 
@@ -57,65 +58,64 @@ def resolve_plan(
     budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
 
-    quantization = checkpoint_quantization(checkpoint, settings.quantization)
     speculation, tp_group = resolve_speculation(settings, checkpoint, max_requests), TPGroup(rank, settings.tp_size)
     limits = Limits(device, settings.page_size, max_requests, context_length, speculation.steps if speculation else 0)
-    outline_for = partial(_outline, checkpoint, dtype, context_length, quantization, speculation)
+    options = BuildOptions(
+        device=torch.device("meta"),
+        dtype=dtype,
+        context_length=context_length,
+        quantization=settings.quantization,
+        fp8_kv_cache=_uses_fp8_kv_cache(settings, device),
+    )
+    names = stored_names(checkpoint)
+
+    def build_meta_model(tp_group: TPGroup) -> tuple[Decoder, int]:
+        """The model without memory, and the bytes of its draft's weights."""
+        sharded, draft = replace(options, tp_group=tp_group), speculation and speculation.draft
+        model = build_model(checkpoint.config, names, sharded)
+        return model, build_draft(draft, model, sharded)[1].nbytes if draft else 0
+
     try:
-        outline, weight_bytes, draft_bytes = outline_for(tp_group)
+        model, draft_bytes = build_meta_model(tp_group)
     except IndivisibleError as error:
         heads = checkpoint.config.num_attention_heads
-        sizes = [str(size) for size in range(1, heads + 1) if heads % size == 0 and _divides(outline_for, size)]
+        sizes = [str(size) for size in range(1, heads + 1) if heads % size == 0 and _divides(build_meta_model, size)]
         raise StartError(
             f"--tp {tp_group.size} does not fit, because {error}; use one of {', '.join(sizes)}."
         ) from None
-    samples, narrow = most_samples(limits, speculation), _uses_fp8_kv_cache(settings, device)
-    specs = [replace(spec, fp8_kv_cache=narrow) for spec in outline.specs]
+    samples, weight_bytes = most_samples(limits, speculation), model.weights.nbytes
+    specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
     attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
     graphs = on_gpu and not settings.disable_cuda_graph
     decode_graphs = graphs and not settings.disable_decode_cuda_graph
     prefill_graphs = graphs and not settings.disable_prefill_cuda_graph
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
-    graph_tokens = _LAUNCH_WORK * len(outline.blocks) // weight_bytes // 256 * 256
+    graph_tokens = _LAUNCH_WORK * len(model.layers) // weight_bytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
-    width = limits.drafts + 1  # The flags count requests, and each draft is a decode.
+    tokens_per_decode = limits.drafts + 1  # The flags count requests, and the graphs tokens.
     return Plan(
         limits=limits,
         dtype=dtype,
         seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
         weight_bytes=weight_bytes + draft_bytes,
-        token_bytes=sum(specs[cache.group].token_bytes for cache in outline.caches),
+        kv_layout=lay_out(model.attention_layers),
         prefill_budget=budget,
         attention=attention,
         wanted_graph_sizes=(
-            min((settings.cuda_graph_max_bs or samples) * width, samples) if decode_graphs else 0,
+            min((settings.cuda_graph_max_bs or samples) * tokens_per_decode, samples) if decode_graphs else 0,
             min(graph_tokens, budget + samples) if prefill_graphs else 0,
         ),
-        compile_size=min(_compiled_requests(settings, limits.device) * width, samples),
+        compile_size=min(_compiled_requests(settings, limits.device) * tokens_per_decode, samples),
         speculation=speculation,
         draft_bytes=draft_bytes,
-        weight_format=quantization.format.name if quantization else None,
+        weight_format=find_quantization(checkpoint.config, settings.quantization, names).name,
         tp_group=tp_group,
     )
 
 
-def _outline(
-    checkpoint: Checkpoint,
-    dtype: torch.dtype,
-    context_length: int,
-    quantization: Quantization | None,
-    speculation: SpeculativeConfig | None,
-    tp_group: TPGroup,
-) -> tuple[Decoder, int, int]:
-    """The model, the bytes of its weights, and those of its draft's."""
-    outline, weight_bytes = outline_model(checkpoint, dtype, context_length, quantization, tp_group)
-    draft = speculation and speculation.draft
-    return outline, weight_bytes, outline_draft(draft, outline, checkpoint, context_length) if draft else 0
-
-
-def _divides(outline_for: Callable[[TPGroup], object], ranks: int) -> bool:
+def _divides(build: Callable[[TPGroup], object], ranks: int) -> bool:
     try:
-        outline_for(TPGroup(0, ranks))
+        build(TPGroup(0, ranks))
     except IndivisibleError:
         return False
     return True

@@ -13,12 +13,13 @@ from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.plan import Plan, describe_layers
 from aserve.engine.runner import ModelRunner
 from aserve.engine.speculation.runner import SpeculativeModelRunner
+from aserve.engine.startup.device import naming_triton_cache
 from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, free_bytes
 from aserve.errors import StartError
 from aserve.models.decoder import Decoder
+from aserve.models.drafts.base import DraftModel
 from aserve.models.drafts.loader import load_draft
-from aserve.models.drafts.models import DraftModel
-from aserve.models.loader import load_model
+from aserve.models.loader import BuildOptions, load_model
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
@@ -30,6 +31,7 @@ _DRAFT_OVERHEAD = 0.02
 _TOKEN_COST = {"cuda": 0.004, "cpu": 0.08}
 
 
+@naming_triton_cache()
 def start_runner(
     settings: EngineSettings,
     checkpoint: Checkpoint,
@@ -48,17 +50,20 @@ def start_runner(
     loaded = time.monotonic()
     weights, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0
     try:
-        runner = SpeculativeModelRunner(plan, model, draft) if plan.speculation else ModelRunner(plan, model)
+        if plan.speculation:
+            runner: ModelRunner = SpeculativeModelRunner(plan, model, draft, exchange)
+        else:
+            runner = ModelRunner(plan, model, exchange)
         if device.type == "cuda":
             runner.allocate_cache(0)
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
-            runner.dummy_run(plan.max_samples, plan.prefill_budget, particular=True)
+            runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
             peak = max(torch.cuda.memory_reserved(device) - held - weights, 0)
             # Read again, since other processes may have taken or returned memory meanwhile.
             free = free_bytes(device, settings.ranks_per_node) + weights + peak
         budget = common_budget(divide_memory(settings, plan, free, weights, peak), exchange)
         runner.allocate_cache(budget.pages)
-        runner.compile_blocks(check_cancelled)
+        runner.compile_layers(check_cancelled)
         runner.capture_graphs(check_cancelled)
         _warm_eager_steps(runner, plan, check_cancelled)
     except torch.OutOfMemoryError:
@@ -69,7 +74,7 @@ def start_runner(
     logger.info(
         "Memory: of %(free).1f GiB free, %(weights).1f for weights, %(steps).1f for steps and %(kv_pool).1f for a KV "
         "pool of %(tokens)d tokens.",
-        {**budget.describe(), "tokens": budget.pages * plan.limits.page_size},
+        {**budget.describe(), "tokens": budget.capacity * plan.limits.page_size},
     )
     logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
     return runner, budget
@@ -86,31 +91,25 @@ def make_draft_policy(settings: EngineSettings, plan: Plan) -> DraftLengthPolicy
         draft_cost,
         _TOKEN_COST[plan.limits.device.type],
         adaptive,
-        plan.speculation.reach,
+        plan.speculation.context_length,
     )
 
 
 def _load_weights(
     settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
 ) -> tuple[Decoder, DraftModel | None]:
-    device, context_length = plan.limits.device, plan.limits.context_length
-    draft = plan.speculation.draft if plan.speculation else None
+    device, draft = plan.limits.device, plan.speculation.draft if plan.speculation else None
+    options = BuildOptions(
+        device=device,
+        dtype=plan.dtype,
+        context_length=plan.limits.context_length,
+        quantization=settings.quantization,
+        fp8_kv_cache=settings.kv_cache_dtype != "auto",
+        tp_group=plan.tp_group,
+    )
     try:
-        model = load_model(
-            checkpoint,
-            device=device,
-            dtype=plan.dtype,
-            context_length=context_length,
-            load_format=settings.load_format,
-            quantization=settings.quantization,
-            seed=plan.seed,
-            weight_bytes=plan.weight_bytes - plan.draft_bytes,
-            check_cancelled=check_cancelled,
-            tp_group=plan.tp_group,
-        )
-        if draft is None:
-            return model, None
-        return model, load_draft(draft, model, checkpoint, context_length, settings.load_format, plan.seed)
+        model = load_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled)
+        return model, load_draft(draft, model, options, settings.load_format, plan.seed) if draft else None
     except torch.OutOfMemoryError:  # Weights that fit may not while one is converted, or beside another process.
         raise StartError(
             f"The memory of {device} ran out while loading the weights; stop what else uses it, or use a smaller "
@@ -142,7 +141,7 @@ def _warm_eager_steps(runner: ModelRunner, plan: Plan, check_cancelled: Callable
             check_cancelled()
             runner.dummy_run(0, size)
     if latent := [choice for spec, choice in plan.attention.items() if spec.latent]:
-        # Such prompts are expanded, and decodes beside them take our own kernels even where FlashInfer has the others.
+        # Long MLA chunks run as MHA, and decodes beside them take our own kernels even if FlashInfer has the others.
         beyond_graphs = min(plan.prefill_graph_size + 64, plan.prefill_budget)
         for size in {min(4**power, plan.max_samples) for power in range(8)} if latent[0].decodes else {1}:
             check_cancelled()

@@ -17,25 +17,25 @@ _BLOCK_N = tl.constexpr(16)
 
 def attend_recent(
     out: Tensor,
-    log_sums: Tensor,
+    *,
+    lse: Tensor,
     seen: Tensor,
     queries: Tensor,
-    cache: tuple[Tensor, ...],
-    step: tuple[Tensor, Tensor, Tensor],
+    keys: Tensor,
+    page_table: Tensor,
+    rows: Tensor,
+    positions: Tensor,
     scale: float,
 ) -> None:
     """Updates `out` [tokens, heads, kv_lora_rank], which holds attention over each token's first `seen` keys.
 
-    `log_sums` [tokens, heads] is that result's lse in base 2. `cache` is keys and values, and `step` is the page table,
-    rows and positions.
+    `lse` [tokens, heads] is that result's log-sum-exp in base 2. The values are the start of the keys.
     """
     num_tokens, num_heads, head_dim = queries.shape
-    keys, _ = cache  # The values are the start of the keys.
-    page_table, rows, positions = step
     shape = head_shape(head_dim, out.shape[2], latent=True)
     _attend_recent[(num_tokens, cdiv(num_heads, _BLOCK_H.value))](
         out=out,
-        lse=log_sums,
+        lse=lse,
         seen=seen,
         queries=queries,
         keys=keys,

@@ -1,59 +1,56 @@
-"""Builds a draft beside its target. Its layers join the target's list of caches, and so share its pages."""
+"""Builds a draft beside its target. Its attention layers join the target's, and so share its KV pool."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from aserve.checkpoint.folder import Checkpoint
-from aserve.checkpoint.tensors import RandomWeights, StoredWeights
+from aserve.checkpoint.loading import load_dummy_weights, load_weights
+from aserve.checkpoint.tensors import stored_names, stored_tensors
 from aserve.errors import StartError
 from aserve.layers.parallel import IndivisibleError
-from aserve.layers.scope import Scope, Weights
+from aserve.layers.weights import Weights
 from aserve.models.decoder import Decoder
-from aserve.models.drafts.models import DraftModel
-from aserve.models.loader import checkpoint_quantization, outlining
+from aserve.models.drafts.base import DraftModel
+from aserve.models.loader import BuildOptions, config_as_stored
 
 
 class Draft(NamedTuple):
-    kind: type[DraftModel]
+    model_class: type[DraftModel]
     checkpoint: Checkpoint
-    quantization: str | None  # --quantization.
+    target: Checkpoint
 
 
-def outline_draft(draft: Draft, model: Decoder, target: Checkpoint, context_length: int) -> int:
-    """Adds the draft's caches to an outlined model, and returns the bytes that its weights will take."""
-    with _naming(draft), outlining() as (weights, sizes):
-        _build(draft, weights, model, target, context_length)
-    return sum(sizes)
-
-
-def load_draft(
-    draft: Draft, model: Decoder, target: Checkpoint, context_length: int, load_format: str, seed: int
-) -> DraftModel:
-    """Tensors may stay unread: drafts are published with copies of the target's, or inside its own checkpoint."""
+def build_draft(draft: Draft, model: Decoder, options: BuildOptions) -> tuple[DraftModel, Weights]:
+    """Its weights are allocated, but not loaded."""
     with _naming(draft):
-        if load_format == "dummy":
-            return _build(draft, RandomWeights(model.vocabulary.table.device, seed + 1), model, target, context_length)
-        with StoredWeights(draft.checkpoint, load_format if draft.checkpoint is target else "auto") as weights:
-            return _build(draft, weights, model, target, context_length)
+        return _build(draft, draft.checkpoint.config, stored_names(draft.checkpoint), model, options)
 
 
-def _build(draft: Draft, weights: Weights, model: Decoder, target: Checkpoint, context_length: int) -> DraftModel:
-    requested = draft.quantization if draft.kind.converts_to_8_bits else None
-    scheme = checkpoint_quantization(
-        draft.checkpoint, requested, weights if isinstance(weights, StoredWeights) else None
-    )
-    table = model.vocabulary.table
-    scope = Scope(
-        weights,
-        table.device,
-        table.dtype,
-        context_length,
-        caches=model.caches,
-        quantization=scheme,
-        tp_group=model.tp_group,
-    )
-    return draft.kind(scope, draft.checkpoint.config, model, target.config)
+def load_draft(draft: Draft, model: Decoder, options: BuildOptions, load_format: str, seed: int) -> DraftModel:
+    if load_format == "dummy":
+        draft_model, weights = build_draft(draft, model, options)
+        load_dummy_weights(weights, options.device, seed + 1)
+        return draft_model
+    with _naming(draft):
+        tensors = stored_tensors(draft.checkpoint, load_format if draft.checkpoint is draft.target else "auto")
+        config = draft.checkpoint.config
+        if not draft.model_class.is_head:
+            config = config_as_stored(config, tensors)
+        draft_model, weights = _build(draft, config, tensors.keys(), model, options)
+        # Drafts are published with copies of the target's tensors, or inside the target's own checkpoint.
+        load_weights(weights, tensors, allow_unused=True)
+    return draft_model
+
+
+def _build(
+    draft: Draft, config: Any, names: Collection[str], model: Decoder, options: BuildOptions
+) -> tuple[DraftModel, Weights]:
+    if not draft.model_class.follows_quantization_flag:
+        options = replace(options, quantization=None)
+    scope = replace(options.scope(config, names), attention_layers=model.attention_layers)
+    return draft.model_class(scope, config, model, draft.target.config), scope.weights
 
 
 @contextmanager

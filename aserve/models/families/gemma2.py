@@ -14,15 +14,15 @@ from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder
 from aserve.models.families.llama import layer_window
 
-_NORM_OFFSET = 1.0  # Gemma stores each gain less one.
+_NORM_OFFSET = 1.0  # Gemma stores each norm weight less one.
 
 
-class SandwichBlock:
+class Gemma2Layer:
     def __init__(self, scope: Scope, config: Any, cos_sin_cache: Tensor, window: int | None) -> None:
         def norm(name: str) -> RMSNorm:
             return RMSNorm(scope / f"{name}_layernorm", config.hidden_size, config.rms_norm_eps, _NORM_OFFSET)
 
-        self.attention = Attention(
+        self.self_attn = Attention(
             scope / "self_attn",
             config,
             cos_sin_cache,
@@ -33,12 +33,14 @@ class SandwichBlock:
             softcap=config.attn_logit_softcapping,
         )
         self.mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_activation)
-        self.before_attention, self.after_attention = norm("input"), norm("post_attention")
-        self.before_mlp, self.after_mlp = norm("pre_feedforward"), norm("post_feedforward")
+        self.input_layernorm = norm("input")
+        self.post_attention_layernorm = norm("post_attention")
+        self.pre_feedforward_layernorm = norm("pre_feedforward")
+        self.post_feedforward_layernorm = norm("post_feedforward")
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = self.after_attention(self.attention(hidden, batch, self.before_attention), residual=hidden)
-        return self.after_mlp(self.mlp(hidden, self.before_mlp), residual=hidden)
+        hidden = self.post_attention_layernorm(self.self_attn(hidden, batch, self.input_layernorm), residual=hidden)
+        return self.post_feedforward_layernorm(self.mlp(hidden, batch, self.pre_feedforward_layernorm), residual=hidden)
 
 
 def gemma2(scope: Scope, config: Any) -> Decoder:
@@ -46,7 +48,7 @@ def gemma2(scope: Scope, config: Any) -> Decoder:
     return Decoder(
         scope,
         config,
-        lambda scope, index: SandwichBlock(scope, config, cos_sin_cache, layer_window(config, index)),
+        lambda scope, index: Gemma2Layer(scope, config, cos_sin_cache, layer_window(config, index)),
         norm_offset=_NORM_OFFSET,
         embed_scale=torch.tensor(config.hidden_size**0.5, dtype=scope.dtype).item(),  # Rounded, as in training.
         logit_softcap=config.final_logit_softcapping,

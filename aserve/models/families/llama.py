@@ -7,7 +7,7 @@ from aserve.layers.attention import Attention, get_head_dim
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Block, Decoder
+from aserve.models.decoder import Decoder, DecoderLayer
 
 
 def llama(scope: Scope, config: Any) -> Decoder:
@@ -27,7 +27,7 @@ def qwen2(scope: Scope, config: Any) -> Decoder:
 def qwen3(scope: Scope, config: Any) -> Decoder:
     bias = config.attention_bias
     return _decoder(
-        scope, config, lambda index: layer_window(config, index), qkv_bias=bias, output_bias=bias, head_norms=True
+        scope, config, lambda index: layer_window(config, index), qkv_bias=bias, output_bias=bias, qk_norm=True
     )
 
 
@@ -40,9 +40,9 @@ def _decoder(
 ) -> Decoder:
     cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
 
-    def block(scope: Scope, index: int) -> Block:
-        attention = Attention(scope / "self_attn", config, cos_sin_cache, window=window(index), **options)
+    def make_layer(scope: Scope, index: int) -> DecoderLayer:
+        self_attn = Attention(scope / "self_attn", config, cos_sin_cache, window=window(index), **options)
         mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=mlp_bias)
-        return Block(scope, config, attention, mlp)
+        return DecoderLayer(scope, config, self_attn, mlp)
 
-    return Decoder(scope, config, block)
+    return Decoder(scope, config, make_layer)

@@ -2,19 +2,23 @@
 
 from typing import Any
 
-from aserve.layers.mla import LatentHeads, MLAAttention
+from aserve.layers.mla import MLAAttention, MLARope
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Block, Decoder
+from aserve.models.decoder import Decoder, DecoderLayer
 
 
 def minicpm3(scope: Scope, config: Any) -> Decoder:
-    heads = LatentHeads(scope, config, interleaved=False)
-    hidden = config.hidden_size
+    rope = MLARope(scope, config, interleaved=False)
+    hidden_size = config.hidden_size
 
-    def block(scope: Scope, index: int) -> Block:
-        attention = MLAAttention(scope / "self_attn", config, heads)
-        mlp = GatedMLP(scope / "mlp", hidden, config.intermediate_size, config.hidden_act, bias=config.mlp_bias)
-        return Block(scope, config, attention, mlp, branch_scale=config.scale_depth / config.num_hidden_layers**0.5)
+    def make_layer(scope: Scope, index: int) -> DecoderLayer:
+        self_attn = MLAAttention(scope / "self_attn", config, rope)
+        mlp = GatedMLP(scope / "mlp", hidden_size, config.intermediate_size, config.hidden_act, bias=config.mlp_bias)
+        return DecoderLayer(
+            scope, config, self_attn, mlp, residual_scale=config.scale_depth / config.num_hidden_layers**0.5
+        )
 
-    return Decoder(scope, config, block, embed_scale=config.scale_emb, logit_scale=config.dim_model_base / hidden)
+    return Decoder(
+        scope, config, make_layer, embed_scale=config.scale_emb, logit_scale=config.dim_model_base / hidden_size
+    )

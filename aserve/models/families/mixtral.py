@@ -7,19 +7,29 @@ from aserve.layers.attention import Attention, get_head_dim
 from aserve.layers.moe import FusedMoE
 from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Block, Decoder
+from aserve.models.decoder import Decoder, DecoderLayer
 
 
 def mixtral(scope: Scope, config: Any) -> Decoder:
     cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
     routing = Routing(config.num_experts_per_tok, normalize=True)
-    shape = (config.hidden_size, config.intermediate_size, config.num_local_experts)
+    # transformers saves the experts under the first name, and the published checkpoints have the second.
+    name, other = "mlp", "block_sparse_moe"
+    if not scope.has("model.layers.0.mlp.gate.weight"):
+        name, other = other, name
+    scope.weights.renames[f".{other}."] = f".{name}."
 
-    def block(scope: Scope, index: int) -> Block:
-        attention = Attention(scope / "self_attn", config, cos_sin_cache, window=config.sliding_window)
-        # As transformers saves it, or as published.
-        name = "mlp" if scope.has("mlp.gate.weight") else "block_sparse_moe"
-        experts = FusedMoE(scope / name, *shape, config.hidden_act, routing, names=("w1", "w3", "w2"))
-        return Block(scope, config, attention, experts)
+    def make_layer(scope: Scope, index: int) -> DecoderLayer:
+        self_attn = Attention(scope / "self_attn", config, cos_sin_cache, window=config.sliding_window)
+        experts = FusedMoE(
+            scope / name,
+            routing,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            num_experts=config.num_local_experts,
+            activation=config.hidden_act,
+            names=("w1", "w3", "w2"),
+        )
+        return DecoderLayer(scope, config, self_attn, experts)
 
-    return Decoder(scope, config, block)
+    return Decoder(scope, config, make_layer)

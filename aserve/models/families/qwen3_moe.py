@@ -8,21 +8,28 @@ from aserve.layers.mlp import GatedMLP
 from aserve.layers.moe import FusedMoE
 from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Block, Decoder
+from aserve.models.decoder import Decoder, DecoderLayer
 
 
 def qwen3_moe(scope: Scope, config: Any) -> Decoder:
     cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
-    hidden, bias, activation = config.hidden_size, config.attention_bias, config.hidden_act
-    options = {"qkv_bias": bias, "output_bias": bias, "head_norms": True, "window": config.sliding_window}
+    hidden_size, bias, activation = config.hidden_size, config.attention_bias, config.hidden_act
+    options = {"qkv_bias": bias, "output_bias": bias, "qk_norm": True, "window": config.sliding_window}
     routing = Routing(config.num_experts_per_tok, config.norm_topk_prob)
 
-    def block(scope: Scope, index: int) -> Block:
-        attention = Attention(scope / "self_attn", config, cos_sin_cache, **options)
+    def make_layer(scope: Scope, index: int) -> DecoderLayer:
+        self_attn = Attention(scope / "self_attn", config, cos_sin_cache, **options)
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-            mlp = GatedMLP(scope / "mlp", hidden, config.intermediate_size, activation)
-            return Block(scope, config, attention, mlp)
-        shape = (hidden, config.moe_intermediate_size, config.num_experts)
-        return Block(scope, config, attention, FusedMoE(scope / "mlp", *shape, activation, routing))
+            mlp = GatedMLP(scope / "mlp", hidden_size, config.intermediate_size, activation)
+            return DecoderLayer(scope, config, self_attn, mlp)
+        experts = FusedMoE(
+            scope / "mlp",
+            routing,
+            hidden_size=hidden_size,
+            intermediate_size=config.moe_intermediate_size,
+            num_experts=config.num_experts,
+            activation=activation,
+        )
+        return DecoderLayer(scope, config, self_attn, experts)
 
-    return Decoder(scope, config, block)
+    return Decoder(scope, config, make_layer)

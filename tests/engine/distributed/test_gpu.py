@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from aserve.checkpoint.tensors import RandomWeights
 from aserve.engine.distributed.collectives import Collectives
 from aserve.messages import LogprobParams
 from aserve.settings.engine import EngineSettings
@@ -35,17 +34,17 @@ def errors_against(reference, replies):
     return torch.tensor(errors).abs()
 
 
-def telling_weights(self, name, out, cut=None):
+def telling_weights(source, generator):
     """The usual dummy weights are so small that every token is equally likely, whatever the kernels do."""
-    if self._generator is not None:
-        mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, out.shape[-1] ** -0.5)
-        out.normal_(mean, deviation, generator=self._generator)
+    tensor = torch.empty(source.shard_shape, dtype=source.dtype, device=generator.device)
+    mean, deviation = (1.0, 0.1) if "norm" in source.name else (0.0, tensor.shape[-1] ** -0.5)
+    return tensor.normal_(mean, deviation, generator=generator)
 
 
 @pytest.mark.parametrize("ranks", [16, 1])
 def test_r1s_features_together_at_its_true_widths(tmp_path, monkeypatch, ranks):
     """All of a dense and a sparse layer, or the first of 16 ranks' share of them."""
-    monkeypatch.setattr(RandomWeights, "read", telling_weights)
+    monkeypatch.setattr("aserve.checkpoint.loading._random_tensor", telling_weights)
     monkeypatch.setattr(EngineSettings, "has_followers", False)
     (tmp_path / "config.json").write_text(json.dumps(R1 | {"num_hidden_layers": 2, "first_k_dense_replace": 1}))
     common = {**SMALL, "load_format": "dummy", "quantization": "w8a8_int8", "context_length": 512, "tp_size": ranks}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aserve.engine.distributed.steps import StandIns
+from aserve.engine.distributed import steps
 from aserve.messages import Abort, LogprobParams
 from tests.engine.distributed.cluster import Cluster, rounding_by_rank
 from tests.engine.speculation.pairs import ALGORITHMS, RECIPES, accepted, assert_same, make_pair
@@ -142,8 +142,8 @@ def test_a_rank_that_lags_at_every_step_follows_the_first_ones_aborts_grammars_a
     save_tiny_model(tmp_path)
     with Harness(tmp_path, **CPU) as engine:
         expected = mixed(engine)
-    decode = StandIns.decode
-    monkeypatch.setattr(StandIns, "decode", lambda *arguments: time.sleep(0.05) or decode(*arguments))
+    receive = steps.receive
+    monkeypatch.setattr(steps, "receive", lambda control: (receive(control), time.sleep(0.05))[0])
     with Cluster(tmp_path, 2, **CPU) as cluster:
         replies = mixed(cluster)
     assert_same(replies, expected)

@@ -22,16 +22,16 @@ STEPS = 3
 @pytest.fixture
 def drawn(monkeypatch):
     """For one request at a time: the position, the logits and the token of every draft."""
-    found, draw = [], ModelDrafter._draw
+    found, draw = [], ModelDrafter._sample
 
-    def draw_and_note(self, tips, state, upcoming):
-        draw(self, tips, state, upcoming)
-        if tips.rows[0]:
-            position = int(tips.records[0, sampling.POSITION])
-            token = upcoming[tips.rows[0], position - tips.positions[0]]
-            found.append((position, self._draft.logits(state)[0].cpu(), int(token)))
+    def draw_and_note(self, inputs, hidden, next_tokens):
+        draw(self, inputs, hidden, next_tokens)
+        if inputs.rows[0]:
+            position = int(inputs.records[0, sampling.POSITION])
+            token = next_tokens[inputs.rows[0], position - inputs.positions[0]]
+            found.append((position, self._draft.compute_logits(hidden)[0].cpu(), int(token)))
 
-    monkeypatch.setattr(ModelDrafter, "_draw", draw_and_note)
+    monkeypatch.setattr(ModelDrafter, "_sample", draw_and_note)
     return found
 
 

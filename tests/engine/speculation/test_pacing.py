@@ -5,7 +5,7 @@ from tests.harness import assert_matches_oracle, random_prompts
 
 
 def make_draft_policy(draft_cost=0.06):
-    return DraftLengthPolicy(steps=3, max_requests=64, draft_cost=draft_cost, token_cost=0.004, adaptive=True)
+    return DraftLengthPolicy(max_drafts=3, max_requests=64, draft_cost=draft_cost, token_cost=0.004, adaptive=True)
 
 
 def run(draft_policy, steps, right, requests=1):

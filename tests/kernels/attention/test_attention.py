@@ -71,14 +71,14 @@ def test_recent_keys_join_a_result_over_the_earlier_ones(name):
     shape, positions, seen = SMALL[name], [0, 18, 40, 90], [1, 15, 41, 50]
     batch, queries, cache, limits = make_step(shape, decodes=positions)
     expected = TorchBackend(shape, limits).bind(batch)(queries, cache)
-    out, log_sums = torch.empty_like(expected), torch.empty_like(expected[..., 0])
+    out, lse = torch.empty_like(expected), torch.empty_like(expected[..., 0])
     for token, count in enumerate(seen):
-        keys = cache[batch.page_table[token + 1], 0, 0].flatten(0, 1)[:count]
+        keys = cache[batch.page_tables[0, token + 1], 0, 0].flatten(0, 1)[:count]
         scores = queries[token] @ keys.T * shape.scale
         out[token] = scores.softmax(1) @ keys[:, : shape.v_head_dim]
-        log_sums[token] = scores.logsumexp(1) / math.log(2)
-    step = (batch.page_table, batch.rows, batch.positions)
-    attend_recent(out, log_sums, batch.rows.new_tensor(seen), queries, shape.split(cache), step, shape.scale)
+        lse[token] = scores.logsumexp(1) / math.log(2)
+    step = {"page_table": batch.page_tables[0], "rows": batch.rows, "positions": batch.positions, "scale": shape.scale}
+    attend_recent(out, lse=lse, seen=batch.rows.new_tensor(seen), queries=queries, keys=cache[:, 0], **step)
     assert_close(out, expected, shape.dtype)
 
 

@@ -78,6 +78,6 @@ def test_pages_of_latents_may_lie_apart():
     latents, queries = randn(length, HEAD_DIM), randn(1, HEADS, HEAD_DIM)
     keys, _ = spaced_pages(latents.view(3, 1, PAGE_SIZE, HEAD_DIM), 80)
     out, lse = randn(1, HEADS, rank), randn(1, HEADS) - 1e4  # An earlier result that weighs nothing.
-    step = (integers([[0, 1, 2]]), integers([0]), integers([length - 1]))
-    attend_recent(out, lse, integers([0]), queries, (keys, keys[..., :rank]), step, SCALE)
+    step = {"page_table": integers([[0, 1, 2]]), "rows": integers([0]), "positions": integers([length - 1])}
+    attend_recent(out, lse=lse, seen=integers([0]), queries=queries, keys=keys, scale=SCALE, **step)
     assert_close(out, (queries @ latents.T * SCALE).softmax(-1) @ latents[:, :rank], out.dtype)

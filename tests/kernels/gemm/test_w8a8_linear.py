@@ -5,7 +5,7 @@ import torch
 
 from aserve.kernels.gemm.quantize import reference_quantize
 from aserve.kernels.gemm.w8a8_linear import reference_w8a8_linear, triton_w8a8_linear
-from aserve.layers.quant.formats import BLOCK_FP8, FP8, INT8
+from aserve.layers.quant.w8a8 import BLOCK_FP8, FP8, INT8
 from tests.kernels.checks import assert_close, poisoned, randn
 from tests.tiny import DEVICE
 

@@ -1,0 +1,110 @@
+"""Fills a model's declared weights from a checkpoint's tensors, or with random numbers."""
+
+import math
+import re
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from aserve.errors import StartError
+from aserve.layers.weights import Param, Source, Tensors, Weights
+
+_MTP_MARK = "eh_proj.weight"  # Only a multi-token prediction layer has it.
+_UNUSED = re.compile(r"\.rotary_emb\.|\.(input|k|v|kv)_scale$")  # Activations are always scaled as they come.
+
+
+def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False) -> tuple[list[Param], Tensors]:
+    """Raises StartError unless `tensors` fit. Returns what is to be loaded, and the tensors under the model's names."""
+    for theirs, ours in weights.renames.items():
+        tensors = {name.replace(theirs, ours): tensor for name, tensor in tensors.items()}
+    params = weights.params(tensors)
+    sources = [source for param in params for source in param.sources]
+    for source in sources:
+        _check_source(source, tensors)
+    if not allow_unused:
+        _check_all_used(tensors.keys() - {source.name for source in sources})
+    return params, tensors
+
+
+def load_weights(
+    weights: Weights,
+    tensors: Tensors,
+    allow_unused: bool = False,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Nothing is written until everything is checked. `on_progress` hears the bytes read so far, and their total."""
+    params, tensors = check_weights(weights, tensors, allow_unused)
+    sizes = [
+        sum(math.prod(source.shard_shape) * tensors[source.name].element_size() for source in param.sources)
+        for param in params
+    ]
+    done, total = 0, sum(sizes)
+    for param, size in zip(params, sizes, strict=True):
+        param.write(*(_shard_of(tensors[source.name], source) for source in param.sources))
+        done += size
+        if on_progress:
+            on_progress(done, total)
+    weights.finalize()
+
+
+def load_dummy_weights(weights: Weights, device: torch.device, seed: int) -> None:
+    generator = torch.Generator(device).manual_seed(seed)
+    for param in weights.params({}):
+        param.write(*(_random_tensor(source, generator) for source in param.sources))
+    weights.finalize()
+
+
+def _random_tensor(source: Source, generator: torch.Generator) -> Tensor:
+    tensor = torch.empty(source.shard_shape, dtype=source.dtype, device=generator.device)
+    # A router's bias would outweigh such small scores and send all tokens the same way.
+    if source.name.endswith("bias") or not source.dtype.is_floating_point:
+        return tensor.zero_()
+    return tensor.uniform_(-1e-3, 1e-3, generator=generator)
+
+
+def _shard_of(stored: Tensor, source: Source) -> Tensor:
+    stored = stored.reshape(source.shape)
+    return source.shard.select(stored) if source.shard else stored
+
+
+def _check_source(source: Source, tensors: Tensors) -> None:
+    name = source.name
+    if name not in tensors:
+        raise StartError(f"The checkpoint lacks the tensor {name}.")
+    stored = tensors[name]
+    if stored.dtype != source.dtype:
+        _check_convertible(source, stored)
+    fits = stored.shape == source.shape
+    if source.is_scale:
+        if not stored.isfinite().all():
+            raise StartError(f"The scale {name} holds NaN or infinity.")
+        fits = stored.squeeze().shape == tuple(size for size in source.shape if size != 1)
+    if not fits:
+        raise StartError(
+            f"The tensor {name} has the shape {list(stored.shape)}, but the config needs {list(source.shape)}."
+        )
+
+
+def _check_convertible(source: Source, stored: Tensor) -> None:
+    name = source.name
+    if source.dtype.itemsize == 1:
+        raise StartError(
+            f"The tensor {name} is {stored.dtype}, but its quantization needs {source.dtype}; drop --quantization if "
+            "it is given, or correct the config."
+        )
+    if stored.element_size() == 1 and stored.dim() > 1:
+        raise StartError(
+            f"The tensor {name} is quantized ({stored.dtype}), but the checkpoint lacks {name}_scale or "
+            f"{name}_scale_inv, or aserve reads this tensor only in float."
+        )
+    if not stored.is_floating_point() or stored.element_size() == 1:
+        raise StartError(f"The tensor {name} is quantized ({stored.dtype}), which is not supported.")
+
+
+def _check_all_used(left: set[str]) -> None:
+    mtp_layers = tuple(name.removesuffix(_MTP_MARK) for name in left if name.endswith(f".{_MTP_MARK}"))
+    unexpected = sorted(name for name in left if not name.startswith(mtp_layers) and not _UNUSED.search(name))
+    if unexpected:
+        more = f" and {len(unexpected) - 1} more" if len(unexpected) > 1 else ""
+        raise StartError(f"The checkpoint holds {unexpected[0]}{more}, for which its config has no place.")

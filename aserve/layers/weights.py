@@ -1,0 +1,64 @@
+"""A model's weights are declared first and loaded afterwards, in place.
+
+So the start and a later update share one path, and no tensor moves under a captured CUDA graph.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aserve.layers.parallel import Shard
+
+Tensors = Mapping[str, Tensor]
+"""A checkpoint's whole tensors, by name."""
+
+
+class Source(NamedTuple):
+    """A tensor that a checkpoint must hold."""
+
+    name: str
+    shape: tuple[int, ...]  # As stored, before sharding.
+    dtype: torch.dtype  # Float types of 16 bits or more stand for one another.
+    shard: Shard | None = None
+    is_scale: bool = False  # Writers differ in the dimensions of size one that they give a quantization scale.
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        shape = list(self.shape)
+        if self.shard:
+            shape[self.shard.dim] = self.shard.size
+        return tuple(shape)
+
+
+class Param(NamedTuple):
+    """Stored tensors that load together, such as a matrix and its scales."""
+
+    sources: tuple[Source, ...]
+    write: Callable[..., object]  # Takes this rank's shard of each source, on any device, and fills the model's memory.
+
+
+Declaration = Callable[[Tensors], Iterable[Param]]
+"""It sees the checkpoint, because the same weights are stored in several ways: fused or not, quantized or not.
+
+It must not refer to a `Scope`. That would make a reference cycle, and the weights would outlive their engine.
+"""
+
+
+@dataclass
+class Weights:
+    """All that one model has declared."""
+
+    declarations: list[Declaration] = field(default_factory=list)
+    finalizers: list[Callable[[], object]] = field(default_factory=list)  # They fill tensors that no checkpoint holds.
+    renames: dict[str, str] = field(default_factory=dict)  # From another spelling of a part of a name to ours.
+    nbytes: int = 0
+
+    def params(self, tensors: Tensors) -> list[Param]:
+        return [param for declaration in self.declarations for param in declaration(tensors)]
+
+    def finalize(self) -> None:
+        for finalizer in self.finalizers:
+            finalizer()
