@@ -31,6 +31,7 @@ from aserve.models.decoder import Decoder, Layer
 logger = logging.getLogger(__name__)
 
 _EXAMPLE_TOKENS = 2  # Dynamo would take a size of 1 for a constant.
+_MAX_TOKENS = 8192  # More than any step's decodes. It is the same for all engines, since the cache's key omits it.
 _EXAMPLE_PAGES = 3
 _OPTIONS = {
     "compile_threads": 1,  # More would start worker processes that outlive the engine.
@@ -66,12 +67,12 @@ def _run_layer(layer: Layer, hidden: Tensor, batch: Batch) -> Tensor:
 
 
 class CompiledDecoder:
-    """Stands in for a model whose cache is allocated, in steps of at most `max_tokens` decodes and no chunks."""
+    """Stands in for a model whose cache is allocated, in steps of decodes alone."""
 
-    def __init__(self, model: Decoder, batch: Batch, max_tokens: int, check_cancelled: Callable[[], None]) -> None:
+    def __init__(self, model: Decoder, batch: Batch, check_cancelled: Callable[[], None]) -> None:
         """`batch` is any such step."""
         began = time.monotonic()
-        example = self._example(model, batch, max_tokens)
+        example = self._example(model, batch)
         graphs: list[Any] = []
         self._model = copy.copy(model)
         self._model.layers = []
@@ -98,11 +99,11 @@ class CompiledDecoder:
         finally:
             _next_attention.reset(token)
 
-    def _example(self, model: Decoder, batch: Batch, max_tokens: int) -> tuple[Tensor, Batch]:
+    def _example(self, model: Decoder, batch: Batch) -> tuple[Tensor, Batch]:
         tokens, rows, positions = (batch.rows.new_zeros(_EXAMPLE_TOKENS) for _ in range(3))
         hidden = model.embed_tokens(tokens)
         # With a stated range, dynamo refuses a layer that would take another path for some size within it.
-        torch._dynamo.mark_dynamic(hidden, 0, min=2, max=max(max_tokens, 3))
+        torch._dynamo.mark_dynamic(hidden, 0, min=2, max=_MAX_TOKENS)
         for tensor in (rows, positions):
             torch._dynamo.mark_dynamic(tensor, 0)
         return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=_opaque_attend)

@@ -121,11 +121,11 @@ class ModelRunner:
 
     def compile_layers(self, check_cancelled: Callable[[], None]) -> None:
         """After the last `allocate_cache`, and before `capture_graphs`."""
-        if size := self._plan.compile_size:
+        if self._plan.compile_size:
             from aserve.engine.compile import CompiledDecoder  # Importing the compiler takes seconds.
 
             batch = self._inputs.batch(self._dummy_step(1, 0), PaddedShape(1, 1, 0, False))
-            self._compiled = CompiledDecoder(self._model, batch, size, check_cancelled)
+            self._compiled = CompiledDecoder(self._model, batch, check_cancelled)
 
     def capture_graphs(self, check_cancelled: Callable[[], None]) -> None:
         if self._plan.decode_graph_size or self._plan.prefill_graph_size:

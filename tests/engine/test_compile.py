@@ -98,7 +98,7 @@ def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a
     for source in sources:
         code = "\n".join(line for line in source.splitlines() if not line.lstrip().startswith("#"))
         assert {"triton_fused_linear", "attend"} <= set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
-        assert not re.findall(r"\w*_fused\w*|extern_kernels\.\w+|torch\.ops\.aten\.\w+|\.copy_\(", code)
+        assert not re.findall(r"(?<!aserve\.)\b\w*_fused\w*|extern_kernels\.\w+|torch\.ops\.aten\.\w+|\.copy_\(", code)
 
 
 def test_an_engine_serves_on_while_another_compiles_and_the_host_changes_torch(tmp_path):

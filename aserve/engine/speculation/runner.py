@@ -105,10 +105,15 @@ class SpeculativeModelRunner(ModelRunner):
         indices, counts = logits_indices(step), step.sample_counts
         table = np.zeros((self._accept_graphs.fit(len(counts)) or len(counts), verify.REQUEST), np.int32)
         table[: len(counts)] = [
-            (row, first, count, indices[first], self._row_inits[row].max_length - 1)
+            (row, first, count, indices[first], self._kv_end(row))
             for row, first, count in zip(step.rows, accumulate(counts, initial=0), counts, strict=False)
         ]
         self._requests[: len(table)] = upload(table, torch.int32, self._device)
+
+    def _kv_end(self, row: int) -> int:
+        """The end of the last page that the row's request will ever have."""
+        page_size = self._plan.limits.page_size
+        return cdiv(self._row_inits[row].max_length - 1, page_size) * page_size
 
     def _send_shifted_prompts(self, step: Step) -> None:
         """For each prompt token, the next. Where a prompt ends, `verify.accept` puts the sampled token."""
