@@ -1,5 +1,6 @@
 """What the dialects know about the model: its name, vocabulary, tokenizer, chat template and reply format."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from aserve.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from aserve.checkpoint.folder import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 # The sampling fields that generation_config.json may set, with their ranges.
 _DEFAULT_RANGES = {
@@ -58,11 +61,13 @@ def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedMod
     eos_ids = checkpoint.eos_token_ids
     if not settings.skip_tokenizer_init:
         tokenizer = Tokenizer.load(_tokenizer_folder(settings, checkpoint), settings.trust_remote_code)
-        if (eos := tokenizer.hf.eos_token_id) is not None and eos < checkpoint.vocab_size:
-            eos_ids |= {eos}
         template = ChatTemplate(tokenizer.hf, settings.chat_template)
+    reply_format = ReplyFormat.choose(template and template.text, settings.tool_call_parser, settings.reasoning_parser)
+    if tokenizer:
+        logger.info("%s", reply_format.describe())
+        call_ends = tokenizer.special_ids_of(reply_format.tool_format.stop_tokens if reply_format.tool_format else ())
+        eos_ids |= {i for i in (tokenizer.hf.eos_token_id, *call_ends) if i is not None and i < checkpoint.vocab_size}
         grammars = GrammarCompiler(tokenizer.hf, checkpoint.vocab_size, eos_ids)
-    template_text = template.text if template else None
     return ServedModel(
         settings=settings,
         checkpoint=checkpoint,
@@ -71,7 +76,7 @@ def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedMod
         vocab_size=checkpoint.vocab_size,
         eos_token_ids=eos_ids,
         chat_defaults=_chat_defaults(checkpoint) if settings.sampling_defaults == "model" else {},
-        reply_format=ReplyFormat.choose(template_text, settings.tool_call_parser, settings.reasoning_parser),
+        reply_format=reply_format,
         tokenizer=tokenizer,
         template=template,
         grammars=grammars,

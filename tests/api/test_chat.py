@@ -133,10 +133,7 @@ def test_plain_calls_are_read_however_they_are_wrapped_and_split(form, name, cut
     text = form % json.dumps({"name": name, "arguments": {"zone": 1}})
     pieces = [text[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
     use = ToolOptions([Tool("clock")])
-    expected = ("", "", [("clock", '{"zone": 1}')]) if name == "clock" else ("", text, [])
+    is_call = name == "clock" or "<tool_call>" in form
+    expected = ("", "", [(name, '{"zone": 1}')]) if is_call else ("", text, [])
     assert parse(ReplyFormat.choose("").for_request("", use), pieces) == expected
     assert parse(ReplyFormat.choose("", "none").for_request("", use), pieces) == ("", text, [])
-
-
-def test_parsers_answer_to_vllms_names():
-    assert ReplyFormat.choose("", "llama3_json", "deepseek_r1") == ReplyFormat.choose("", "llama3", "deepseek-r1")

@@ -11,13 +11,12 @@ from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from aserve.api.grammar.deep_stack import DeepStack
-from aserve.api.grammar.spec import GrammarSpec
+from aserve.api.grammar.spec import MAX_GRAMMAR_CHARACTERS, GrammarSpec
 from aserve.api.grammar.translator import GrammarTranslator
 from aserve.api.grammar.vocabulary import Vocabulary
 from aserve.errors import EngineError, RequestError
 from aserve.messages import Grammar
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
 _CACHED_GRAMMARS = 128
 
 

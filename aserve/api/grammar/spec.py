@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class GrammarSpec:
@@ -10,6 +12,8 @@ class GrammarSpec:
 
     kind: Literal["json_schema", "json_object", "regex", "ebnf", "choice", "structural_tag", "lark"]
     text: str = ""
-    # Both are structural-tag formats as JSON. The output is the prelude, then the grammar or its alternative.
-    prelude: str = ""
-    alternative: str = ""
+    strict: bool = True  # If false, a JSON schema loses the rules that cannot be enforced, instead of being refused.
+    # The output is the prelude, then either the header and the grammar, or the alternative.
+    prelude: str = ""  # A structural tag's format, as JSON.
+    header: str = ""  # Plain text.
+    alternative: str = ""  # A structural tag's format, as JSON.

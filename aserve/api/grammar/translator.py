@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from aserve.api.grammar.schemas import enforceable
 from aserve.api.grammar.spec import GrammarSpec
 from aserve.api.grammar.vocabulary import Vocabulary
 
@@ -45,6 +46,8 @@ class GrammarTranslator:
 
     def translate(self, spec: GrammarSpec) -> str:
         start = self._body(spec)
+        if spec.header:
+            start = f"{self._literal(spec.header)} {start}"
         if spec.alternative:
             start = f"({start} | {self._format(json.loads(spec.alternative))})"
         if spec.prelude:
@@ -57,7 +60,7 @@ class GrammarTranslator:
     def _body(self, spec: GrammarSpec) -> str:
         match spec.kind:
             case "json_schema":
-                return self._schema(json.loads(spec.text))
+                return self._schema(json.loads(spec.text), spec.strict)
             case "json_object":
                 return self._schema({"type": "object"})
             case "regex":
@@ -83,7 +86,7 @@ class GrammarTranslator:
             case "const_string":
                 return self._literal(node["value"])
             case "json_schema":
-                return self._schema(node["json_schema"])
+                return self._schema(node["json_schema"], node.get("strict", True))
             case "regex":
                 return self._regex(node["pattern"])
             case "grammar":
@@ -102,6 +105,8 @@ class GrammarTranslator:
                 tag = self._either(self._tag, node["tags"])
                 more = "" if node.get("stop_after_first") else f"({self._literal(node['separator'])} {tag})*"
                 return self._rule(f"({tag} {more}){'' if node.get('at_least_one') else '?'}")
+            case "members":
+                return self._members(node["elements"], self._literal(node["separator"]))
             case "triggered_tags":
                 return self._triggered_tags(node)
             case other:
@@ -114,6 +119,15 @@ class GrammarTranslator:
         if content == "TEXT" and all(ends):
             return self._rule(f"{begin} {self._either(self._text_until, ends)}")
         return self._rule(f"{begin} {content} {self._either(self._literal, ends)}")
+
+    def _members(self, elements: list[tuple[Any, bool]], separator: str) -> str:
+        """Built from the last element back, with one rule for what may come first and one for what may follow."""
+        first = following = '""'
+        for element, is_required in reversed(elements):
+            member = self._format(element)
+            first = self._rule(f"{member} {following}" + ("" if is_required else f" | {first}"))
+            following = self._rule(f"({separator} {member}){'' if is_required else '?'} {following}")
+        return first
 
     def _triggered_tags(self, node: dict[str, Any]) -> str:
         """Free text, in which a trigger commits the model to one of the tags that begin with it."""
@@ -141,14 +155,14 @@ class GrammarTranslator:
         parts = [f"<[{ids[p]}]>" if p in ids else _quote(p) for p in self._vocabulary.markers.split(text) if p]
         return " ".join(parts) or '""'
 
-    def _schema(self, schema: Any) -> str:
+    def _schema(self, schema: Any, strict: bool = True) -> str:
         if schema is True:
             schema = {}
         if not isinstance(schema, dict):
             raise ValueError("a schema must be an object")
         for pattern in _patterns_in(schema):
             self._count_optional_parts(pattern)
-        return self._part(json_schema={**schema, "x-guidance": _JSON_OPTIONS})
+        return self._part(json_schema={**enforceable(schema, strict), "x-guidance": _JSON_OPTIONS})
 
     def _regex(self, pattern: str) -> str:
         self._count_optional_parts(pattern)

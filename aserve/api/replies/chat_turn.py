@@ -66,7 +66,7 @@ class ChatTurn:
         spans: list[Span] = []
         for piece in sample_parser.read(delta):
             if isinstance(piece, ToolCallStart):
-                spans.append(Span("tool_call", "", piece.index, self._format.new_call_id(), piece.name))
+                spans.append(Span("tool_call", "", piece.index, piece.id or self._format.new_call_id(), piece.name))
                 continue
             kind = _KINDS[type(piece)]
             if spans and spans[-1].kind == kind:
@@ -117,4 +117,7 @@ class _SampleParser:
             if not self.is_answering and (new or self.reasoning_tokens):
                 self.reasoning_tokens = position
         pieces += self.parser.feed("".join(texts))
-        return pieces + self.parser.finish() if delta.finish else pieces
+        if delta.finish:
+            is_cut = delta.finish.reason != "stop" or isinstance(delta.finish.matched, str)
+            pieces += self.parser.finish(is_cut)
+        return pieces

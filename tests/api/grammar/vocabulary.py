@@ -13,13 +13,13 @@ CALLS_BEGIN, CALL_BEGIN, SEP, CALL_END, CALLS_END = DEEPSEEK_MARKERS = [
 
 
 class Vocabulary:
-    def __init__(self, markers=True, spare_rows=0, eos=("</s>", "<|eot|>")):
+    def __init__(self, markers=True, spare_rows=0, eos=("</s>", "<|eot|>"), special=()):
         merges = [("Ġ", "Ġ"), ("a", "b"), ('"', ":"), ("{", '"'), ('"', "}"), ("}", "}"), ("Ċ", "Ċ")]
         tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
         backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
-        backend.add_special_tokens(["</s>", "<|eot|>"])
+        backend.add_special_tokens(["</s>", "<|eot|>", *special])
         if markers:
             backend.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"])
             backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", *DEEPSEEK_MARKERS, "[last]"])
@@ -54,10 +54,16 @@ class Vocabulary:
     def sample(self, spec, rng):
         """A random text of the grammar. Closing tokens are favoured so that it ends."""
         position = self.compiler.compile(spec).start()
-        closers = {self.backend.token_to_id(token) for token in ('"', "}", "]", ",", "</think>")} | self.eos
+        closers = {self.backend.token_to_id(token) for token in '"}]),'} | set(self.backend.get_added_tokens_decoder())
         tokens = []
         while len(tokens) < 5000:
             allowed = self.allowed(position)
+            spelled = self.encode("</parameter>")  # Chance alone would never spell this end of a free text.
+            if len(allowed) > 200 and rng.random() < 0.1:
+                while spelled and spelled[0] in self.allowed(position):
+                    position.advance(spelled[0])
+                    tokens.append(spelled.pop(0))
+                continue
             token = rng.choice(sorted((rng.random() < 0.4 and allowed & closers) or allowed))
             position.advance(token)
             if token in self.eos:

@@ -41,8 +41,8 @@ def join(pieces):
     return texts[Reasoning], texts[Content], calls
 
 
-def parse(spec, chunks):
+def parse(spec, chunks, is_cut=False):
     parser = spec.make_parser()
-    result = join([piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish())
+    result = join([piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish(is_cut))
     assert parser.calls == len(result[2])
     return result

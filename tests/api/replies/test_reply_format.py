@@ -27,7 +27,15 @@ def vocabulary(request):
         ("<|im_start|>", None, None),
         ("<tool_call>", "qwen", None),
         ("<tool_call> <think></think>", "qwen", "qwen3"),
-        ("<tool_call><function=", None, None),
+        ("<tool_call><function=<think>", "qwen3_coder", "qwen3"),
+        ("<tool_call></arg_key>\n<arg_value><arg_key>", "glm45", None),
+        ("<tool_call><arg_key></arg_key><arg_value>", "glm47", None),
+        ("<minimax:tool_call></think>", "minimax-m2", "qwen3"),
+        ("<|tool_calls_section_begin|>", "kimi_k2", None),
+        ("<|tool_call>call:<channel|>", "gemma4", "gemma4"),
+        ("<|channel|>final<|message|>", "gpt-oss", "gpt-oss"),
+        ("<|thought_start|><|tool_call_start|>```python", "minicpm3", "minicpm3"),
+        ("[TOOL_CALLS][THINK]", "mistral", "mistral"),
         ("<|start_header_id|>ipython", "llama3", None),
         ("<|start_header_id|>", None, None),
         ("[TOOL_CALLS]", "mistral", None),
@@ -45,6 +53,26 @@ def test_flags_override_the_template():
     assert (chosen.tool_call_parser, chosen.reasoning_parser) == ("llama3", None)
     with pytest.raises(StartError, match=r"--tool-call-parser.*'pythonic'"):
         ReplyFormat.choose("", "pythonic")
+
+
+@pytest.mark.parametrize(
+    ("sglang", "vllm"),
+    [
+        (("llama3", "deepseek-r1"), ("llama3_json", "deepseek_r1")),
+        (("qwen3_coder", "qwen3"), ("qwen3_xml", "qwen3")),
+        (("gpt-oss", "gpt-oss"), ("openai", "openai_gptoss")),
+        (("glm", "glm45"), ("glm45", "glm45")),
+        (("minimax-m2", "minimax"), ("minimax_m2", "minimax_m2")),
+    ],
+)
+def test_parsers_answer_to_both_servers_names(sglang, vllm):
+    first, second = ReplyFormat.choose("", *sglang), ReplyFormat.choose("", *vllm)
+    assert (first.tool_format, first.reasoning_format) == (second.tool_format, second.reasoning_format)
+
+
+def test_harmony_cannot_be_mixed_with_another_format():
+    with pytest.raises(StartError, match="cannot be combined"):
+        ReplyFormat.choose("", "hermes", "gpt-oss")
 
 
 def test_call_ids_suit_the_template():

@@ -67,9 +67,9 @@ def test_damaged_replies_do_not_depend_on_the_split(spelling, noise, prompt, dat
 @every_spelling
 @settings(deadline=None, max_examples=50)
 @given(before=fragments, after=fragments)
-def test_without_a_known_tool_no_text_is_lost(spelling, before, after):
+def test_without_tools_no_text_is_lost(spelling, before, after):
     text = before + write_calls(spelling, [("get", "{}")]) + after
-    assert read(spelling, text, ToolOptions([Tool("other")]), prompt="</think>") == ("", text, [])
+    assert read(spelling, text, ToolOptions(), prompt="</think>") == ("", text, [])
 
 
 @every_spelling
@@ -79,11 +79,32 @@ def test_arguments_come_back_as_written(spelling, text):
 
 
 @every_spelling
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"s": "one\ntwo\tthree"}', {"s": "one\ntwo\tthree"}),
+        (r'{"s": "C:\dir\users, it\'s \d+"}', {"s": r"C:\dir\users, it's \d+"}),
+        ('{"s": "say "hi" now"}', {"s": 'say "hi" now'}),
+        ('{"a": [1, 2,], "b": 3,}', {"a": [1, 2], "b": 3}),
+        ('{"a": 1\n"b": [2}', {"a": 1, "b": [2]}),
+        ("{'a': True, b: None, 'c': 'd'}", {"a": True, "b": None, "c": "d"}),
+    ],
+)
+def test_damaged_arguments_are_repaired(spelling, written, meant):
+    _, content, [(_, arguments)] = read(spelling, write_calls(spelling, [("get", written)]))
+    assert (content, json.loads(arguments)) == ("", meant)
+
+
+def test_arguments_nested_without_end_do_not_raise():
+    assert read("hermes", '<tool_call>{"name": "get", "arguments": {"a": ' + "[" * 2000)[2][0][0] == "get"
+
+
+@every_spelling
 def test_arguments_stream_and_survive_a_cut(spelling):
     text = write_calls(spelling, [("get", '{"city": "Paris"}')])
     parser = reply_format(spelling).for_request("", USE).make_parser()
     assert join(parser.feed(text[: text.index("ris")])) == ("", "", [("get", '{"city": "Pa')])
-    assert parser.finish() == []
+    assert parser.finish(is_cut=True) == []
 
 
 @every_spelling
@@ -107,7 +128,7 @@ def test_tool_choice_none_and_single_calls(spelling):
         ("hermes", '<tool_call>{"name": "get"}</tool_call>', "", "{}"),
         ("hermes", '<tool_call>{"name": "get", "arguments": null}', "", "{}"),
         ("hermes", '<tool_call>{"name": "get", "arguments": {"a":1}\n</tool_call>\nDone.', "Done.", '{"a":1}'),
-        ("hermes", '<tool_call>{"name": "get", "arguments": {"a":1</tool_call>', "", '{"a":1'),
+        ("hermes", '<tool_call>{"name": "get", "arguments": {"a":1</tool_call>', "", '{"a":1}'),
         ("hermes", 'Use <tool_call> so: <tool_call>{"name":"get","arguments":{}}', "Use <tool_call> so:", "{}"),
         ("llama3", '\n{"type": "function", "name": "get", "parameters": {"a":1}}', "", '{"a":1}'),
         ("mistral", '[TOOL_CALLS] [{"name": "get", "arguments": {}, "id": "abcdefghi"}]', "", "{}"),

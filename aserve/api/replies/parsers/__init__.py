@@ -9,14 +9,13 @@ Generate under `spec.grammar`, and leave `spec.kept_tokens` in the decoded text 
 Joined, the pieces are the same however the text was split.
 """
 
-from aserve.api.replies.parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
+from aserve.api.replies.parsers.arguments import parse_arguments
 from aserve.api.replies.parsers.pieces import Content, Piece, Reasoning, ToolCallArguments, ToolCallStart
-from aserve.api.replies.parsers.reply_format import ReplyFormat, ReplySpec, Tool, ToolOptions
+from aserve.api.replies.parsers.reply_format import ReplyFormat, ReplySpec
 from aserve.api.replies.parsers.reply_parser import ReplyParser
+from aserve.api.replies.parsers.tools import Tool, ToolOptions
 
 __all__ = [
-    "REASONING_PARSERS",
-    "TOOL_CALL_PARSERS",
     "Content",
     "Piece",
     "Reasoning",
@@ -27,4 +26,5 @@ __all__ = [
     "ToolCallArguments",
     "ToolCallStart",
     "ToolOptions",
+    "parse_arguments",
 ]

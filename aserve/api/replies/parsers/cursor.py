@@ -13,15 +13,14 @@ Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[\w.:/-]*")
-_STRING_BODY = re.compile(r'[^"\\]*')
-_BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')
 
 
 class Cursor:
-    def __init__(self) -> None:
-        self.text = ""
+    def __init__(self, text: str = "", ended: bool = False) -> None:
+        self.text = text
         self.position = 0  # May be set back to any value that it has had since the last `until`.
-        self.ended = False
+        self.ended = ended
+        self.is_cut = False  # A limit or a stop string ended the text, not the model.
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
@@ -29,32 +28,48 @@ class Cursor:
             yield
         return self.text[self.position : self.position + 1]
 
-    def accept(self, *literals: str) -> Reading[str]:
-        """Consume and return the first of the literals that comes next, or nothing."""
+    def is_at_cut(self) -> Reading[bool]:
+        return not (yield from self.peek()) and self.is_cut
+
+    def sees(self, *literals: str) -> Reading[str]:
+        """The first of the literals that comes next, or nothing."""
         for literal in literals:
-            while True:
-                ahead = self.text[self.position : self.position + len(literal)]
-                if ahead == literal:
-                    self.position += len(literal)
-                    return literal
+            while (ahead := self.text[self.position : self.position + len(literal)]) != literal:
                 if self.ended or not literal.startswith(ahead):
                     break
                 yield
+            else:
+                return literal
         return ""
 
-    def skip(self, *literals: str) -> Reading[bool]:
-        """Consume any run of whitespace and these literals, and say whether a literal was in it."""
-        found = False
+    def accept(self, *literals: str) -> Reading[str]:
+        """Consume and return the first of the literals that comes next, or nothing."""
+        literal = yield from self.sees(*literals)
+        self.position += len(literal)
+        return literal
+
+    def skip(self, *literals: str) -> Reading[set[str]]:
+        """Consume any run of whitespace and these literals, and return the literals that were in it."""
+        found: set[str] = set()
         while True:
-            yield from self._run(_SPACE)
-            if not (yield from self.accept(*literals)):
+            yield from self.take(_SPACE)
+            if not (literal := (yield from self.accept(*literals))):
                 return found
-            found = True
+            found.add(literal)
 
     def word(self) -> Reading[str]:
-        start = self.position
-        yield from self._run(_WORD)
-        return self.text[start : self.position]
+        return (yield from self.take(_WORD))
+
+    def take(self, run: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
+        """Consume and return a run of some characters. `sink` gets them as they arrive."""
+        first = self.position
+        while True:
+            start, self.position = self.position, _end_of(run, self.text, self.position)
+            if sink:
+                sink(self.text[start : self.position])
+            if self.position < len(self.text) or self.ended:
+                return self.text[first : self.position]
+            yield
 
     def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
         """Pass text on up to the first marker, and consume and return that; or to the end, and return nothing."""
@@ -69,50 +84,15 @@ class Cursor:
             else:
                 sink(self.text[self.position : end])
                 self.position = end
-            if self.position == len(self.text):
+            if self.position == len(self.text) and not self.ended:
                 self.text, self.position = "", 0
         return ""
 
-    def json_value(self, sink: Sink) -> Reading[bool]:
-        """Pass on one object, array or string, and say whether it was closed. Only its nesting is checked."""
-        depth = 0
-        while char := (yield from self.peek()):
-            if char == '"':
-                if not (yield from self._string(sink)):
-                    return False
-            elif char in "{[" or (depth and char in "}]"):
-                depth += 1 if char in "{[" else -1
-                self._take(sink)
-            else:
-                return False  # Inside a value this is the start of a marker: the model forgot a bracket.
-            if not depth:
-                return True
-            yield from self._run(_BETWEEN_STRINGS, sink)
-        return False
-
-    def _string(self, sink: Sink) -> Reading[bool]:
-        self._take(sink)
-        while True:
-            yield from self._run(_STRING_BODY, sink)
-            if (char := self._take(sink)) != "\\":
-                return char == '"'
-            yield from self.peek()
-            self._take(sink)
-
-    def _take(self, sink: Sink) -> str:
-        char = self.text[self.position : self.position + 1]
-        self.position += len(char)
-        sink(char)
-        return char
-
-    def _run(self, pattern: re.Pattern[str], sink: Sink | None = None) -> Reading[None]:
-        while True:
-            start, self.position = self.position, _end_of(pattern, self.text, self.position)
-            if sink:
-                sink(self.text[start : self.position])
-            if self.position < len(self.text) or self.ended:
-                return
-            yield
+    def text_until(self, *markers: str) -> Reading[tuple[str, str]]:
+        """Like `until`, but returns the text too."""
+        parts: list[str] = []
+        marker = yield from self.until(markers, parts.append)
+        return "".join(parts), marker
 
 
 def _end_of(run: re.Pattern[str], text: str, start: int) -> int:

@@ -15,10 +15,11 @@ class Content:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallStart:
-    """A call to one of the request's tools. `index` counts calls from 0."""
+    """`index` counts calls from 0."""
 
     index: int
     name: str
+    id: str | None = None  # Only where the model writes ids that it expects to see again.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,215 +1,125 @@
 """The parser of one reply: a thinking block first, then content with tool calls in it."""
 
-import json
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Mapping, Sequence
 
 from aserve.api.replies.parsers.cursor import Cursor, Reading
-from aserve.api.replies.parsers.formats import CALL_ID, THINK_CLOSE, THINK_OPEN, ToolFormat
-from aserve.api.replies.parsers.pieces import Content, Piece, Reasoning, ToolCallArguments, ToolCallStart
-
-Thinking = Literal["none", "optional", "open"]
-"""Whether the reply has no thinking block, may open one, or starts inside one."""
-
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_OTHER_KEYS = ("type", "id")
+from aserve.api.replies.parsers.formats.base import CallSite, ToolFormat
+from aserve.api.replies.parsers.pieces import Content, Piece
+from aserve.api.replies.parsers.reasoning import ReasoningFormat, Thinking
+from aserve.api.replies.parsers.tools import Tool
+from aserve.api.replies.parsers.writer import PieceWriter
 
 
 class ReplyParser:
-    """A call begins once a known tool's name and the start of its arguments are seen. Anything less is content.
+    """A call begins once its name and the start of its arguments are seen. Anything less is content.
 
     Whitespace next to a thinking block or a call is dropped. All other text comes back unchanged.
     """
 
     def __init__(
         self,
-        thinking: Thinking = "none",
-        separate_reasoning: bool = True,
-        tool_format: ToolFormat | None = None,
-        tool_names: Collection[str] = (),
-        parallel: bool = True,
+        reasoning_format: ReasoningFormat | None,
+        thinking: Thinking,
+        separate_reasoning: bool,
+        tool_format: ToolFormat | None,
+        tools: Mapping[str, Tool],
+        parallel: bool,
     ) -> None:
-        self.calls = 0
-        """How many calls have begun. If any has, a finish reason of `stop` becomes `tool_calls`; `length` stays."""
-        self._format = tool_format or ToolFormat()
-        self._names = tool_names
-        self._parallel = parallel
-        self._drops_call = False  # Parallel calls are off, and the call being read is not the first.
+        self._reasoning_format = reasoning_format
+        self._thinking = thinking
+        self._separate_reasoning = separate_reasoning
+        self._tool_format = tool_format
+        self._tools = tools
         self._cursor = Cursor()
+        self._writer = PieceWriter(parallel)
         self._gave_up_at = 0  # Where the text last proved not to be a call.
-        self._pieces: list[Piece] = []
-        self._held_space = ""
-        self._has_markers = thinking != "none" or tool_format is not None
-        self._reading = self._reply(thinking, separate_reasoning)
+        self._reading = self._reply()
+
+    @property
+    def calls(self) -> int:
+        """How many calls have begun. If any has, a finish reason of `stop` becomes `tool_calls`; `length` stays."""
+        return self._writer.calls
 
     def feed(self, text: str) -> list[Piece]:
         """Take more text, and return the pieces that are now certain."""
-        if not self._has_markers:
+        if not (self._reasoning_format or self._tool_format):
             return [Content(text)] if text else []
         self._cursor.text += text
         next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        return self._writer.take()
 
-    def finish(self) -> list[Piece]:
-        """End the reply, and return whatever was held back."""
-        self._cursor.ended = True
+    def finish(self, is_cut: bool = False) -> list[Piece]:
+        """End the reply, and return whatever was held back. A call that the model itself left open is closed."""
+        self._cursor.ended, self._cursor.is_cut = True, is_cut
         return self.feed("")
 
-    def _reply(self, thinking: Thinking, separate_reasoning: bool) -> Reading[None]:
-        cursor = self._cursor
-        if thinking != "none":
-            yield from self._thinking(thinking == "open", separate_reasoning)
-        if self._format.may_open_bare:
-            yield from self._calls()
-        while trigger := (yield from cursor.until(self._format.triggers, self._content)):
+    def _reply(self) -> Reading[None]:
+        cursor, writer, call_format = self._cursor, self._writer, self._tool_format
+        if self._reasoning_format:
+            yield from self._thinking_block(self._reasoning_format)
+        if call_format and call_format.may_open_bare:
+            yield from self._calls(cursor, writer)
+        triggers = call_format.triggers if call_format else ()
+        while trigger := (yield from cursor.until(triggers, writer.content)):
             start = cursor.position = cursor.position - len(trigger)
-            if not (yield from self._calls()):
-                # Skip what `_calls` has rejected: scanning it again would be quadratic if a model repeats a trigger.
-                longest = max(map(len, self._format.triggers))
-                cursor.position = max(start + len(trigger), self._gave_up_at - longest)
-                self._content(cursor.text[start : cursor.position])
-        self._add(Content(self._held_space))
+            if not (yield from self._calls(cursor, writer)):
+                self._skip_rejected(cursor, trigger, triggers)
+                writer.content(cursor.text[start : cursor.position])
+        writer.release_space()
 
-    def _thinking(self, is_open: bool, separate: bool) -> Reading[None]:
-        cursor = self._cursor
+    def _thinking_block(self, markers: ReasoningFormat) -> Reading[None]:
+        cursor, writer = self._cursor, self._writer
         yield from cursor.skip()
-        if not (yield from cursor.accept(THINK_OPEN)) and not is_open:
+        if not (yield from cursor.accept(markers.start)) and self._thinking != "open":
             cursor.position = 0
-        elif separate:
-            yield from cursor.skip()
-            yield from cursor.until([THINK_CLOSE], lambda text: self._add_text(Reasoning, text))
-            self._held_space = ""
+            return
+        if self._separate_reasoning:
             yield from cursor.skip()
         else:
             cursor.position = 0
-            self._content((yield from cursor.until([THINK_CLOSE], self._content)))
+        sink = writer.reasoning if self._separate_reasoning else writer.content
+        call_format = self._tool_format
+        triggers = [trigger for trigger in call_format.triggers if trigger in call_format.tokens] if call_format else []
+        marker = yield from cursor.until([markers.end, *triggers], sink)
+        if marker in triggers:  # Only what follows tells a call from a thought about one, so the text waits.
+            rest, end = yield from cursor.text_until(markers.end)
+            held, marker = marker + rest, end
+            calls_start = len(held) if end or cursor.is_cut else (yield from self._start_of_last_calls(held, triggers))
+            sink(held[:calls_start])
+            yield from self._calls(Cursor(held[calls_start:], ended=True), writer)
+        if self._separate_reasoning:
+            writer.drop_space()
+            yield from cursor.skip()
+        else:
+            writer.content(marker)
 
-    def _calls(self) -> Reading[bool]:
+    def _start_of_last_calls(self, text: str, triggers: list[str]) -> Reading[int]:
+        """Where the calls begin with which a model has ended its reply, though it never closed its thinking block."""
+        cursor = Cursor(text, ended=True)
+        while trigger := (yield from cursor.until(triggers, lambda _: None)):
+            start = cursor.position = cursor.position - len(trigger)
+            if not (yield from self._calls(cursor, PieceWriter(parallel=True))):
+                self._skip_rejected(cursor, trigger, triggers)
+            elif cursor.position == len(text):
+                return start
+        return len(text)
+
+    def _calls(self, cursor: Cursor, writer: PieceWriter) -> Reading[bool]:
         """Read as many calls as come next, and say whether there was one."""
-        cursor, call_format = self._cursor, self._format
-        found = False
+        call_format, found = self._tool_format, False
+        assert call_format
+        markers: set[str] = set()
         while True:
             start = cursor.position
-            marked = yield from cursor.skip(*call_format.triggers, *call_format.leaders)
-            if (yield from cursor.peek()) == "{":
-                called = yield from self._call_as_object(marked)
-            else:
-                called = marked and (yield from self._call_by_name())
-            if not called:
+            markers |= yield from cursor.skip(*call_format.triggers, *call_format.leaders)
+            if not (yield from call_format.read_call(CallSite(cursor, writer, self._tools, markers))):
                 self._gave_up_at, cursor.position = cursor.position, start
                 return found
             found = True
-            yield from cursor.skip(*call_format.trailers)
+            trailers = yield from cursor.skip(*call_format.trailers)
+            if trailers.intersection(call_format.tokens):  # Otherwise the markers hold for the next call in a list.
+                markers = set()
 
-    def _call_by_name(self) -> Reading[bool]:
-        cursor = self._cursor
-        name = yield from cursor.word()
-        if name not in self._names:
-            return False
-        yield from cursor.skip()
-        joiner = yield from cursor.accept(*self._format.joiners)
-        if joiner == CALL_ID:
-            yield from cursor.word()
-        yield from cursor.skip(*self._format.joiners)
-        if not joiner or (yield from cursor.peek()) != "{":
-            return False
-        self._begin_call(name)
-        yield from cursor.json_value(self._arguments)
-        return True
-
-    def _call_as_object(self, marked: bool) -> Reading[bool]:
-        cursor = self._cursor
-        cursor.position += 1
-        name = arguments = None
-        while key := (yield from self._key()):
-            if key in _ARGUMENT_KEYS and name and (yield from cursor.peek()) == "{":
-                self._begin_call(name)
-                if (yield from cursor.json_value(self._arguments)):
-                    yield from self._rest_of_object()
-                return True
-            if key not in ("name", *_ARGUMENT_KEYS, *_OTHER_KEYS):
-                return False
-            value = yield from self._whole_value()
-            if key == "name":
-                if not isinstance(decoded := _decode(value), str) or decoded not in self._names:
-                    return False
-                name = decoded
-            elif key in _ARGUMENT_KEYS and not (arguments := _as_object_text(value)):
-                return False
-        # The arguments came before the name, came as a string, or never came.
-        if key is None or not name or not (arguments or marked) or not (yield from cursor.accept("}")):
-            return False
-        self._begin_call(name)
-        self._arguments(arguments or "{}")
-        return True
-
-    def _rest_of_object(self) -> Reading[None]:
-        start = self._cursor.position
-        while (yield from self._key()):
-            yield from self._whole_value()
-        if not (yield from self._cursor.accept("}")):
-            self._cursor.position = start
-
-    def _key(self) -> Reading[str | None]:
-        """The next member's key, read up to its value. Empty if no member follows, None if it is malformed."""
-        cursor = self._cursor
-        yield from cursor.skip(",")
-        if (yield from cursor.peek()) != '"':
-            return ""
-        key = _decode((yield from self._whole_value()))
-        return key if isinstance(key, str) and key and (yield from cursor.skip(":")) else None
-
-    def _whole_value(self) -> Reading[str]:
-        parts: list[str] = []
-        if word := (yield from self._cursor.word()):
-            return word
-        return "".join(parts) if (yield from self._cursor.json_value(parts.append)) else ""
-
-    def _begin_call(self, name: str) -> None:
-        self._held_space = ""
-        self._drops_call = self.calls > 0 and not self._parallel
-        if not self._drops_call:
-            self._pieces.append(ToolCallStart(self.calls, name))
-            self.calls += 1
-
-    def _arguments(self, text: str) -> None:
-        if not self._drops_call:
-            self._add(ToolCallArguments(self.calls - 1, text))
-
-    def _content(self, text: str) -> None:
-        self._add_text(Content, text)
-
-    def _add_text(self, kind: type[Content | Reasoning], text: str) -> None:
-        """Trailing whitespace waits, because a marker may follow it."""
-        if body := text.rstrip():
-            self._add(kind(self._held_space + body))
-            self._held_space = text[len(body) :]
-        else:
-            self._held_space += text
-
-    def _add(self, piece: Content | Reasoning | ToolCallArguments) -> None:
-        if not piece.text:
-            return
-        last = self._pieces[-1] if self._pieces else None
-        if isinstance(last, Content | Reasoning | ToolCallArguments) and type(last) is type(piece):
-            self._pieces[-1] = replace(last, text=last.text + piece.text)
-        else:
-            self._pieces.append(piece)
-
-
-def _decode(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _as_object_text(text: str) -> str | None:
-    """Arguments as the text of an object, from that or from the null or string that models sometimes write."""
-    if text == "null":
-        return "{}"
-    if isinstance(inner := _decode(text), str):
-        text = inner.encode(errors="replace").decode()  # An escape may have spelled a lone surrogate.
-    return text if isinstance(_decode(text), dict) else None
+    def _skip_rejected(self, cursor: Cursor, trigger: str, triggers: Sequence[str]) -> None:
+        """Scanning again what `_calls` has rejected would be quadratic if a model repeats a trigger."""
+        cursor.position = max(cursor.position + len(trigger), self._gave_up_at - max(map(len, triggers)))

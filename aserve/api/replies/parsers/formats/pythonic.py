@@ -1,0 +1,47 @@
+"""MiniCPM3's format: calls in Python's syntax, one on each line of a code block."""
+
+from dataclasses import dataclass
+
+from aserve.api.grammar import nodes
+from aserve.api.grammar.nodes import Node
+from aserve.api.replies.parsers.arguments import read_value
+from aserve.api.replies.parsers.cursor import Reading
+from aserve.api.replies.parsers.formats.base import CallSite, ToolFormat
+from aserve.api.replies.parsers.parameters import Parameters
+
+_START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonicFormat(ToolFormat):
+    def read_call(self, site: CallSite) -> Reading[bool]:
+        name = yield from site.cursor.word()
+        if not (site.markers and self.names_a_tool(name, site) and (yield from site.cursor.sees("("))):
+            return False
+        site.writer.begin_call(name)
+        yield from read_value(site.cursor, site.writer.arguments)
+        return True
+
+    def arguments_grammar(self, parameters: Parameters) -> Node:
+        """The values are forced in JSON, which differs from Python only in its three constants."""
+        signatures = parameters.signatures()
+        if signatures is None:
+            keyword = nodes.sequence(nodes.regex("[A-Za-z_][A-Za-z0-9_]*="), parameters.as_json({}))
+            return nodes.tag("(", nodes.repeated([nodes.tag("", keyword)], ","), ")")
+        keywords = [
+            nodes.members([(nodes.tag(f"{m.key}=", parameters.as_json(m.schema)), m.is_required) for m in members], ",")
+            for members in signatures
+        ]
+        return nodes.tag("(", nodes.either(*keywords), ")")
+
+
+MINICPM3 = PythonicFormat(
+    triggers=(_START,),
+    leaders=("```python",),
+    trailers=("```", _END),
+    tokens=(_START, _END),
+    opening=f"{_START}\n```python\n",
+    separator="\n",
+    closing=f"\n```\n{_END}",
+    example_arguments='(key="value")',
+)
