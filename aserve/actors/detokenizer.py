@@ -17,7 +17,7 @@ from aserve.messages import Abort, Finish, Output, Prefill, StepResult
 from aserve.observability.metrics import Metrics
 from aserve.observability.request_log import log_end
 from aserve.tokenization.detokenize import IncrementalDetokenizer
-from aserve.tokenization.stops import RegexTimeBudget, StopChecker
+from aserve.tokenization.stops import AnswerStopChecker, RegexTimeBudget, StopChecker, make_stop_checker
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class _SampleState:
     sample: Sample
     stop_ids: frozenset[int]
     detokenizer: IncrementalDetokenizer | None
-    stop_checker: StopChecker | None
+    stop_checker: StopChecker | AnswerStopChecker | None
     last_output_time: float = 0.0
     completion_tokens: int = 0
 
@@ -95,7 +95,7 @@ class Detokenizer(Actor[Message]):
         for sample, request in zip(generation.samples, generation.requests, strict=True):
             params = sample.input.options.detokenize
             detokenizer = IncrementalDetokenizer(tokenizer, params) if tokenizer else None
-            stop_checker = StopChecker(params, budget) if params.stop_strings or params.stop_regexes else None
+            stop_checker = make_stop_checker(params, budget)
             self._states[request.key] = _SampleState(
                 generation, sample, request.sampling.stop_token_ids, detokenizer, stop_checker
             )

@@ -11,13 +11,15 @@ from aiohttp.typedefs import Handler
 
 from aserve.actors.service import Service
 from aserve.api.dialects.anthropic import count_tokens
-from aserve.api.errors import ANTHROPIC_ERRORS, WrongMethod
+from aserve.api.dialects.responses.request import ResponseRequest
+from aserve.api.dialects.responses.store import ResponseStore
+from aserve.api.errors import WrongMethod, anthropic_error
 from aserve.api.parsing.fields import Fields, invalid, parse_body
 from aserve.api.served_model import ServedModel
 from aserve.api.types import ApiRequest
 from aserve.errors import RequestError
 from aserve.http import info
-from aserve.http.access import allow_origins, check_key
+from aserve.http.access import allow_origins, caller_of, check_key
 from aserve.http.body import read_body
 from aserve.http.connections import ConnectionMonitor
 from aserve.http.page import Page
@@ -26,6 +28,7 @@ from aserve.http.routes import GENERATION_ROUTES, GenerationRoute, Route
 from aserve.http.sse import send_events
 from aserve.http.tokens import detokenize, tokenize
 
+_RESPONSES = "/v1/responses"
 _INLINE_BYTES = 2**16  # A larger body is parsed in a worker thread.
 _SMALL_REPLY_BYTES = 2**14  # A socket's buffer takes this much at once, so such a reply cannot stall.
 _CLIENT_LEFT = 499  # nginx's status for this; only a host's access log sees it.
@@ -37,6 +40,7 @@ class Frontend:
         self._service = service
         self._settings = service.settings
         self._connections = ConnectionMonitor(service.settings.slow_client_timeout)
+        self._responses = ResponseStore(service.settings.response_store_size)
         self._live_handlers = 0
 
     def application(self) -> web.Application:
@@ -64,7 +68,9 @@ class Frontend:
         ]
         return [
             *generating,
-            Route(["POST"], ["/v1/messages/count_tokens"], self._count_tokens, errors=ANTHROPIC_ERRORS),
+            Route(["POST"], [_RESPONSES], self._create_response),
+            Route(["GET", "DELETE"], [_RESPONSES + "/{id}"], self._stored_response),
+            Route(["POST"], ["/v1/messages/count_tokens"], self._count_tokens, errors=anthropic_error),
             Route(["POST"], ["/tokenize", "/v1/tokenize"], self._tokenize),
             Route(["POST"], ["/detokenize", "/v1/detokenize"], self._detokenize),
             Route(["GET"], ["/v1/models", "/v1/models/{name:.+}"], self._models),
@@ -117,7 +123,7 @@ class Frontend:
         async with service.generate(api_request.inputs, stream_interval, arrival_time) as collector:
             with self._connections.watching(request.transport, collector):
                 if api_request.stream:
-                    return await send_events(request, api_request, collector, service.workers, route.errors)
+                    return await send_events(request, api_request, collector, service.workers)
                 deltas = await collector.take_all()
         return json_response(await service.workers.serialize(api_request.serialize_response, deltas))
 
@@ -134,6 +140,19 @@ class Frontend:
         body, service = await read_body(request, self._settings), self._service
         run = service.workers.run_bulk if len(body) > _INLINE_BYTES else service.workers.run_text
         return json_response(await run(lambda: answer(parse_body(body), service.served)))
+
+    async def _create_response(self, request: web.Request) -> web.StreamResponse:
+        parse = partial(ResponseRequest, store=self._responses, owner=caller_of(request, self._settings.api_key))
+        return await self._generate(GenerationRoute(["POST"], _RESPONSES, parse, is_slow_to_parse=True), request)
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        owner, response_id = caller_of(request, self._settings.api_key), request.match_info["id"]
+        if request.query.get("stream", "false").lower() != "false":
+            raise RequestError("stream is refused, because aserve does not keep a stored response's events.")
+        if request.method == "GET":
+            return web.Response(body=self._responses.get(owner, response_id).response, content_type="application/json")
+        self._responses.delete(owner, response_id)
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         return await self._answer_in_worker(count_tokens, request)

@@ -1,13 +1,13 @@
 """The errors that have an HTTP status of their own, and how they look on the wire."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import orjson
 
-from aserve.api.types import DONE
 from aserve.errors import EngineError, RequestError
+
+DONE = b"data: [DONE]\n\n"
 
 
 class Unauthorized(RequestError):
@@ -65,30 +65,20 @@ def status_of(error: Exception) -> int:
     return _kind(error).status
 
 
-def _openai_body(error: Exception) -> dict[str, Any]:
+def openai_error(error: Exception) -> dict[str, Any]:
     """SGLang's clients read the flat fields, OpenAI's the nested ones."""
     status, name, _ = _kind(error)
     details = {"message": _message(error), "type": name, "param": None, "code": status}
     return {"object": "error", **details, "error": "Unauthorized" if status == 401 else details}
 
 
-def _openai_events(error: Exception) -> bytes:
-    return b"data: %b\n\n%b" % (orjson.dumps({"error": _openai_body(error)["error"]}), DONE)
+def openai_error_events(error: Exception) -> bytes:
+    return b"data: %b\n\n%b" % (orjson.dumps({"error": openai_error(error)["error"]}), DONE)
 
 
-def _anthropic_body(error: Exception) -> dict[str, Any]:
+def anthropic_error(error: Exception) -> dict[str, Any]:
     return {"type": "error", "error": {"type": _kind(error).anthropic_type, "message": _message(error)}}
 
 
-def _anthropic_events(error: Exception) -> bytes:
-    return b"event: error\ndata: %b\n\n" % orjson.dumps(_anthropic_body(error))
-
-
-@dataclass(frozen=True, slots=True)
-class ErrorFormat:
-    body: Callable[[Exception], dict[str, Any]]  # The JSON of an error response.
-    events: Callable[[Exception], bytes]  # What ends a stream that has already begun.
-
-
-OPENAI_ERRORS = ErrorFormat(_openai_body, _openai_events)
-ANTHROPIC_ERRORS = ErrorFormat(_anthropic_body, _anthropic_events)
+ErrorFormat = Callable[[Exception], dict[str, Any]]
+"""Makes the JSON of an error response."""

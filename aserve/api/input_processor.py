@@ -61,6 +61,8 @@ class InputProcessor:
             for index in range(options.n):
                 sampling = self._sampling_params(prompt, index)
                 grammar = grammars[options.grammar].pop() if options.grammar else None
+                if gen_input.thinking_budget:
+                    grammar = gen_input.thinking_budget.start(grammar)
                 requests.append(Request(next(self._keys), prompt.token_ids, sampling, logprob_params, grammar))
                 rid = f"{gen_input.rid}_{index}" if options.n > 1 else gen_input.rid
                 samples.append(Sample(len(samples), rid, gen_input, prompt.token_ids, prompt.is_truncated))
@@ -104,7 +106,10 @@ class InputProcessor:
     def _prepare(self, gen_input: GenerateInput, batch_size: int) -> _PreparedPrompt:
         options, logprob_params = gen_input.options, gen_input.logprob_params
         all_ids = self._tokenize(gen_input)
-        token_ids, max_new_tokens = self._fit_to_context(all_ids, options.max_tokens, options.sampling.min_new_tokens)
+        max_tokens = options.max_tokens
+        if options.max_tokens_may_shrink and len(all_ids) + (max_tokens or 0) > self._info.max_request_tokens:
+            max_tokens = None
+        token_ids, max_new_tokens = self._fit_to_context(all_ids, max_tokens, options.sampling.min_new_tokens)
         if logprob_params:
             if (logprob_params.prompt_start or 0) > len(token_ids):
                 raise RequestError(f"logprob_start_len lies beyond the prompt's {len(token_ids)} tokens.")

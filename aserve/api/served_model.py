@@ -52,7 +52,9 @@ class ServedModel:
     def apply_chat_template(self, conversation: Conversation) -> str:
         self.require_tokenizer("A chat")
         assert self.template
-        return self.template.render(conversation, self.reply_format.has_plain_calls)
+        call_format = self.reply_format.tool_format
+        example = call_format.example() if call_format else ""
+        return self.template.render(conversation, example, self.reply_format.has_plain_calls)
 
 
 def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedModel:
@@ -61,8 +63,9 @@ def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedMod
     eos_ids = checkpoint.eos_token_ids
     if not settings.skip_tokenizer_init:
         tokenizer = Tokenizer.load(_tokenizer_folder(settings, checkpoint), settings.trust_remote_code)
-        template = ChatTemplate(tokenizer.hf, settings.chat_template)
-    reply_format = ReplyFormat.choose(template and template.text, settings.tool_call_parser, settings.reasoning_parser)
+        template = ChatTemplate(tokenizer.hf, settings.chat_template, settings.default_chat_template_kwargs)
+    template_text = template.text if template else None
+    reply_format = ReplyFormat.choose(template_text, settings.tool_call_parser, settings.reasoning_parser)
     if tokenizer:
         logger.info("%s", reply_format.describe())
         call_ends = tokenizer.special_ids_of(reply_format.tool_format.stop_tokens if reply_format.tool_format else ())

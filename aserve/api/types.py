@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from aserve.api.errors import DONE, openai_error_events
 from aserve.api.grammar import GrammarSpec
+from aserve.api.grammar.thinking_budget import ThinkingBudget
 from aserve.messages import LogprobParams, Prefill, SamplingParams, TokenLogprobs
 from aserve.tokenization.detokenize import DetokenizeParams
 
@@ -18,6 +20,8 @@ class GenerationOptions:
     detokenize: DetokenizeParams
     grammar: GrammarSpec | None
     n: int
+    max_tokens_may_shrink: bool = False  # A `max_tokens` beyond the context means the rest of it, and is no error.
+    thinking_budget: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class GenerateInput:
     logprob_params: LogprobParams | None = None
     add_special_tokens: bool = True  # False for a chat, whose template writes the special tokens.
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
+    thinking_budget: ThinkingBudget | None = None  # Set if the options have a budget and the reply may think.
 
     @property
     def logprobs_per_position(self) -> int:
@@ -104,9 +109,6 @@ class Delta:
         return "".join(self.token_texts)
 
 
-DONE = b"data: [DONE]\n\n"
-
-
 class ApiRequest:
     """One request in some dialect: its inputs, and how to serialize their output."""
 
@@ -121,6 +123,10 @@ class ApiRequest:
     def serialize_end(self) -> bytes:
         """The events that end a stream."""
         return DONE
+
+    def serialize_error(self, error: Exception) -> bytes:
+        """The events that end a stream which has failed."""
+        return openai_error_events(error)
 
     def serialize_response(self, deltas: list[Delta]) -> object:
         """The reply, from one delta for each sample, in order."""

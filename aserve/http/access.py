@@ -1,5 +1,6 @@
 """Who may call: API keys, and the origins of web pages."""
 
+import hashlib
 import hmac
 
 from aiohttp import web
@@ -9,13 +10,15 @@ from aserve.settings import Settings
 
 
 def check_key(request: web.Request, key: str | None) -> None:
-    """OpenAI's clients send a bearer token, Anthropic's a header of their own."""
     if key is None:
         return
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    offers = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-    if not any(hmac.compare_digest(_bytes(offer), _bytes(key)) for offer in offers):
+    if not any(hmac.compare_digest(_bytes(offer), _bytes(key)) for offer in _offered_keys(request)):
         raise Unauthorized("The API key is missing or wrong.")
+
+
+def caller_of(request: web.Request, key: str | None) -> bytes:
+    """A digest of the caller's key. A server that checks none may stand behind a gateway that passes them on."""
+    return hashlib.sha256(_bytes(key or next(filter(None, _offered_keys(request)), ""))).digest()
 
 
 def allow_origins(app: web.Application, settings: Settings) -> None:
@@ -27,13 +30,19 @@ def allow_origins(app: web.Application, settings: Settings) -> None:
         if origin and (origin in origins or "*" in origins):
             response.headers["Access-Control-Allow-Origin"] = origin
             if request.method == "OPTIONS":
-                response.headers["Access-Control-Allow-Methods"] = "GET, POST, PUT"
+                response.headers["Access-Control-Allow-Methods"] = "GET, POST, PUT, DELETE"
                 response.headers["Access-Control-Allow-Headers"] = request.headers.get(
                     "Access-Control-Request-Headers", ""
                 )
 
     if origins:
         app.on_response_prepare.append(add_headers)
+
+
+def _offered_keys(request: web.Request) -> tuple[str, str]:
+    """OpenAI's clients send a bearer token, Anthropic's a header of their own."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")
 
 
 def _bytes(text: str) -> bytes:

@@ -7,7 +7,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from aserve.api.errors import OPENAI_ERRORS, ErrorFormat, NotFound, status_of
+from aserve.api.errors import ErrorFormat, NotFound, openai_error, status_of
 from aserve.errors import AserveError, EngineError
 from aserve.http.routes import Route
 
@@ -20,12 +20,8 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 
 def error_response(error: Exception, errors: ErrorFormat) -> web.Response:
-    error = _for_client(error)
-    return json_response(errors.body(error), status_of(error))
-
-
-def error_events(error: Exception, errors: ErrorFormat) -> bytes:
-    return errors.events(_for_client(error))
+    error = for_client(error)
+    return json_response(errors(error), status_of(error))
 
 
 def not_found_middleware(routes: Sequence[Route]) -> Middleware:
@@ -36,13 +32,13 @@ def not_found_middleware(routes: Sequence[Route]) -> Middleware:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not request.match_info.http_exception:
             return await handler(request)
-        errors = next((errors for parent, errors in parents.items() if parent in request.path), OPENAI_ERRORS)
+        errors = next((errors for parent, errors in parents.items() if parent in request.path), openai_error)
         return error_response(NotFound(f"There is no route {request.path!r}."), errors)
 
     return middleware
 
 
-def _for_client(error: Exception) -> Exception:
+def for_client(error: Exception) -> Exception:
     """An unexpected error may quote the server's internals, so its text goes only to the log."""
     if isinstance(error, AserveError):
         return error

@@ -10,7 +10,7 @@ from aserve.api.dialects.anthropic import MessagesRequest
 from aserve.api.dialects.chat import ChatCompletionRequest
 from aserve.api.dialects.completions import CompletionRequest
 from aserve.api.dialects.sglang import GenerateRequest
-from aserve.api.errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, ErrorFormat
+from aserve.api.errors import ErrorFormat, anthropic_error, openai_error
 from aserve.api.parsing.fields import Fields
 from aserve.api.served_model import ServedModel
 from aserve.api.types import ApiRequest
@@ -22,7 +22,7 @@ class Route:
     paths: Sequence[str]
     handler: Handler
     access: Literal["public", "user", "admin"] = "user"  # No key, --api-key or --admin-api-key.
-    errors: ErrorFormat = OPENAI_ERRORS
+    errors: ErrorFormat = openai_error
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +33,12 @@ class GenerationRoute:
     path: str
     parse: Callable[[Fields, ServedModel], ApiRequest]
     is_slow_to_parse: bool = False  # It renders a chat template, for example, and so runs off the event loop.
-    errors: ErrorFormat = OPENAI_ERRORS
+    errors: ErrorFormat = openai_error
 
 
 GENERATION_ROUTES = (
     GenerationRoute(["POST", "PUT"], "/generate", GenerateRequest),
     GenerationRoute(["POST"], "/v1/completions", CompletionRequest),
     GenerationRoute(["POST"], "/v1/chat/completions", ChatCompletionRequest, is_slow_to_parse=True),
-    GenerationRoute(["POST"], "/v1/messages", MessagesRequest, is_slow_to_parse=True, errors=ANTHROPIC_ERRORS),
+    GenerationRoute(["POST"], "/v1/messages", MessagesRequest, is_slow_to_parse=True, errors=anthropic_error),
 )

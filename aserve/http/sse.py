@@ -5,11 +5,10 @@ from functools import partial
 
 from aiohttp import HttpVersion11, web
 
-from aserve.api.errors import ErrorFormat
 from aserve.api.output_collector import OutputCollector
 from aserve.api.types import ApiRequest, Delta
 from aserve.api.workers import Workers, is_heavy
-from aserve.http.replies import error_events
+from aserve.http.replies import for_client
 
 _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -18,7 +17,7 @@ _LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2
 
 
 async def send_events(
-    request: web.Request, api_request: ApiRequest, collector: OutputCollector, workers: Workers, errors: ErrorFormat
+    request: web.Request, api_request: ApiRequest, collector: OutputCollector, workers: Workers
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
     if request.version < HttpVersion11:  # Without chunks, only closing the connection marks the end.
@@ -38,7 +37,7 @@ async def send_events(
             except ConnectionError:
                 raise
             except Exception as error:
-                events = _escape_line_breaks(error_events(error, errors))
+                events = _escape_line_breaks(api_request.serialize_error(for_client(error)))
                 break
             if events:
                 await response.write(events)

@@ -27,6 +27,9 @@ def read_config(path: str) -> dict[str, object]:
     text = read_text(path)
     try:
         pairs = json.loads(text, object_pairs_hook=tuple)  # YAML refuses the tabs that JSON allows.
+        if isinstance(pairs, tuple):  # Only the outer object is kept as pairs, which show a repeated name.
+            plain = json.loads(text)
+            pairs = tuple((key, plain[key] if isinstance(value, tuple) else value) for key, value in pairs)
     except ValueError:
         try:
             pairs = _as_text_tree(yaml.compose(text, yaml.SafeLoader)) or ()
@@ -43,10 +46,15 @@ def read_config(path: str) -> dict[str, object]:
 def _as_text_tree(node: yaml.Node | None) -> Any:
     """Scalars stay text, as on a command line: YAML would read a key like 0123 as a number."""
     if isinstance(node, yaml.MappingNode):
-        return tuple((_as_text_tree(key), _as_text_tree(value)) for key, value in node.value)
+        return tuple((_as_text_tree(key), _as_setting(value)) for key, value in node.value)
     if isinstance(node, yaml.SequenceNode):
         return [_as_text_tree(item) for item in node.value]
     return None if node is None or node.tag.endswith(":null") else node.value
+
+
+def _as_setting(node: yaml.Node) -> Any:
+    """No rule says which types the values of a mapping have, so YAML's own apply."""
+    return yaml.safe_load(yaml.serialize(node)) if isinstance(node, yaml.MappingNode) else _as_text_tree(node)
 
 
 def _by_name(pairs: Iterable[tuple[object, object]], path: str) -> dict[str, object]:

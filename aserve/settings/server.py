@@ -1,6 +1,8 @@
 """The settings that the event loop reads, on top of the engine's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from aserve.settings.engine import EngineSettings
 from aserve.settings.option import option
@@ -23,6 +25,9 @@ class Settings(EngineSettings):
     skip_tokenizer_init: bool = option("Load no tokenizer: token ids in, token ids out.", False)
     trust_remote_code: bool = option("Run the checkpoint's own tokenizer code.", False, aliases=["trust_remote"])
     chat_template: str | None = option("Jinja file, or Jinja text, that replaces the model's chat template.", None)
+    default_chat_template_kwargs: Mapping[str, Any] | None = option(
+        "JSON object of variables for the chat template; a request's own override them.", None
+    )
     tool_call_parser: str = option("Format of tool calls; auto reads it from the chat template.", "auto")
     reasoning_parser: str = option("Format of reasoning; auto reads it from the chat template.", "auto")
     sampling_defaults: str = option(
@@ -40,6 +45,9 @@ class Settings(EngineSettings):
     admin_api_key: str | None = option("Separate key for /flush_cache and /abort_request.", None)
     allowed_origins: tuple[str, ...] = option("Origins whose web pages may call the API, or *.", ())
     max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
+    response_store_size: int = option(
+        "Memory for stored /v1/responses, in bytes; the least recently used go first.", 256 * 2**20, minimum=0
+    )
     max_queued_requests: int = option("Most requests that wait for a place in the batch.", 32768, minimum=0)
     shutdown_timeout: float = option("Seconds that live requests get to finish at shutdown.", 30.0, minimum=0.0)
     slow_client_timeout: float = option(

@@ -20,7 +20,13 @@ from aserve.settings.server import SECRETS, Settings
 logger = logging.getLogger(__name__)
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a non-empty string"}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a non-empty string",
+    Mapping: "a JSON object",
+}
 # Other servers' choices that only tune their speed. The default takes their place.
 _IGNORED_CHOICES = {
     "attention_backend": ("fa3", "fa4", "flashmla", "cutlass_mla", "trtllm_mha", "trtllm_mla", "torch_native"),
@@ -81,7 +87,7 @@ def all_settings() -> list[Setting]:
         if isinstance(kind, UnionType):
             (kind,) = set(get_args(kind)) - {NoneType}
         many = get_origin(kind) is tuple
-        kind = get_args(kind)[0] if many else kind
+        kind = get_args(kind)[0] if many else get_origin(kind) or kind
         found.append(Setting(field.name, kind, many, field.default, field.metadata["option"]))
     return found
 
@@ -136,6 +142,10 @@ def _convert(value: Any, kind: type) -> Any:
     """The value as a `kind`, or None if it is none."""
     if kind is bool:
         return _TRUTHS.get(str(value).strip().lower())
+    if kind is Mapping:
+        with suppress(ValueError):
+            value = json.loads(value) if isinstance(value, str) else value
+        return dict(value) if isinstance(value, Mapping) and all(isinstance(key, str) for key in value) else None
     if kind is str:
         text = os.fspath(value) if isinstance(value, os.PathLike) else value
         return text if isinstance(text, str) and text else None

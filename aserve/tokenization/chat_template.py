@@ -3,12 +3,17 @@
 import json
 import os
 import re
-from functools import cached_property
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from aserve.errors import RequestError, StartError
 from aserve.settings.files import read_text
-from aserve.tokenization.conversation import Conversation
+from aserve.tokenization import rewrites
+from aserve.tokenization.conversation import Conversation, Message
+from aserve.tokenization.probes import apply_rewrites, find_rewrites
+from aserve.tokenization.rewrites import Rewrite
 
 # Arguments of transformers' renderer, which a request's variables must not become.
 _RESERVED = frozenset(
@@ -18,91 +23,117 @@ _RESERVED = frozenset(
     """.split()  # noqa: SIM905
 )
 _TOOL_PROMPT = "You can call these functions:\n{listing}\n\n"
-_CALL_PROMPT = 'To call one, reply with only JSON: {{"name": "function_name", "arguments": {{"key": "value"}}}}\n\n'
+_PLAIN_CALL_PROMPT = "To call one, reply with only JSON: {example}\n\n"
+_CALL_PROMPT = "To call one, write:\n{example}\n\n"
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_REASONING_KEYS = ("reasoning", "thinking", "thought")  # Other templates' names for `reasoning_content`.
+_QUESTION = {"role": "user", "content": "?"}
+_PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "integer", "description": "?"}}, "required": ["key"]}
+_PROBE_TOOL = {"type": "function", "function": {"name": "f", "description": "probe_tool", "parameters": _PROBE_SCHEMA}}
 
 
 class ChatTemplate:
     """Gives each template the form that it reads, and writes out as text what it would drop."""
 
-    def __init__(self, hf_tokenizer: Any, override: str | None) -> None:
+    def __init__(
+        self, hf_tokenizer: Any, override: str | None, default_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
         self._hf = hf_tokenizer
         self._override = override and _read_override(override)
+        self._default_kwargs = dict(default_kwargs or {})
         stored = self._override or getattr(hf_tokenizer, "chat_template", None) or ""
         self.text: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
         # The words inside the template's Jinja tags tell which fields and roles it knows.
         jinja_tags = re.findall(r"\{[{%].*?[%}]\}", self.text, re.DOTALL)
         self._identifiers = frozenset(re.findall(r"\w+", " ".join(jinja_tags)))
+        self._rewrites: dict[bool, list[Rewrite]] = {}  # With tools and without: a model may have two templates.
+        for name in _RESERVED.intersection(self._default_kwargs):
+            raise StartError(f"--default-chat-template-kwargs must not set {name}.")
         if self._override:
             self._check_syntax()
 
-    def render(self, conversation: Conversation, plain_calls: bool = False) -> str:
-        """With `plain_calls`, tools are written out as text even if the template has its own way."""
+    def render(self, conversation: Conversation, call_example: str = "", plain_calls: bool = False) -> str:
+        """If the template cannot show the tools, the prompt lists them, with `call_example` to show how to call one.
+
+        With `plain_calls`, tools and calls are written out as text even if the template has its own way.
+        """
         if not self.text:
             raise RequestError("This model has no chat template; start the server with --chat-template.")
         for name in _RESERVED.intersection(conversation.template_kwargs):
             raise RequestError(f"chat_template_kwargs must not set {name}.")
-        messages, tools = conversation.messages, conversation.tools
-        if plain_calls or "tool_calls" not in self._identifiers:
-            messages = _with_calls_as_text(messages, has_tool_role="tool" in self._identifiers and not plain_calls)
-        messages = [self._adapt(message) for message in messages]
-        if tools and (plain_calls or "tools" not in self._identifiers):
-            listing = "\n".join(_describe(tool["function"]) for tool in tools)
-            prompt = _TOOL_PROMPT + (_CALL_PROMPT if plain_calls else "")
-            messages[0]["content"] = prompt.format(listing=listing) + messages[0]["content"]
-            tools = []
+        messages, tools = rewrites.pair_results(conversation.messages), conversation.tools
+        if "developer" not in self._identifiers or any(m["role"] == "developer" for m in messages[1:]):
+            messages = rewrites.developer_as_system(messages)
         try:
-            return self._apply(
-                messages,
-                tools=tools or None,
-                add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
-                continue_final_message=conversation.continue_final_message,
-                **conversation.template_kwargs,
-            )
+            if plain_calls:
+                messages = rewrites.calls_and_results_as_text(messages)
+            elif tools and self._shows_tools:
+                # A template may need fields that a tool can omit, and may choke on a schema altogether.
+                for form in (tools, list(map(_with_all_fields, tools))):
+                    with suppress(Exception):
+                        return self._render(conversation, messages, form)
+            if tools:
+                instruction = (_PLAIN_CALL_PROMPT if plain_calls else _CALL_PROMPT) if call_example else ""
+                messages = _with_tools_as_text(messages, tools, instruction.format(example=call_example))
+            return self._render(conversation, messages, [])
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"The chat template refuses these messages: {' '.join(str(error).split())}") from None
 
-    def _apply(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+    def _render(self, conversation: Conversation, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+        is_continued = conversation.continue_final_message and bool(messages[-1]["content"])
+        if conversation.continue_final_message and not is_continued:
+            messages = messages[:-1] or messages  # To continue nothing is to begin.
+        kwargs = dict(conversation.template_kwargs)
+        if kwargs.get("reasoning_effort") in _EFFORTS and "reasoning_effort" in self._identifiers:
+            kwargs["reasoning_effort"] = self._nearest_effort(kwargs["reasoning_effort"])
+        return self._apply(
+            apply_rewrites(messages, self._rewrites_for(bool(tools))),
+            tools=tools or None,
+            add_generation_prompt=conversation.add_generation_prompt and not is_continued,
+            continue_final_message=is_continued,
+            **kwargs,
+        )
+
+    def _apply(self, messages: list[Message], **arguments: Any) -> str:
         # Not `apply_chat_template`, whose newer releases drop the null content by which some templates know a call.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         template = self._hf.get_chat_template(self._override, arguments.get("tools"))
-        conversations: Any = [messages]
-        template_kwargs = self._hf.special_tokens_map | arguments
+        conversations: Any = [list(map(self._with_reasoning_keys, messages))]
+        template_kwargs = self._hf.special_tokens_map | self._default_kwargs | arguments
         return render_jinja_template(conversations, chat_template=template, **template_kwargs)[0][0]
 
-    def _adapt(self, given: dict[str, Any]) -> dict[str, Any]:
-        message = dict(given)
-        if message["role"] == "developer" and "developer" not in self._identifiers:
-            message["role"] = "system"
-        if calls := message.get("tool_calls"):
-            wants_text, wants_null = self._tool_call_form
-            if wants_text:
-                message["tool_calls"] = [_with_text_arguments(call) for call in calls]
-            if wants_null:
-                message["content"] = message["content"] or None
-        return message
+    def _with_reasoning_keys(self, message: Message) -> Message:
+        if "reasoning_content" not in message or "reasoning_content" in self._identifiers:
+            return message
+        return message | dict.fromkeys(self._identifiers.intersection(_REASONING_KEYS), message["reasoning_content"])
+
+    def _rewrites_for(self, has_tools: bool) -> list[Rewrite]:
+        if has_tools not in self._rewrites:
+            render = partial(self._apply, tools=[_PROBE_TOOL] if has_tools else None, add_generation_prompt=True)
+            self._rewrites[has_tools] = find_rewrites(render)
+        return self._rewrites[has_tools]
 
     @cached_property
-    def _tool_call_form(self) -> tuple[bool, bool]:
-        """Whether the template needs a call's arguments as JSON text, and null as the content beside it."""
-        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"probe_key": 1}}}
-        for wants_null in (False, True):
-            for wants_text in (False, True):
-                calls = [_with_text_arguments(call) if wants_text else call]
-                reply = {"role": "assistant", "content": None if wants_null else "", "tool_calls": calls}
-                try:
-                    text = self._apply([{"role": "user", "content": "?"}, reply])
-                except Exception:
-                    continue
-                if "probe_key" in text and "'probe_key'" not in text:  # The latter is Python's spelling of a dict.
-                    return wants_text, wants_null
-        return False, False
+    def _shows_tools(self) -> bool:
+        return "probe_tool" in (self._try(tools=[_PROBE_TOOL]) or "")
+
+    def _nearest_effort(self, effort: str) -> str:
+        """The APIs allow more levels than a template may know."""
+        by_distance = sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - _EFFORTS.index(effort)))
+        return next((other for other in by_distance if self._try(reasoning_effort=other) is not None), effort)
+
+    def _try(self, **arguments: Any) -> str | None:
+        try:
+            return self._apply([_QUESTION], add_generation_prompt=True, **arguments)
+        except Exception:
+            return None
 
     def _check_syntax(self) -> None:
         from jinja2 import TemplateSyntaxError
 
         try:
-            self._apply([{"role": "user", "content": "?"}])
+            self._apply([_QUESTION])
         except TemplateSyntaxError as error:
             raise StartError(f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}") from error
         except Exception:  # A valid template may still refuse this test conversation.
@@ -115,27 +146,18 @@ def _describe(function: dict[str, Any]) -> str:
     return f"- {function['name']}: {function.get('description', '')}\n  Schema of its arguments: {schema}"
 
 
-def _with_calls_as_text(messages: list[dict[str, Any]], has_tool_role: bool) -> list[dict[str, Any]]:
-    """Calls become the assistant's words, and results the user's: templates drop or refuse roles that they lack."""
-    written: list[dict[str, Any]] = []
-    follows_result = False
-    for given in messages:
-        message, is_result = dict(given), given["role"] == "tool" and not has_tool_role
-        lines = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
-        message["content"] = "\n".join(filter(None, [message["content"], *lines]))
-        if is_result:
-            message = {"role": "user", "content": f"Function result: {message['content']}"}
-        if follows_result and message["role"] == "user":  # Some templates insist that the roles alternate.
-            written[-1]["content"] += f"\n\n{message['content']}"
-        else:
-            written.append(message)
-        follows_result = is_result
-    return written
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], instruction: str) -> list[Message]:
+    text = _TOOL_PROMPT.format(listing="\n".join(_describe(tool["function"]) for tool in tools)) + instruction
+    first, *rest = messages
+    if first["role"] in ("assistant", "tool"):
+        return [{"role": "user", "content": text.rstrip()}, *messages]
+    return [{**first, "content": text + first["content"]}, *rest]
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+def _with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {"name": "", "description": "", **tool["function"]}
+    function["parameters"] = {"type": "object", "properties": {}, **function.get("parameters", {})}
+    return {**tool, "function": function}
 
 
 def _read_override(value: str) -> str:

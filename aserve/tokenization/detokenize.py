@@ -2,10 +2,18 @@
 
 from codecs import utf_8_decode
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import regex
 
 from aserve.tokenization.tokenizer import Tokenizer
+
+
+class ThinkingBlock(NamedTuple):
+    """The markers of a block at the start of an output."""
+
+    start: str  # Empty if the output begins inside the block.
+    end: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +22,8 @@ class DetokenizeParams:
     stop_regexes: tuple[regex.Pattern[str], ...] = ()
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
-    kept_tokens: frozenset[int] = frozenset()  # Special tokens that a parser must see.
+    kept_tokens: frozenset[int] = frozenset()  # Special tokens that a parser or a stop must see.
+    thinking_block: ThinkingBlock | None = None  # Stops apply only behind it, except those that hold its end.
 
 
 class IncrementalDetokenizer:

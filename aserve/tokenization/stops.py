@@ -1,12 +1,12 @@
 """Cuts one sample's text at the first stop string or match of a `stop_regex`."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import regex
 
 from aserve.errors import RequestError
-from aserve.tokenization.detokenize import DetokenizeParams
+from aserve.tokenization.detokenize import DetokenizeParams, ThinkingBlock
 
 _LOOKBEHIND_CHARS = 64
 # Searches run on the event loop. A request starts with this many seconds for them, and earns some back for each token.
@@ -84,6 +84,61 @@ class StopChecker:
         spent = time.thread_time() - began
         self._budget.seconds = min(self._budget.seconds - spent + _SEARCH_SECONDS_PER_TOKEN, _SEARCH_SECONDS)
         return hold
+
+
+class AnswerStopChecker:
+    """Lets a chat's reasoning pass, so that a stop which is meant for the answer does not leave that empty."""
+
+    def __init__(self, params: DetokenizeParams, budget: RegexTimeBudget, block: ThinkingBlock) -> None:
+        strings = tuple(stop for stop in params.stop_strings if block.end in stop)
+        regexes = tuple(stop for stop in params.stop_regexes if block.end in stop.pattern)
+        self._whole = StopChecker(replace(params, stop_strings=strings, stop_regexes=regexes), budget)
+        self._answer = StopChecker(params, budget)
+        self._block = block
+        self._phase = "undecided" if block.start else "thinking"  # Later "between", and then "answering".
+        self._seen = ""  # While undecided, the text that is held back. While thinking, the end of what went out.
+
+    @property
+    def matched(self) -> str | None:
+        return self._answer.matched or self._whole.matched
+
+    def feed(self, piece: str) -> str:
+        reasoning, answer = self._split(self._whole.feed(piece))
+        released = reasoning + self._answer.feed(answer)
+        return released + self._release() if self._whole.matched is not None else released
+
+    def finish(self, piece: str) -> str:
+        if self.matched is not None:
+            return ""
+        reasoning, answer = self._split(self._whole.finish(piece))
+        return reasoning + self._answer.feed(answer) + self._release()
+
+    def _release(self) -> str:
+        return self._answer.finish(self._seen if self._phase == "undecided" else "")
+
+    def _split(self, text: str) -> tuple[str, str]:
+        """The part of the text that is not yet the answer, and the part that is."""
+        start, end = self._block
+        if self._phase == "undecided":
+            text = self._seen + text
+            if start.startswith(text.lstrip()) and start != text.lstrip():
+                self._seen = text
+                return "", ""
+            self._phase, self._seen = "thinking" if text.lstrip().startswith(start) else "answering", ""
+        rest = text
+        if self._phase == "thinking":
+            _, found, rest = (self._seen + text).partition(end)
+            self._phase, self._seen = "between" if found else "thinking", (self._seen + text)[-len(end) :]
+        if self._phase == "between" and (rest := rest.lstrip()):
+            self._phase = "answering"
+        return text[: len(text) - len(rest)], rest
+
+
+def make_stop_checker(params: DetokenizeParams, budget: RegexTimeBudget) -> StopChecker | AnswerStopChecker | None:
+    if not (params.stop_strings or params.stop_regexes):
+        return None
+    block = params.thinking_block
+    return AnswerStopChecker(params, budget, block) if block else StopChecker(params, budget)
 
 
 def _awaits_next_character(match: regex.Match[str]) -> bool:

@@ -62,7 +62,8 @@ def test_openai_tool_helpers_and_a_second_turn(gpt):
     with gpt.chat.completions.stream(**reciting("calls", tools=tools)) as stream:
         streamed = stream.get_final_completion()
     for (choice,) in (whole.choices, streamed.choices):
-        assert [call.function.parsed_arguments for call in choice.message.tool_calls] == [Place(city="Oslo"), Nothing()]
+        # These tools are strict, so a grammar takes over from the script once the first call has begun.
+        assert [type(call.function.parsed_arguments) for call in choice.message.tool_calls] == [Place]
         assert (choice.message.content, choice.finish_reason) == ("I will look.", "tool_calls")
     message = whole.choices[0].message
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Snow"} for call in message.tool_calls]

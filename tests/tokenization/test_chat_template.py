@@ -4,7 +4,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.messages import read_conversation
+from aserve.api.parsing.messages import read_chat
 from aserve.tokenization.chat_template import ChatTemplate
 from tests.api.models import TOKENIZER
 
@@ -27,6 +27,6 @@ HISTORY = [*USER, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
 def test_each_template_gets_calls_and_tools_in_a_form_that_it_shows(body):
     text = "{{ messages[0].content }}{% for m in messages[1:] %}" + body + "{% endfor %}"
     template = ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=TOKENIZER), text)
-    prompt = template.render(read_conversation(Fields({"messages": HISTORY, "tools": TOOLS})))
+    prompt = template.render(read_chat(Fields({"messages": HISTORY, "tools": TOOLS}))[0])
     assert prompt.count(CALL["function"]["arguments"]) == 1
     assert "- clock" in prompt

@@ -6,10 +6,10 @@ from typing import Any
 
 from orjson import dumps
 
-from aserve.api.dialects.openai import OpenAIRequest
+from aserve.api.dialects.openai import OpenAIRequest, finish_fields
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.messages import read_conversation, read_tool_options
-from aserve.api.parsing.sampling_params import read_options, read_top_logprobs
+from aserve.api.parsing.messages import read_chat
+from aserve.api.parsing.sampling_params import read_chat_options, read_top_logprobs
 from aserve.api.replies.chat_turn import ChatTurn, Span, joined
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta
@@ -40,13 +40,12 @@ class ChatCompletionRequest(OpenAIRequest):
         if set(body.strings("modalities")) - {"text"}:
             raise body.invalid("modalities", "only text")
         self._tokenizer = served.require_tokenizer("A chat")
-        conversation = read_conversation(body)
+        conversation, tool_options = read_chat(body)
         top = read_top_logprobs(body, "top_logprobs", served)
         if top and not body.flag("logprobs"):
             raise RequestError("top_logprobs needs logprobs to be true.")
         logprob_params = LogprobParams(top) if body.flag("logprobs") else None
-        options = read_options(body, served, None, served.chat_defaults)
-        tool_options = read_tool_options(body, conversation)
+        options = read_chat_options(body, served)
         self._turn = ChatTurn(
             served, self.rid, conversation, tool_options, options, logprob_params, body.flag("separate_reasoning", True)
         )
@@ -66,7 +65,7 @@ class ChatCompletionRequest(OpenAIRequest):
             **self.common_fields(delta),
             "message": {"role": "assistant", **message, "tool_calls": calls or None},
             "logprobs": self._logprobs(delta.logprobs) if delta.sample.input.logprob_params else None,
-            "finish_reason": self._turn.finish_reason(delta),
+            **finish_fields(delta, self._turn.finish_reason(delta)),
         }
 
     def serialize_delta(self, delta: Delta) -> bytes:
@@ -89,7 +88,7 @@ class ChatCompletionRequest(OpenAIRequest):
         if is_first:
             choices.insert(0, {**plain, "delta": {"role": "assistant", **_message("")}})
         if delta.finish:
-            finish = {"finish_reason": self._turn.finish_reason(delta), "matched_stop": delta.finish.matched}
+            finish = finish_fields(delta, self._turn.finish_reason(delta))
             choices.append({**plain, "delta": _message(None), **finish})
         return b"".join(map(self.chunk, choices))
 
@@ -114,7 +113,8 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def _logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        name = f"token_id:{token}" if self.names_tokens_by_id else data.decode(errors="replace")
+        return {"token": name, "logprob": logprob, "bytes": list(data)}
 
 
 def _message(content: str | None, reasoning: str | None = None) -> dict[str, Any]:
@@ -129,5 +129,5 @@ def _message_delta(span: Span) -> dict[str, Any]:
 
 
 def _tool_call(span: Span) -> dict[str, Any]:
-    function = {"name": span.name, "arguments": span.text}
-    return {"index": span.call_index, "id": span.call_id, "type": "function", "function": function}
+    kind, key = ("custom", "input") if span.is_custom else ("function", "arguments")
+    return {"index": span.call_index, "id": span.call_id, "type": kind, kind: {"name": span.name, key: span.text}}

@@ -8,7 +8,7 @@ from orjson import dumps
 
 from aserve.api.dialects.openai import OpenAIRequest
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.sampling_params import read_options, read_prompts, read_top_logprobs
+from aserve.api.parsing.sampling_params import UNSUPPORTED_OUTSIDE_CHATS, read_options, read_prompts, read_top_logprobs
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, GenerateInput, Sample
 from aserve.messages import LogprobParams, TokenLogprobs
@@ -22,7 +22,8 @@ _TEXT_ONLY_CHUNK = b'%b{"index":%d,"text":%b,"logprobs":null,"finish_reason":nul
 class _LogprobColumns:
     """One choice's logprobs as parallel arrays, with each token's place in the choice's text."""
 
-    def __init__(self, tokenizer: Tokenizer, sample: Sample) -> None:
+    def __init__(self, tokenizer: Tokenizer, sample: Sample, names_tokens_by_id: bool) -> None:
+        self._names_tokens_by_id = names_tokens_by_id
         self._tokenizer = tokenizer
         self._detokenizer = IncrementalDetokenizer(tokenizer, sample.input.options.detokenize)
         self._offset = 0
@@ -31,7 +32,9 @@ class _LogprobColumns:
         tokenizer, params = self._tokenizer, sample.input.options.detokenize
         # A special token counts towards the offsets only if the echoed text spells it out.
         spelled = {
-            token for token in tokenizer.special_ids.intersection(sample.prompt) if self._token_name(token) in echoed
+            token
+            for token in tokenizer.special_ids.intersection(sample.prompt)
+            if tokenizer.token_text(token) in echoed
         }
         self._detokenizer = IncrementalDetokenizer(tokenizer, replace(params, kept_tokens=frozenset(spelled)))
         columns = self.for_tokens(sample.prompt[: 1 + len(sample.prefill.logprobs)], [None, *sample.prefill.logprobs])
@@ -55,11 +58,13 @@ class _LogprobColumns:
 
     def _alternatives(self, entry: TokenLogprobs) -> dict[str, float]:
         by_name: dict[str, float] = {}
-        for token, logprob in entry.top:
+        for token, logprob in (*entry.top, (entry.token, entry.logprob)):  # OpenAI always lists the sampled token.
             by_name.setdefault(self._token_name(token), logprob)  # Of two tokens with the same text, the likelier wins.
         return by_name
 
     def _token_name(self, token: int) -> str:
+        if self._names_tokens_by_id:
+            return f"token_id:{token}"
         data = self._tokenizer.token_bytes(token)
         try:
             return data.decode()
@@ -73,6 +78,7 @@ class CompletionRequest(OpenAIRequest):
 
     def __init__(self, body: Fields, served: ServedModel) -> None:
         super().__init__(body, served)
+        body.refuse(UNSUPPORTED_OUTSIDE_CHATS)
         body.require("prompt")
         prompts, is_batch = read_prompts(body, "prompt", served)
         options = read_options(body, served, _DEFAULT_MAX_TOKENS)
@@ -115,7 +121,8 @@ class CompletionRequest(OpenAIRequest):
         choice = {"text": echoed + delta.text, **self.common_fields(delta)}
         if sample.input.logprob_params:
             if sample.index not in self._columns:
-                self._columns[sample.index] = _LogprobColumns(self.served.require_tokenizer("logprobs"), sample)
+                tokenizer = self.served.require_tokenizer("logprobs")
+                self._columns[sample.index] = _LogprobColumns(tokenizer, sample, self.names_tokens_by_id)
             columns = self._columns[sample.index]
             before = columns.for_prompt(sample, echoed) if echoes else {}
             after = columns.for_tokens(delta.tokens, delta.logprobs)

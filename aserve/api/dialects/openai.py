@@ -1,15 +1,30 @@
-"""What OpenAI's two generation routes share: the envelope, usage and stream options."""
+"""What OpenAI's chat and completions routes share: the envelope, usage and stream options."""
 
 import time
 from typing import Any
 
 import orjson
 
+from aserve.api.errors import DONE
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_rid
 from aserve.api.served_model import ServedModel
-from aserve.api.types import DONE, ApiRequest, Delta
+from aserve.api.types import ApiRequest, Delta
 from aserve.errors import RequestError
+
+
+def read_model(body: Fields, served: ServedModel) -> str:
+    model = read_model_name(body) or served.name
+    if model.startswith(f"{served.name}:"):
+        raise RequestError(f"The model {model!r} names a LoRA adapter, which aserve does not support.")
+    return model
+
+
+def finish_fields(delta: Delta, reason: str | None) -> dict[str, Any]:
+    """OpenAI's types have no reason for an abort, and `length` is theirs for an output that was cut."""
+    if reason == "abort":
+        return {"finish_reason": "length", "matched_stop": "abort"}
+    return {"finish_reason": reason, "matched_stop": delta.finish and delta.finish.matched}
 
 
 class OpenAIRequest(ApiRequest):
@@ -19,9 +34,9 @@ class OpenAIRequest(ApiRequest):
 
     def __init__(self, body: Fields, served: ServedModel) -> None:
         body.refuse(UNSUPPORTED)
-        model = read_model_name(body) or served.name
-        if model.startswith(f"{served.name}:"):
-            raise RequestError(f"The model {model!r} names a LoRA adapter, which aserve does not support.")
+        if body.integer("best_of", 1) > body.integer("n", 1, low=1):
+            raise RequestError("best_of is refused above n, because aserve does not support ranking samples.")
+        model = read_model(body, served)
         self.served = served
         self.rid = read_rid(body, self.id_prefix)
         self.stream = body.flag("stream")
@@ -29,6 +44,7 @@ class OpenAIRequest(ApiRequest):
         self._final_usage = stream_options.flag("include_usage")
         self._running_usage = stream_options.flag("continuous_usage_stats")
         self.with_token_ids = body.flag("return_token_ids")
+        self.names_tokens_by_id = body.flag("return_tokens_as_token_ids")
         self.envelope = {"id": self.rid, "object": self.chunk_object, "created": int(time.time()), "model": model}
         self.chunk_start = b'data: %b,"choices":[' % orjson.dumps(self.envelope)[:-1]
         # Whether a chunk in mid-stream holds only text, and so can be written from a template instead of a dict.
@@ -63,8 +79,7 @@ class OpenAIRequest(ApiRequest):
         fields: dict[str, Any] = {
             "index": sample.index,
             "logprobs": None,
-            "finish_reason": finish and finish.reason,
-            "matched_stop": finish and finish.matched,
+            **finish_fields(delta, finish.reason if finish else None),
         }
         if self.with_token_ids:
             fields["token_ids"] = delta.tokens

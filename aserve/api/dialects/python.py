@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
-from aserve.api.parsing.messages import read_conversation, read_tool_options
-from aserve.api.parsing.sampling_params import read_options, read_rid, read_top_logprobs
+from aserve.api.parsing.messages import read_chat
+from aserve.api.parsing.sampling_params import read_chat_options, read_options, read_rid, read_top_logprobs
 from aserve.api.replies.chat_turn import ChatTurn, Span, joined
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, GenerateInput
@@ -66,11 +66,8 @@ class PromptRequest:
 class ChatRequest:
     def __init__(self, served: ServedModel, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> None:
         fields = Fields({**keywords, "messages": messages})
-        conversation = read_conversation(fields)
-        tool_options, options = (
-            read_tool_options(fields, conversation),
-            read_options(fields, served, None, served.chat_defaults),
-        )
+        conversation, tool_options = read_chat(fields)
+        options = read_chat_options(fields, served)
         logprob_params, separate = _read_logprob_params(fields, served), fields.flag("separate_reasoning", True)
         self._turn = ChatTurn(served, read_rid(fields), conversation, tool_options, options, logprob_params, separate)
         self.input = self._turn.input

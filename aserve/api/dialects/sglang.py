@@ -7,7 +7,13 @@ from typing import Any
 import orjson
 
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.sampling_params import UNSUPPORTED, read_options, read_prompts, read_rid, read_top_logprobs
+from aserve.api.parsing.sampling_params import (
+    UNSUPPORTED_OUTSIDE_CHATS,
+    read_options,
+    read_prompts,
+    read_rid,
+    read_top_logprobs,
+)
 from aserve.api.replies.chat_turn import ReasoningTokenCounter
 from aserve.api.served_model import ServedModel
 from aserve.api.types import ApiRequest, Delta, FinishInfo, GenerateInput, GenerationOptions, Sample
@@ -41,7 +47,7 @@ class _CumulativeOutput:
 
 class GenerateRequest(ApiRequest):
     def __init__(self, body: Fields, served: ServedModel) -> None:
-        body.refuse(UNSUPPORTED)
+        body.refuse(UNSUPPORTED_OUTSIDE_CHATS)
         if (body.get("text") is None) == (body.get("input_ids") is None):
             raise RequestError("The request needs either text or input_ids.")
         prompts, is_batch = read_prompts(body, body.resolve_alias("text", "input_ids"), served)

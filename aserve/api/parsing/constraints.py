@@ -1,10 +1,12 @@
 """The fields that constrain the output, in OpenAI's, SGLang's and vLLM's spellings."""
 
+from dataclasses import replace
 from typing import Any
 
 from aserve.api.grammar import GrammarSpec
 from aserve.api.parsing.fields import Fields, to_json
 from aserve.api.served_model import ServedModel
+from aserve.api.types import GenerationOptions
 from aserve.errors import RequestError
 
 _GRAMMAR_FIELDS = {
@@ -51,20 +53,33 @@ def read_grammar(fields: Fields, served: ServedModel) -> GrammarSpec | None:
 def _read_response_format(response_format: Fields) -> GrammarSpec | None:
     if not response_format.values:
         return None
-    kind = response_format.choice("type", ("text", "json_object", "json_schema", "structural_tag"))
-    if kind == "json_object":
-        return GrammarSpec("json_object", "")
+    kind = response_format.choice("type", ("text", "json_object", "json_schema", "structural_tag", "json", "regex"))
     if kind == "structural_tag":
         return GrammarSpec("structural_tag", to_json("response_format", response_format.values))
     if kind == "json_schema":
         is_nested = "json_schema" in response_format.values
-        return read_schema(response_format.child("json_schema") if is_nested else response_format)
-    return None
+        return _read_schema(response_format.child("json_schema") if is_nested else response_format)
+    if kind == "regex":
+        response_format.require("value")
+        return _grammar_spec(response_format, "value", "regex")
+    if kind == "text":
+        return None
+    name = response_format.resolve_alias("value", "schema")  # huggingface_hub's spelling, and llama.cpp's.
+    has_schema = response_format.get(name) is not None
+    return _grammar_spec(response_format, name, "json_schema" if has_schema else "json_object")
 
 
-def read_schema(holder: Fields) -> GrammarSpec:
+def with_output_format(options: GenerationOptions, output_format: Fields) -> GenerationOptions:
+    """For the APIs that have `response_format` under another name."""
+    grammar = _read_response_format(output_format)
+    if grammar and options.grammar:
+        raise RequestError("Only one constraint can apply, but the request has an output format and another.")
+    return replace(options, grammar=grammar or options.grammar)
+
+
+def _read_schema(holder: Fields) -> GrammarSpec:
     holder.require("schema")
-    return _grammar_spec(holder, "schema", "json_schema")
+    return replace(_grammar_spec(holder, "schema", "json_schema"), strict=holder.flag("strict"))
 
 
 def _grammar_spec(fields: Fields, name: str, kind: Any) -> GrammarSpec:
@@ -73,5 +88,5 @@ def _grammar_spec(fields: Fields, name: str, kind: Any) -> GrammarSpec:
     if kind == "choice":
         return GrammarSpec(kind, to_json(fields.path(name), fields.strings(name)))
     if kind in ("json_schema", "structural_tag") and isinstance(fields.get(name), dict):
-        return GrammarSpec(kind, to_json(fields.path(name), fields.get(name)))
-    return GrammarSpec(kind, fields.string(name))
+        return GrammarSpec(kind, to_json(fields.path(name), fields.get(name)), strict=False)
+    return GrammarSpec(kind, fields.string(name), strict=False)

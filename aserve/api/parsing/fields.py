@@ -166,8 +166,7 @@ class Fields:
         for name in features.keys() & self.values.keys():
             value = self.values[name]
             # A list of nulls asks for nothing, but an integer always asks for something: `prompt_logprobs: 0` does.
-            is_asked_for = any(value) if isinstance(value, list) else bool(value) or type(value) is int
-            if is_asked_for:
+            if any(item or type(item) is int for item in (value if isinstance(value, list) else [value])):
                 raise RequestError(f"{self.path(name)} is refused, because aserve does not support {features[name]}.")
 
     def refuse_unread(self) -> None:

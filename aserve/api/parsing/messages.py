@@ -1,46 +1,60 @@
-"""Reads messages and tools in OpenAI's form, which is also the form of chat templates."""
+"""Reads OpenAI's chat messages, and makes a conversation of any dialect's messages and tools."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import orjson
-
+from aserve.api.parsing.content import read_text
 from aserve.api.parsing.fields import Fields
-from aserve.api.replies.parsers import Tool, ToolOptions
+from aserve.api.parsing.tools import MAX_TOOLS, DeclaredTool, details_of, qualified_name, read_tool, read_tool_choice
+from aserve.api.replies.parsers import ToolOptions, parse_arguments
 from aserve.errors import RequestError
-from aserve.tokenization.conversation import Conversation
+from aserve.tokenization.conversation import Conversation, Message, tool_call
 
-MAX_TOOLS = 1024
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# Claude Code begins its system prompt with this line. It differs in every request, so no prefix would be cached.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-def read_conversation(body: Fields) -> Conversation:
+def read_chat(body: Fields) -> tuple[Conversation, ToolOptions]:
     messages = [_read_message(message) for message in body.children("messages")]
     if not messages:
         raise RequestError("messages must hold at least one message.")
-    template_kwargs = dict(body.child("chat_template_kwargs").values)
-    if effort := body.string("reasoning_effort") or body.child("reasoning").string("effort"):
-        template_kwargs = {"reasoning_effort": effort} | thinking_kwargs(effort != "none") | template_kwargs
-    continue_final_message = body.flag("continue_final_message") and messages[-1]["role"] == "assistant"
-    tools = [_read_tool(tool) for tool in body.children("tools", MAX_TOOLS)]
-    shown = [] if body.get("tool_choice") == "none" else tools
-    return Conversation(
-        messages, shown, template_kwargs, continue_final_message, body.flag("add_generation_prompt", True)
+    return make_chat(
+        messages,
+        tools=[read_tool(tool) for tool in body.children("tools", MAX_TOOLS)],
+        tool_options=read_tool_choice(body),
+        template_kwargs=read_template_kwargs(body),
+        continue_final_message=body.flag("continue_final_message"),
+        add_generation_prompt=body.flag("add_generation_prompt", True),
     )
 
 
-def read_tool_options(body: Fields, conversation: Conversation) -> ToolOptions:
-    tool_options = ToolOptions(tools_of(conversation), parallel=body.flag("parallel_tool_calls", True))
-    if isinstance(body.get("tool_choice"), dict):
-        function = body.child("tool_choice").child("function")
-        function.require("name")
-        return replace(tool_options, name=function.string("name"))
-    choice: Any = body.choice("tool_choice", ("auto", "none", "required"), "auto")
-    return replace(tool_options, choice=choice)
+def make_chat(
+    messages: list[Message],
+    tools: list[DeclaredTool],
+    tool_options: ToolOptions,
+    template_kwargs: Mapping[str, Any],
+    continue_final_message: bool = False,
+    add_generation_prompt: bool = True,
+) -> tuple[Conversation, ToolOptions]:
+    first, *rest = messages
+    if first["role"] == "system" and _BILLING_HEADER.match(first["content"]):
+        content = _BILLING_HEADER.sub("", first["content"])
+        messages = [{**first, "content": content}, *rest] if content or not rest else rest
+    shown = [] if tool_options.choice == "none" else [{"type": "function", "function": tool.function} for tool in tools]
+    can_continue = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    is_continued = continue_final_message and can_continue
+    conversation = Conversation(messages, shown, template_kwargs, is_continued, add_generation_prompt)
+    return conversation, replace(tool_options, tools=[tool.tool for tool in tools])
 
 
-def tools_of(conversation: Conversation) -> list[Tool]:
-    return [Tool(tool["function"]["name"], tool["function"].get("parameters")) for tool in conversation.tools]
+def read_template_kwargs(body: Fields) -> dict[str, Any]:
+    template_kwargs = dict(body.child("chat_template_kwargs").values)
+    if effort := body.string("reasoning_effort") or body.child("reasoning").string("effort"):
+        return {"reasoning_effort": effort} | thinking_kwargs(effort != "none") | template_kwargs
+    return template_kwargs
 
 
 def thinking_kwargs(on: bool) -> dict[str, bool]:
@@ -48,62 +62,33 @@ def thinking_kwargs(on: bool) -> dict[str, bool]:
     return {"enable_thinking": on, "thinking": on}
 
 
-def read_text(holder: Fields, name: str) -> str:
-    """A string, a list of text parts, or nothing."""
-    content = holder.get(name, "")
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise holder.invalid(name, "a string or a list of parts")
-    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
-    return "\n".join(part_text(Fields(part, f"{holder.path(name)}[{index}]")) for index, part in enumerate(parts))
+def read_call(call_id: str, fields: Fields, is_custom: bool) -> dict[str, Any]:
+    """A reply that was cut holds a call's arguments only in part, and must still be good as history."""
+    arguments = {"input": fields.string("input", "")} if is_custom else fields.get("arguments", {})
+    if not isinstance(arguments, str | dict):
+        raise fields.invalid("arguments", "a JSON object, or the text of one")
+    parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
+    return tool_call(call_id, qualified_name(fields), parsed)
 
 
-def part_text(part: Fields) -> str:
-    kind = part.string("type", "text")
-    if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(f"{part.path('type')} is {kind!r}, and aserve supports only text.")
-    name = "refusal" if kind == "refusal" else "text"
-    part.require(name)
-    return part.string(name)
-
-
-def _read_message(given: Fields) -> dict[str, Any]:
-    given.refuse({"audio": "audio", "function_call": "the older form of tool calls"})
-    message: dict[str, Any] = {"role": given.choice("role", _ROLES), "content": read_text(given, "content")}
-    if message["role"] == "user":
+def _read_message(given: Fields) -> Message:
+    given.refuse({"audio": "audio"})
+    role = given.choice("role", _ROLES)
+    if role == "user":
         given.require("content")
+    content = read_text(given, "content") or given.string("refusal", "")
+    message: Message = {"role": "tool" if role == "function" else role, "content": content}
     for name in ("name", "tool_call_id"):
         if value := given.string(name):
             message[name] = value
     if reasoning := given.string(given.resolve_alias("reasoning_content", "reasoning")):
         message["reasoning_content"] = reasoning
-    if calls := given.children("tool_calls"):  # Templates test whether the key is present.
-        message["tool_calls"] = [_parse_request(call) for call in calls]
+    calls = []
+    for call in given.children("tool_calls"):
+        kind = "custom" if call.get("type") == "custom" else "function"
+        calls.append(read_call(call.string("id", ""), details_of(call, kind), kind == "custom"))
+    if given.get("function_call"):  # The older form of a call, whose result has the role `function`.
+        calls.append(read_call("", given.child("function_call"), is_custom=False))
+    if calls:  # Templates test whether the key is present.
+        message["tool_calls"] = calls
     return message
-
-
-def _parse_request(call: Fields) -> dict[str, Any]:
-    function = call.child("function")
-    function.require("name")
-    arguments = function.get("arguments", {})
-    if isinstance(arguments, str):
-        try:
-            arguments = orjson.loads(arguments.strip() or "{}")
-        except ValueError:
-            arguments = None
-    if not isinstance(arguments, dict):
-        raise function.invalid("arguments", "a JSON object, or the text of one")
-    named = {"name": function.string("name"), "arguments": arguments}
-    return {"id": call.string("id", ""), "type": "function", "function": named}
-
-
-def _read_tool(tool: Fields) -> dict[str, Any]:
-    tool.choice("type", ("function",), "function")
-    function = tool.child("function")
-    function.require("name")
-    function.child("parameters")
-    if not function.string("name"):
-        raise function.invalid("name", "a name")
-    described = {name: value for name, value in function.values.items() if value is not None}
-    return {"type": "function", "function": described}

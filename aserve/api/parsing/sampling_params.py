@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from aserve.api.parsing.constraints import read_grammar
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
@@ -51,6 +52,7 @@ UNSUPPORTED = {
     "web_search_options": "web search",
     "mcp_servers": "tools that run on the server",
 }
+UNSUPPORTED_OUTSIDE_CHATS = UNSUPPORTED | {"thinking_token_budget": "a thinking budget outside a chat"}
 
 
 def read_options(
@@ -69,6 +71,12 @@ def read_options(
         grammar=read_grammar(fields, served),
         n=fields.integer("n", 1, low=1, high=MAX_N),
     )
+
+
+def read_chat_options(fields: Fields, served: ServedModel) -> GenerationOptions:
+    budget = fields.integer("thinking_token_budget", -1, low=-1)  # vLLM's -1 is no limit.
+    options = read_options(fields, served, None, served.chat_defaults)
+    return replace(options, thinking_budget=None if budget < 0 else budget)
 
 
 def read_top_logprobs(fields: Fields, name: str, served: ServedModel) -> int:
@@ -141,11 +149,13 @@ def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]
 
 def _read_detokenize_params(fields: Fields, served: ServedModel, regex_compiler: StopRegexCompiler) -> DetokenizeParams:
     fields.flag("spaces_between_special_tokens")  # Accepted and ignored: the detokenizer never adds such spaces.
+    stops = _read_stops(fields, fields.resolve_alias("stop", "stop_sequences"), served)
     return DetokenizeParams(
-        stop_strings=_read_stops(fields, fields.resolve_alias("stop", "stop_sequences"), served),
+        stop_strings=stops,
         stop_regexes=tuple(map(regex_compiler.compile, _read_stops(fields, "stop_regex", served))),
         no_stop_trim=fields.flag(fields.resolve_alias("no_stop_trim", "include_stop_str_in_output")),
         skip_special_tokens=fields.flag("skip_special_tokens", True),
+        kept_tokens=served.tokenizer.special_ids_of(stops) if served.tokenizer else frozenset(),
     )
 
 

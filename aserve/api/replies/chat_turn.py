@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from aserve.api.grammar.thinking_budget import ThinkingBudget
 from aserve.api.replies.parsers import (
     Content,
     Piece,
@@ -12,11 +13,13 @@ from aserve.api.replies.parsers import (
     ToolCallArguments,
     ToolCallStart,
     ToolOptions,
+    parse_arguments,
 )
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, GenerateInput, GenerationOptions
 from aserve.messages import LogprobParams
 from aserve.tokenization.conversation import Conversation
+from aserve.tokenization.detokenize import ThinkingBlock
 from aserve.tokenization.tokenizer import Tokenizer
 
 _KINDS = {Reasoning: "reasoning", Content: "content", ToolCallArguments: "tool_call"}
@@ -31,6 +34,7 @@ class Span:
     call_index: int = 0
     call_id: str | None = None  # `call_id` and `name` are set only in a tool call's first span.
     name: str | None = None
+    is_custom: bool = False  # A call to a custom tool comes in one span, whose text is the tool's input.
 
 
 class ChatTurn:
@@ -50,9 +54,24 @@ class ChatTurn:
         self._spec = self._format.for_request(
             prompt, tool_options, options.grammar, separate_reasoning=separate_reasoning, continued=continued
         )
-        kept = served.require_tokenizer("A chat").special_ids_of(self._spec.kept_tokens)
-        options = replace(options, grammar=self._spec.grammar, detokenize=replace(options.detokenize, kept_tokens=kept))
-        self.input = GenerateInput(rid, prompt, options, logprob_params, add_special_tokens=False)
+        tokenizer, markers = served.require_tokenizer("A chat"), self._spec.reasoning_format
+        kept = options.detokenize.kept_tokens | tokenizer.special_ids_of(self._spec.kept_tokens)
+        block = budget = None
+        if markers:
+            start = "" if self._spec.starts_thinking else markers.start
+            # Harmony's answer may come with no reasoning before it, but never without its header.
+            block = (
+                ThinkingBlock("", markers.answer_header) if markers.answer_header else ThinkingBlock(start, markers.end)
+            )
+            if options.thinking_budget is not None:
+                budget = ThinkingBudget(tokenizer, options.thinking_budget, start, markers.end, markers.closings)
+        detokenize = replace(options.detokenize, kept_tokens=kept, thinking_block=block)
+        options = replace(options, grammar=self._spec.grammar, detokenize=detokenize)
+        self.input = GenerateInput(
+            rid, prompt, options, logprob_params, add_special_tokens=False, thinking_budget=budget
+        )
+        self._custom_tools = {tool.name for tool in tool_options.tools if tool.is_custom}
+        self._custom_calls: dict[int, Span] = {}  # For each sample, the call that is still arriving.
         self._parsers: dict[int, _SampleParser] = {}
 
     @property
@@ -73,12 +92,36 @@ class ChatTurn:
                 spans[-1].text += piece.text
             else:
                 spans.append(Span(kind, piece.text, getattr(piece, "index", 0)))
-        return spans
+        return self._with_whole_custom_calls(delta, spans) if self._custom_tools else spans
+
+    def _with_whole_custom_calls(self, delta: Delta, spans: list[Span]) -> list[Span]:
+        """The model writes a custom tool's input as a JSON argument, which is unwrapped once the call has ended."""
+        released, held = [], self._custom_calls.pop(delta.sample.index, None)
+        for span in spans:
+            if held and span.kind == "tool_call" and not span.name:
+                held.text += span.text
+                continue
+            if held:
+                released.append(_unwrapped(held))
+            held = span if span.name in self._custom_tools else None
+            if not held:
+                released.append(span)
+        if held and delta.finish:
+            released.append(_unwrapped(held))
+        elif held:
+            self._custom_calls[delta.sample.index] = held
+        return released
 
     def finish_reason(self, delta: Delta) -> str | None:
         """Valid once the delta has been read."""
         reason = delta.finish.reason if delta.finish else None
         return "tool_calls" if reason == "stop" and self._parsers[delta.sample.index].parser.calls else reason
+
+
+def _unwrapped(call: Span) -> Span:
+    values = list(parse_arguments(call.text).values())
+    is_one_string = len(values) == 1 and isinstance(values[0], str)
+    return replace(call, text=values[0] if is_one_string else call.text, is_custom=True)
 
 
 def joined(spans: Iterable[Span], kind: str) -> str:

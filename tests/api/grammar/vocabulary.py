@@ -59,7 +59,7 @@ class Vocabulary:
         while len(tokens) < 5000:
             allowed = self.allowed(position)
             spelled = self.encode("</parameter>")  # Chance alone would never spell this end of a free text.
-            if len(allowed) > 200 and rng.random() < 0.1:
+            if len(allowed) > 150 and rng.random() < 0.1:
                 while spelled and spelled[0] in self.allowed(position):
                     position.advance(spelled[0])
                     tokens.append(spelled.pop(0))

@@ -36,7 +36,7 @@ class Parameters:
 
     def as_json(self, schema: Any) -> Node:
         """The grammar of the schema, or of a part of it, in JSON."""
-        if schema is not self.schema and '"$ref"' in json.dumps(schema):
+        if isinstance(schema, dict) and schema is not self.schema and '"$ref"' in json.dumps(schema):
             schema = {**_rebased(schema), "$defs": {"parameters": self._rebased_root}}
         return nodes.json_value(schema, self._tool.strict)
 

@@ -61,7 +61,9 @@ class ReplyFormat:
         if calls is HARMONY or markers is HARMONY_CHANNELS:  # One parser reads both, so either name chooses it.
             if (tools and calls is not HARMONY) or markers not in (None, HARMONY_CHANNELS):
                 raise StartError(f"--tool-call-parser {tools} and --reasoning-parser {reasoning} cannot be combined.")
-            return cls(tools or (calls and "gpt-oss"), reasoning, calls and HARMONY, HARMONY_CHANNELS)
+            if calls:
+                tools, calls = tools or "gpt-oss", HARMONY
+            markers = HARMONY_CHANNELS
         return cls(tools, reasoning, calls, markers)
 
     @property
@@ -148,9 +150,10 @@ def _reply_grammar(
         if markers and own.kind not in ("json_schema", "choice") and markers.end in own.text:
             return grammar  # The request's grammar describes the thinking block itself.
         grammar = replace(grammar, header=markers.answer_header if markers else "")
+    elif call_format is HARMONY and not markers:  # A harmony message that is continued cannot become a call.
+        return None
     elif call_format and (tool_options.allowed is not None or any(tool.strict for tool in tools)):
-        if call_format is not HARMONY or markers:  # A harmony message that is continued cannot become a call.
-            grammar = _structural_tag(call_format.auto_grammar(tools, parallel))
+        grammar = _structural_tag(call_format.auto_grammar(tools, parallel))
     return replace(grammar, prelude=nodes.serialize(markers.grammar(thinking))) if grammar and markers else grammar
 
 
