@@ -53,18 +53,18 @@ def _spell(piece):
     return "".join(chr(byte if byte in printable else 0x100 + others.index(byte)) for byte in data)
 
 
-def make_tokenizer():
-    pieces = [piece for script in SCRIPTS.values() for piece in script if isinstance(piece, str)]
+def make_tokenizer(scripts):
+    pieces = [piece for script in scripts.values() for piece in script if isinstance(piece, str)]
     spellings = [*SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map(_spell, pieces)]
     tokenizer = Tokenizer(models.BPE({spelling: index for index, spelling in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.add_special_tokens([*SPECIALS, *(f"<{cue}>" for cue in SCRIPTS if cue != "think"), "<ponder>"])
+    tokenizer.add_special_tokens([*SPECIALS, *(f"<{cue}>" for cue in scripts if cue != "think"), "<ponder>"])
     return tokenizer
 
 
-TOKENIZER = make_tokenizer()
+TOKENIZER = make_tokenizer(SCRIPTS)
 
 
 def cue(name):
@@ -72,12 +72,12 @@ def cue(name):
     return "ponder" if name == "think" else name
 
 
-def script_ids(name):
-    return [piece if isinstance(piece, int) else TOKENIZER.token_to_id(_spell(piece)) for piece in SCRIPTS[name]]
+def script_ids(name, scripts=SCRIPTS, tokenizer=TOKENIZER):
+    return [piece if isinstance(piece, int) else tokenizer.token_to_id(_spell(piece)) for piece in scripts[name]]
 
 
-def save_tokenizer(folder):
-    TOKENIZER.save(str(folder / "tokenizer.json"))
+def save_tokenizer(folder, tokenizer=TOKENIZER):
+    tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -91,8 +91,9 @@ def save_random_model(folder):
 
 
 @torch.no_grad()
-def save_scripted_model(folder):
+def save_scripted_model(folder, scripts=SCRIPTS):
     """The layers add nothing, so the head sees the last token alone, and holds the table of what follows it."""
+    tokenizer = make_tokenizer(scripts)
     sizes = {"hidden_size": VOCAB_SIZE, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = save_tiny_model(folder, vocab_size=VOCAB_SIZE, head_dim=16, max_position_embeddings=2**16, **sizes)
     layer = model.model.layers[0]
@@ -103,12 +104,14 @@ def save_scripted_model(folder):
     head = model.lm_head.weight.zero_()
     head[EOS] = 2
     for closer in '"}]':  # Under a grammar, end each value as soon as it may end.
-        head[TOKENIZER.token_to_id(closer)] = 1
+        head[tokenizer.token_to_id(closer)] = 1
     for opener in "{o":  # And prefer an object, or <tool_call>, to <think>.
-        head[TOKENIZER.token_to_id(opener)] = 0.5
-    for name in SCRIPTS:
-        for token, following in pairwise([TOKENIZER.token_to_id(f"<{cue(name)}>"), *script_ids(name)]):
+        head[tokenizer.token_to_id(opener)] = 0.5
+    for name in scripts:
+        for token, following in pairwise(
+            [tokenizer.token_to_id(f"<{cue(name)}>"), *script_ids(name, scripts, tokenizer)]
+        ):
             head[following, token] = 4
     model.save_pretrained(folder)
-    save_tokenizer(folder)
+    save_tokenizer(folder, tokenizer)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, OTHER_EOS]}))

@@ -1,0 +1,1 @@
+"""Runs agent frameworks against a server on loopback."""
