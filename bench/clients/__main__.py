@@ -15,6 +15,7 @@ from pathlib import Path
 from bench.server import launch
 from tests.api.models import save_scripted_model
 
+QUESTION = "What is the weather?"
 ANSWER = "The sun shines."
 HERE = Path(__file__).parent
 
@@ -25,7 +26,8 @@ def _call(name: str, **arguments: str) -> str:
 
 SCRIPTS = {
     "weather": ["<think>I need the weather.</think>", _call("weather", city="Oslo")],
-    "shell": ["<think>I need a shell.</think>", _call("exec_command", cmd="echo sun''ny")],
+    "shell": ["<think>I need a shell.</think>", _call("exec_command", cmd="echo sunny")],
+    "bash": ["<think>I need Bash.</think>", _call("Bash", command="echo sunny")],
     "answer": [ANSWER],
 }
 # Texts are cut short because each byte is a token.
@@ -34,8 +36,10 @@ TEMPLATE = """
 {%- for m in messages %}{{ m.role }}: <think></think>{{ m.content[-200:] }}
   {%- for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}{% endfor %}
 {%- endfor %}
-{%- if messages[-1].role == 'tool' %}{{ '<answer>' if 'sunny' in messages[-1].content }}
-{%- else %}{{ '<shell>' if 'exec_command' in tools | string else '<weather>' }}{% endif %}"""
+{%- set names = (tools or []) | map(attribute='function.name') | list %}
+{%- set results = messages | selectattr('role', 'eq', 'tool') | map(attribute='content') | join %}
+{%- if results %}{{ '<answer>' if 'sunny' in results }}
+{%- else %}{{ '<shell>' if 'exec_command' in names else '<bash>' if 'Bash' in names else '<weather>' }}{% endif %}"""
 
 
 def commands(url: str, python: Path, node_modules: Path, home: Path) -> dict[str, list[str]]:
@@ -56,7 +60,16 @@ def commands(url: str, python: Path, node_modules: Path, home: Path) -> dict[str
     return {
         **{name: [str(python), "-P", str(HERE / "in_python.py"), name] for name in in_python},
         "vercel": ["node", str(script)],
-        "codex": [*codex, *(f"--config={setting}" for setting in settings), "What is the weather?"],
+        "codex": [*codex, *(f"--config={setting}" for setting in settings), QUESTION],
+        "claude": [
+            str(node_modules / ".bin/claude"),
+            "-p",
+            QUESTION,
+            "--model",
+            "scripted",
+            "--allowedTools",
+            "Bash(echo:*)",
+        ],
     }
 
 
@@ -76,6 +89,8 @@ async def main() -> int:
             bare = {"PATH": os.environ["PATH"], "HOME": str(home)}
             pointed = {**bare, "OPENAI_BASE_URL": url, "OPENAI_API_KEY": "unused"}
             pointed |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+            pointed |= {"ANTHROPIC_BASE_URL": url.removesuffix("/v1"), "ANTHROPIC_AUTH_TOKEN": "unused"}
+            pointed |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_TELEMETRY": "1"}
             for name, command in commands(
                 url, arguments.python.absolute(), arguments.node_modules.absolute(), home
             ).items():

@@ -62,7 +62,9 @@ def test_preferences(hopper):
 def test_with_drafts_only_the_latent_kernel_serves_decodes(hopper):
     asked, drafting = EngineSettings(model="any", attention_backend="flashinfer"), replace(GPU, drafts=3)
     assert str(choice.choose_backend(asked, LATENT, drafting)) == "triton+flashinfer (fa3 for decodes)"
-    assert str(choice.choose_backend(asked, PAGED, drafting)).startswith("triton, not flashinfer, because it needs the lengths")
+    assert str(choice.choose_backend(asked, PAGED, drafting)).startswith(
+        "triton, not flashinfer, because it needs the lengths"
+    )
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,17 @@ def test_an_empty_key_in_a_config_file_is_refused(tmp_path, text):
     assert "s3cret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("value", ['{"a": false, "b": {"c": "1"}}', "\n  a: false\n  b: {c: '1'}"])
+def test_template_variables_keep_their_types(tmp_path, value):
+    is_json = value.startswith("{")
+    text = f'{{"default_chat_template_kwargs": {value}}}' if is_json else f"default-chat-template-kwargs: {value}"
+    (tmp_path / "config").write_text(text)
+    settings = settings_of(f"m --config {tmp_path / 'config'}")
+    assert settings.default_chat_template_kwargs == {"a": False, "b": {"c": "1"}}
+    with pytest.raises(aserve.StartError, match="must be a JSON object"):
+        settings_of("m --default-chat-template-kwargs [1]")
+
+
 def test_every_flag_is_documented():
     documented = set(re.findall(r"`--([a-z0-9-]+)", (ROOT / "docs/flags.md").read_text()))
     assert {field.name.replace("_", "-") for field in fields(Settings)} <= documented

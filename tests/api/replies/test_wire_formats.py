@@ -176,6 +176,15 @@ def test_variations_that_models_write(name, text, arguments):
     assert read(spec_of(name), text) == ("", "", [("save", arguments)])
 
 
+def test_qwens_grammar_takes_pythons_constants_and_binds_a_call_without_its_outer_tag():
+    call = FAMILIES["qwen-xml"].write_calls([("save", {"force": "%s", "text": "a"})]).removeprefix("<tool_call>")
+    grammar = spec_of("qwen-xml").grammar
+    assert [word for word in ("True", "true", "Yes") if vocabulary_of("qwen-xml").accepts(grammar, call % word)] == [
+        "True",
+        "true",
+    ]
+
+
 def test_kimis_ids_are_kept():
     pieces = spec_of("kimi").make_parser().feed(FAMILIES["kimi"].write(calls=[CLOCK, SAVE]))
     assert [p.id for p in pieces if isinstance(p, ToolCallStart)] == ["functions.clock:0", "functions.save:1"]

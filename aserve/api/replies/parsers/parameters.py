@@ -12,6 +12,7 @@ from aserve.api.replies.parsers.tools import Tool
 from aserve.errors import RequestError
 
 _ROOT = "#/$defs/parameters"  # Where references find the tool's schema, once a part of it stands alone.
+_PYTHON_CONSTANTS = (("boolean", "True"), ("boolean", "False"), ("null", "None"))
 _MAX_BRANCHES = 256  # References can multiply a small schema's unions without end.
 
 
@@ -39,6 +40,12 @@ class Parameters:
         if isinstance(schema, dict) and schema is not self.schema and '"$ref"' in json.dumps(schema):
             schema = {**_rebased(schema), "$defs": {"parameters": self._rebased_root}}
         return nodes.json_value(schema, self._tool.strict)
+
+    def as_json_or_python(self, schema: Any) -> Node:
+        """Some models are trained on Python's spelling of a constant that stands alone."""
+        plain_types = [branch["type"] for branch in self.branches(schema) if constraints_of(branch) == {"type"}]
+        constants = [word for kind, word in _PYTHON_CONSTANTS if kind in plain_types]
+        return nodes.either(self.as_json(schema), *map(nodes.literal, constants))
 
     def signatures(self) -> list[list[Member]] | None:
         """The members of each object that the tool takes, or None if those do not describe it."""

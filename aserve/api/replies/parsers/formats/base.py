@@ -63,11 +63,17 @@ class ToolFormat(ABC):
     def auto_grammar(self, tools: Sequence[Tool], parallel: bool) -> Node:
         """Free text, in which any call goes to one of the tools, and follows its schema if that is strict."""
         tools = with_strict_schemas_only(tools)
-        tags = [self.forced_grammar(tools, parallel)] if self.opening else self._calls(tools)
-        triggers = [trigger for trigger in self.triggers[:1] if tags[0]["begin"].startswith(trigger)]
+        calls = self._calls(tools)
+        tags, triggers = [], []
+        if self.opening:
+            tags, triggers = [self.forced_grammar(tools, parallel)], [self.triggers[0]]
+        else:
+            for trigger in self.triggers:  # A model may leave out the outer one of two.
+                if (start := self.before_name.find(trigger)) >= 0:
+                    tags += [{**call, "begin": call["begin"][start:]} for call in calls]
+                    triggers.append(trigger)
         if self.may_open_bare:  # Only the tool's name tells such a call from an answer in JSON.
-            bare = self._calls(tools)
-            tags = [*tags, *bare] if self.opening else bare
+            tags += calls
             triggers += [f'{self.before_name}{escape(tool.name)}"' for tool in tools]
         return nodes.triggered(tags, triggers, at_most_one=not parallel)
 

@@ -7,7 +7,7 @@ from aserve.api.grammar.nodes import Node
 from aserve.api.replies.parsers.arguments import read_value
 from aserve.api.replies.parsers.cursor import Reading
 from aserve.api.replies.parsers.formats.base import CallSite, ToolFormat
-from aserve.api.replies.parsers.parameters import Parameters
+from aserve.api.replies.parsers.parameters import Member, Parameters
 
 _START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
 
@@ -23,16 +23,17 @@ class PythonicFormat(ToolFormat):
         return True
 
     def arguments_grammar(self, parameters: Parameters) -> Node:
-        """The values are forced in JSON, which differs from Python only in its three constants."""
+        """Lists and dicts are forced in JSON, which differs from Python only in its three constants."""
+
+        def keyword(member: Member) -> tuple[Node, bool]:
+            return nodes.tag(f"{member.key}=", parameters.as_json_or_python(member.schema)), member.is_required
+
         signatures = parameters.signatures()
         if signatures is None:
-            keyword = nodes.sequence(nodes.regex("[A-Za-z_][A-Za-z0-9_]*="), parameters.as_json({}))
-            return nodes.tag("(", nodes.repeated([nodes.tag("", keyword)], ","), ")")
-        keywords = [
-            nodes.members([(nodes.tag(f"{m.key}=", parameters.as_json(m.schema)), m.is_required) for m in members], ",")
-            for members in signatures
-        ]
-        return nodes.tag("(", nodes.either(*keywords), ")")
+            any_keyword = nodes.sequence(nodes.regex("[A-Za-z_][A-Za-z0-9_]*="), parameters.as_json({}))
+            return nodes.tag("(", nodes.repeated([nodes.tag("", any_keyword)], ","), ")")
+        calls = [nodes.members(list(map(keyword, members)), ",") for members in signatures]
+        return nodes.tag("(", nodes.either(*calls), ")")
 
 
 MINICPM3 = PythonicFormat(

@@ -85,7 +85,7 @@ class XmlFormat(ToolFormat):
             return nodes.sequence(nodes.tag(begin, nodes.ANY_TEXT, self.after_value), nodes.literal(self.line_end))
         # A string with a pattern, format or length is written in quotes, where the grammar of JSON can enforce those.
         values = [nodes.literal(value) for branch in branches for value in listed_strings(branch)]
-        values += [parameters.as_json(branch) for branch in branches if not listed_strings(branch)]
+        values += [parameters.as_json_or_python(branch) for branch in branches if not listed_strings(branch)]
         return nodes.tag(begin, nodes.either(*values), self.padding + self.after_value + self.line_end)
 
 
