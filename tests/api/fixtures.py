@@ -54,6 +54,13 @@ async def scripted(scripted_url):
         await client.until_load(0)
 
 
+@pytest.fixture
+def gpt(scripted_url):
+    """OpenAI's own client of the scripted model."""
+    with pytest.importorskip("openai").OpenAI(base_url=f"{scripted_url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
 @pytest.fixture(scope="session")
 def strict_url(scripted_folder):
     with serving_in_thread(scripted_folder, max_total_tokens=POOL, slow_client_timeout=0.2) as url:

@@ -27,12 +27,6 @@ def reciting(script, **more):
 
 
 @pytest.fixture
-def gpt(scripted_url):
-    with openai.OpenAI(base_url=f"{scripted_url}/v1", api_key="unused", max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture
 def claude(scripted_url):
     with anthropic.Anthropic(base_url=scripted_url, api_key="unused", max_retries=0) as client:
         yield client

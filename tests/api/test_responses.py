@@ -7,7 +7,7 @@ import pytest
 
 from tests.api.models import STORY, cue
 from tests.api.serving import serving
-from tests.api.test_official_clients import Place, gpt, openai  # noqa: F401
+from tests.api.test_official_clients import Place, openai
 
 PATH = "/v1/responses"
 FUNCTIONS = [{"name": name, "description": "Ask.", "parameters": {"type": "object"}} for name in ("weather", "clock")]
@@ -104,7 +104,7 @@ async def test_the_prompt_is_the_chat_routes(scripted):
         )
 
 
-def test_openais_helpers(gpt):  # noqa: F811
+def test_openais_helpers(gpt):
     tools = [openai.pydantic_function_tool(Place, name="weather")]
     forced = reciting("story", tools=tools, tool_choice={"type": "function", "name": "weather"})
     with gpt.responses.stream(**forced) as stream:
@@ -126,7 +126,7 @@ def test_openais_helpers(gpt):  # noqa: F811
     )
 
 
-def test_a_response_is_stored_for_its_own_key(gpt):  # noqa: F811
+def test_a_response_is_stored_for_its_own_key(gpt):
     response, other = gpt.responses.create(**reciting("think")), gpt.with_options(api_key="other")
     assert gpt.responses.retrieve(response.id) == response
     later = gpt.responses.create(**reciting("story", previous_response_id=response.id))

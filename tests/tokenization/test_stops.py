@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aserve.errors import RequestError
-from aserve.tokenization.detokenize import DetokenizeParams
+from aserve.tokenization.detokenize import DetokenizeParams, ThinkingBlock
 from aserve.tokenization.stop_regex import StopRegexCompiler
-from aserve.tokenization.stops import RegexTimeBudget, StopChecker
+from aserve.tokenization.stops import RegexTimeBudget, StopChecker, make_stop_checker
 
 
 @given(
@@ -61,3 +61,22 @@ def test_a_stop_pattern_that_backtracks_without_end_is_given_up():
     )
     with pytest.raises(RequestError, match="too long"):
         checker.feed("a" * 200 + "cb")
+
+
+@pytest.mark.parametrize(
+    ("start", "text", "expected"),
+    [
+        ("<t>", " <t>a.\n</t>\n\nb.c", " <t>a.\n</t>\n\nb"),
+        ("<t>", "<t>a. and no end", "<t>a. and no end"),
+        ("<t>", "<b.c", "<b"),
+        ("<t>", "\n<t", ""),
+        ("<t>", "<t", "<t"),
+        ("", "a.</t>b\nc", "a.</t>b"),
+    ],
+)
+def test_stops_spare_a_thinking_block_however_the_text_is_split(start, text, expected):
+    params = DetokenizeParams(stop_strings=(".", "\n"), thinking_block=ThinkingBlock(start, "</t>"))
+    for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        checker = make_stop_checker(params, RegexTimeBudget())
+        released = "".join(checker.feed(piece) for piece in pieces if checker.matched is None)
+        assert released + checker.finish("") == expected

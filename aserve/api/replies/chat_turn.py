@@ -10,6 +10,7 @@ from aserve.api.replies.parsers import (
     Reasoning,
     ReplyFormat,
     ReplyParser,
+    ReplySpec,
     ToolCallArguments,
     ToolCallStart,
     ToolOptions,
@@ -54,21 +55,16 @@ class ChatTurn:
         self._spec = self._format.for_request(
             prompt, tool_options, options.grammar, separate_reasoning=separate_reasoning, continued=continued
         )
-        tokenizer, markers = served.require_tokenizer("A chat"), self._spec.reasoning_format
+        tokenizer = served.require_tokenizer("A chat")
         kept = options.detokenize.kept_tokens | tokenizer.special_ids_of(self._spec.kept_tokens)
-        block = budget = None
-        if markers:
-            start = "" if self._spec.starts_thinking else markers.start
-            # Harmony's answer may come with no reasoning before it, but never without its header.
-            block = (
-                ThinkingBlock("", markers.answer_header) if markers.answer_header else ThinkingBlock(start, markers.end)
-            )
-            if options.thinking_budget is not None:
-                budget = ThinkingBudget(tokenizer, options.thinking_budget, start, markers.end, markers.closings)
-        detokenize = replace(options.detokenize, kept_tokens=kept, thinking_block=block)
-        options = replace(options, grammar=self._spec.grammar, detokenize=detokenize)
+        detokenize = replace(options.detokenize, kept_tokens=kept, thinking_block=_thinking_block(self._spec))
         self.input = GenerateInput(
-            rid, prompt, options, logprob_params, add_special_tokens=False, thinking_budget=budget
+            rid,
+            prompt,
+            replace(options, grammar=self._spec.grammar, detokenize=detokenize),
+            logprob_params,
+            add_special_tokens=False,
+            thinking_budget=_thinking_budget(self._spec, tokenizer, options.thinking_budget),
         )
         self._custom_tools = {tool.name for tool in tool_options.tools if tool.is_custom}
         self._custom_calls: dict[int, Span] = {}  # For each sample, the call that is still arriving.
@@ -116,6 +112,22 @@ class ChatTurn:
         """Valid once the delta has been read."""
         reason = delta.finish.reason if delta.finish else None
         return "tool_calls" if reason == "stop" and self._parsers[delta.sample.index].parser.calls else reason
+
+
+def _thinking_block(spec: ReplySpec) -> ThinkingBlock | None:
+    if not (markers := spec.reasoning_format):
+        return None
+    if markers.answer_header:  # Harmony's answer may come with no reasoning before it, but never without its header.
+        return ThinkingBlock("", markers.answer_header)
+    return ThinkingBlock("" if spec.starts_thinking else markers.start, markers.end)
+
+
+def _thinking_budget(spec: ReplySpec, tokenizer: Tokenizer, tokens: int | None) -> ThinkingBudget | None:
+    if tokens is None or not (markers := spec.reasoning_format):
+        return None
+    return ThinkingBudget(
+        tokenizer, tokens, "" if spec.starts_thinking else markers.start, markers.end, markers.closings
+    )
 
 
 def _unwrapped(call: Span) -> Span:

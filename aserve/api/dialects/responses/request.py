@@ -32,6 +32,7 @@ _UNSUPPORTED = UNSUPPORTED | {
     "prompt": "stored prompts",
     "context_management": "compacting a context",
     "moderation": "moderation",
+    "rid": "choosing a response's id",
 }
 # The fields that a response repeats, with their defaults.
 _ECHOED: dict[str, Any] = {
