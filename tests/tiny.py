@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and what transformers makes of them."""
 
 import copy
+from itertools import cycle, islice
 
 import torch
 import transformers
@@ -45,6 +46,20 @@ _DEEPSEEK = {
         "original_max_position_embeddings": 64,
     },
 }
+
+# `save_tiny_model` repeats each `layer_types` over the layers.
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+_GEMMA4 = {**_ALTERNATING, "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25},
+}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 
 
 def longrope(pairs, **more):
@@ -96,17 +111,71 @@ FAMILIES = {
         "norm_topk_prob": True,
     },
     "mixtral": {"num_local_experts": 4, "sliding_window": 24},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {**_HYBRID, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 48},
+    "qwen3_next": {**_HYBRID, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 40, "norm_topk_prob": False},
+    "gemma3_text": {
+        **_ALTERNATING,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4_text": {  # As the 26B.
+        **_GEMMA4,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 48,
+    },
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": {
+        **_ALTERNATING,
+        "head_dim": 16,
+        "intermediate_size": 160,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 15000.0,
+            "factor": 8.0,
+            "truncate": False,
+            "original_max_position_embeddings": 64,
+        },
+    },
+}
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+# As Gemma 4 E2B and E4B.
+GEMMA4_EDGE = {
+    "num_hidden_layers": 6,
+    "enable_moe_block": False,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 512,
 }
 
 
 def save_tiny_model(folder, family="llama", seed=0, **overrides):
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy({**_COMMON, **FAMILIES[family], **overrides}))
+    entries = copy.deepcopy({**_COMMON, **FAMILIES[family], **overrides})
+    if "layer_types" in entries:
+        entries["layer_types"] = list(islice(cycle(entries["layer_types"]), entries["num_hidden_layers"]))
+    config = transformers.AutoConfig.for_model(family, **entries)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         for name, tensor in model.state_dict().items():
-            if "norm" in name or "bias" in name:
+            if any(part in name for part in ("norm", "bias", "scale", "scalar")):
                 tensor.add_(0.2 * torch.randn_like(tensor))
+            elif name.endswith("A_log"):  # Slow decays, so that a state remembers a whole prompt.
+                tensor.uniform_(-6, -1)
+            elif name.endswith("sinks"):
+                tensor.normal_(1, 1)
+            if name.endswith("gate_up_proj_bias"):  # So that the clamps bite.
+                tensor[:, ::7] *= 40
     model.save_pretrained(folder)
     return model.eval()
 

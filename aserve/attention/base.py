@@ -4,15 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Attend = Callable[[Tensor, Tensor], Tensor]
-"""From queries [tokens, heads, head_dim] and a layer's cache to [tokens, heads, v_head_dim]."""
+
+class Attend(Protocol):
+    """From queries [tokens, heads, head_dim] and a layer's cache to [tokens, heads, v_head_dim].
+
+    `sinks` [heads] is each head's logit for a key without a value.
+    """
+
+    def __call__(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor: ...
 
 
 class CacheSpec(NamedTuple):
@@ -48,6 +54,7 @@ class AttentionSpec:
     softcap: float | None = None
     latent: bool = False  # MLA: the value is the start of the key, so only keys are stored.
     fp8_kv_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
+    sinks: bool = False
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -76,6 +83,20 @@ class KVCache:
 class AttentionLayer(NamedTuple):
     spec: AttentionSpec
     cache: KVCache  # Several layers may read one.
+    sinks: Tensor | None = None
+
+
+class StateCache:
+    """One recurrent layer's view of the KV pool. The engine fills it in once the pool is allocated."""
+
+    storage: Tensor  # [pages, elements], in float32.
+    page_table: Tensor  # [rows, slots, pages]. A request has several slots for states; see `RecurrentGroup`.
+    slot_positions: Tensor  # [rows, slots]
+
+    def __init__(self, size: int, row_size: int) -> None:
+        """A state has `size` elements, and is cut into pages only at multiples of `row_size`."""
+        self.size = size
+        self.row_size = row_size
 
 
 class Run(NamedTuple):
@@ -142,6 +163,9 @@ class Batch:
     layout: Layout
     attend: Callable[[AttentionLayer, Tensor], Tensor] = _unbound  # Takes the queries, after the cache is written.
     memo: dict[object, Any] = field(default_factory=dict)  # What is worked out once for all layers, by owner.
+    # With drafts, a recurrent state lags behind: for each decode token, the positions that its request's state covers.
+    state_lengths: Tensor | None = None
+    commits_state: bool = True  # False where even a decode's first token is a draft.
 
 
 @dataclass(frozen=True)

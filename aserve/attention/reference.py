@@ -28,24 +28,34 @@ class TorchBackend(Backend):
         spec = self.spec
         buckets = [self._bucket(batch.page_tables[self.cache_group], runs) for runs in _similar_runs(batch)]
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
             out = queries.new_zeros((queries.shape[0], spec.heads, spec.v_head_dim))
             for tokens, slots, mask in buckets:
                 kv = _gather(cache, slots).to(queries.dtype)
                 # The query heads of one KV head become extra query rows, so keys are never repeated.
                 rows = queries[tokens].unflatten(2, (spec.kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-                result = self._attend(rows, kv[0], kv[-1, ..., : spec.v_head_dim], mask)
+                result = self._attend(rows, kv[0], kv[-1, ..., : spec.v_head_dim], mask, sinks)
                 out[tokens] = result.unflatten(2, (tokens.shape[1], -1)).transpose(1, 2).flatten(2, 3)
             return out
 
         return attend
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
         spec = self.spec
-        if spec.softcap is None:
+        if spec.softcap is None and sinks is None:
             return F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale)
-        scores = torch.tanh(queries.float() @ keys.float().mT * (spec.scale / spec.softcap)) * spec.softcap
-        return (scores if mask is None else scores + mask).softmax(-1).to(values.dtype) @ values
+        scores = queries.float() @ keys.float().mT * spec.scale
+        if spec.softcap is not None:
+            scores = torch.tanh(scores / spec.softcap) * spec.softcap
+        if mask is not None:
+            scores = scores + mask
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            sinks_by_row = sinks.view(spec.kv_heads, -1).repeat(1, queries.shape[2] * spec.kv_heads // spec.heads)
+            weights *= torch.sigmoid(scores.logsumexp(-1) - sinks_by_row)[..., None]
+        return weights.to(values.dtype) @ values
 
     def _bucket(self, page_table: Tensor, runs: list[Run]) -> _Bucket:
         spec, page_size, device = self.spec, self.limits.page_size, page_table.device

@@ -16,7 +16,7 @@ from aserve.kernels.launch import cdiv
 _PADDED_DECODES = 8
 _LONG_STEP_ROWS = 1 << 16  # Tokens times heads. A step padded to this takes the kernels of long prompts.
 _SHARED_TOKENS = 128
-_TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}  # Several times the rounding error.
+TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}  # Several times the rounding error.
 
 
 class SelfCheck:
@@ -39,10 +39,11 @@ class SelfCheck:
         shape = spec.cache_shape(pages + 1, limits.page_size)
         self._cache = torch.randn(shape, generator=random, device="cpu").to(spec.cache_spec.dtype)
         self._queries = self._draw_queries(random).to(spec.dtype)
+        self._sinks = 4 + torch.randn(spec.heads, generator=random, device="cpu") if spec.sinks else None
         on_cpu = replace(self.limits, device=torch.device("cpu"))
         reference = TorchBackend(replace(spec, dtype=torch.float32, fp8_kv_cache=False), on_cpu)
         attend = reference.bind(self._batch(len(self._starts), False, on_cpu.device))
-        self._expected = attend(self._queries.float(), self._cache.float())
+        self._expected = attend(self._queries.float(), self._cache.float(), self._sinks)
 
     def fault(self, backend: Backend) -> str | None:
         """What is wrong with a back end that was made with `self.limits`, as a clause."""
@@ -57,11 +58,11 @@ class SelfCheck:
         for batch in batches:
             backend.build_metadata(batch)
             queries = pad(self._queries.to(device), (0, 0, 0, 0, 0, len(batch.rows) - len(self._queries)))
-            out = backend.bind(batch)(queries, cache)
+            out = backend.bind(batch)(queries, cache, None if self._sinks is None else self._sinks.to(device))
             expected = self._expected[: sum(batch.layout.counts)]
             errors = (out[: len(expected)].cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
             for part, of_part in (("decodes", errors[: self._decodes]), ("prompts", errors[self._decodes :])):
-                if not (of_part <= _TOLERANCE[self._spec.dtype]).all():
+                if not (of_part <= TOLERANCE[self._spec.dtype]).all():
                     return f"its {part} differ from the reference by {of_part.max():.0%}"
         return None
 

@@ -37,11 +37,11 @@ class TritonBackend(Backend):
                 window=spec.window,
             )
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
             keys, values = spec.split(cache)
             out = queries.new_empty((queries.shape[0], spec.heads, spec.v_head_dim))
             if decode is not None:
-                decode.run(out, queries, keys, values, spec.scale, spec.softcap)
+                decode.run(out, queries, keys, values, spec.scale, spec.softcap, sinks)
             if batch.max_chunks:
                 prefill_attention(
                     out,
@@ -57,6 +57,7 @@ class TritonBackend(Backend):
                     window=spec.window,
                     softcap=spec.softcap,
                     latent=spec.latent,
+                    sinks=sinks,
                 )
             return out
 

@@ -40,6 +40,15 @@ _POSITIVE = (
     "n_group",
     "topk_group",
     "decoder_sparse_step",
+    "global_head_dim",
+    "num_global_key_value_heads",
+    "top_k_experts",
+    "shared_expert_intermediate_size",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
 )
 _POSITIVE_IN_ROPE = (
     "rope_theta",
@@ -52,39 +61,81 @@ _POSITIVE_IN_ROPE = (
     "beta_slow",
     "attention_factor",
 )
+# These outrank the same entries of a wrapper's text_config.
+_WRAPPER_ENTRIES = (
+    "architectures",
+    "tie_word_embeddings",
+    "eos_token_id",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+)
 
 
 def parse_config(stored: dict[str, Any], path: Path) -> Any:
+    """Of a multimodal wrapper, the result is the text model's config."""
+    if f"{stored['model_type']}_text" in CONFIG_MAPPING:
+        stored = _text_config(stored, path)
     config_class = CONFIG_MAPPING[stored["model_type"]]
     stored = {**stored, **_retyped_numbers(stored, config_class)}
     if stored.get("use_sliding_window") is False and not stored.get("sliding_window"):
         stored["sliding_window"] = None
     _check_positive(stored, _POSITIVE, path)
-    _unify_rope(stored, path)
+    if not _has_rope_by_layer_type(config_class):
+        _unify_rope(stored, path)
     try:
         config = config_class.from_dict(stored)
     except Exception as error:  # The config classes validate with errors of many types.
         raise StartError(f"{path} is invalid: {' '.join(str(error).split()).rstrip('.')}.") from error
-    if config.num_attention_heads % (config.num_key_value_heads or 1) and not hasattr(config, "kv_lora_rank"):
-        raise StartError(
-            f"{path} has {config.num_attention_heads} attention heads, "
-            f"which {config.num_key_value_heads} key-value heads cannot share evenly."
-        )
+    for rope in config.rope_parameters.values() if _has_rope_by_layer_type(config_class) else ():
+        _check_positive(rope if isinstance(rope, dict) else {}, _POSITIVE_IN_ROPE, path)
+    _check_layers(config, path)
+    return config
+
+
+def _text_config(wrapper: dict[str, Any], path: Path) -> dict[str, Any]:
+    text = wrapper.get("text_config") or {}
+    if not isinstance(text, dict):
+        raise StartError(f"{path} has text_config {text!r}, but it must be a JSON object.")
+    outer = {name: wrapper[name] for name in _WRAPPER_ENTRIES if wrapper.get(name) is not None}
+    return {**text, **outer, "model_type": f"{wrapper['model_type']}_text"}
+
+
+def _has_rope_by_layer_type(config_class: Any) -> bool:
+    """Such a class merges the spellings itself."""
+    return "full_attention" in (config_class().rope_parameters or ())
+
+
+def _check_layers(config: Any, path: Path) -> None:
+    for layer in config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]:
+        if layer.num_attention_heads % (layer.num_key_value_heads or 1) and not hasattr(config, "kv_lora_rank"):
+            raise StartError(
+                f"{path} has {layer.num_attention_heads} attention heads, "
+                f"which {layer.num_key_value_heads} key-value heads cannot share evenly."
+            )
     layer_types = getattr(config, "layer_types", None) or ()
-    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+    other_type = "linear_attention" if hasattr(config, "linear_num_key_heads") else "sliding_attention"
+    if unknown := set(layer_types) - {"full_attention", other_type}:
         raise StartError(f"{path} has the layer type {unknown.pop()!r}, which aserve does not support.")
     if 0 < len(layer_types) < config.num_hidden_layers:
         raise StartError(f"{path} has {len(layer_types)} layer_types for {config.num_hidden_layers} layers.")
-    return config
+    if set(layer_types) == {"linear_attention"}:
+        raise StartError(f"{path} has only layers of linear attention, but aserve needs one with a KV cache.")
 
 
 def check_generates_text(config: Any) -> None:
     """A bare `...Model` passes, since a tied embedding gives it a head."""
-    bare = type(config).__name__.removesuffix("Config") + "Model"
-    names = config.architectures or [bare]
-    if not any(name == bare or re.search("(ForCausalLM|LMHeadModel)$", name) for name in names):
+    family = type(config).__name__.removesuffix("Config").removesuffix("Text")
+    names = config.architectures or [f"{family}Model"]
+    if not any(
+        re.search(f"(^{family}(Text)?Model|ForCausalLM|LMHeadModel|ForConditionalGeneration)$", name) for name in names
+    ):
         raise StartError(f"The architecture {names[0]} is not a causal language model, so aserve cannot serve it.")
-    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", None) is False:
+    # "vision" concerns only the tokens of images.
+    if (
+        getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(config, "is_causal", None) is False
+    ):
         raise StartError("The config asks for bidirectional attention, but aserve serves only causal language models.")
 
 

@@ -11,7 +11,7 @@ from aserve.errors import StartError
 from aserve.layers.weights import Param, Source, Tensors, Weights
 
 _MTP_MARK = "eh_proj.weight"  # Only a multi-token prediction layer has it.
-_UNUSED = re.compile(r"\.rotary_emb\.|\.(input|k|v|kv)_scale$")  # Activations are always scaled as they come.
+_UNUSED = re.compile(r"^mtp\.|\.rotary_emb\.|\.(input|k|v|kv)_scale$")  # Activations are always scaled as they come.
 
 
 def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False) -> tuple[list[Param], Tensors]:
@@ -23,7 +23,8 @@ def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False
     for source in sources:
         _check_source(source, tensors)
     if not allow_unused:
-        _check_all_used(tensors.keys() - {source.name for source in sources})
+        left = tensors.keys() - {source.name for source in sources}
+        _check_all_used({name for name in left if not name.startswith(tuple(weights.ignored_prefixes))})
     return params, tensors
 
 
@@ -57,6 +58,8 @@ def load_dummy_weights(weights: Weights, device: torch.device, seed: int) -> Non
 
 def _random_tensor(source: Source, generator: torch.Generator) -> Tensor:
     tensor = torch.empty(source.shard_shape, dtype=source.dtype, device=generator.device)
+    if source.dummy_value is not None:
+        return tensor.fill_(source.dummy_value)
     # A router's bias would outweigh such small scores and send all tokens the same way.
     if source.name.endswith("bias") or not source.dtype.is_floating_point:
         return tensor.zero_()
@@ -64,7 +67,7 @@ def _random_tensor(source: Source, generator: torch.Generator) -> Tensor:
 
 
 def _shard_of(stored: Tensor, source: Source) -> Tensor:
-    stored = stored.reshape(source.shape)
+    stored = stored.mT if source.transposed else stored.reshape(source.shape)
     return source.shard.select(stored) if source.shard else stored
 
 
@@ -75,15 +78,14 @@ def _check_source(source: Source, tensors: Tensors) -> None:
     stored = tensors[name]
     if stored.dtype != source.dtype:
         _check_convertible(source, stored)
-    fits = stored.shape == source.shape
+    shape = (*source.shape[:-2], *source.shape[:-3:-1]) if source.transposed else source.shape
+    fits = stored.shape == shape
     if source.is_scale:
         if not stored.isfinite().all():
             raise StartError(f"The scale {name} holds NaN or infinity.")
         fits = stored.squeeze().shape == tuple(size for size in source.shape if size != 1)
     if not fits:
-        raise StartError(
-            f"The tensor {name} has the shape {list(stored.shape)}, but the config needs {list(source.shape)}."
-        )
+        raise StartError(f"The tensor {name} has the shape {list(stored.shape)}, but the config needs {list(shape)}.")
 
 
 def _check_convertible(source: Source, stored: Tensor) -> None:

@@ -5,14 +5,24 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from aserve.checkpoint.tensors import usual_name
 from aserve.errors import StartError
 from aserve.kernels.gemm.quantize import SCALE_BLOCK
+from aserve.layers.quant.mxfp4 import MXFP4
 from aserve.layers.quant.scheme import UNQUANTIZED, Quantization
 from aserve.layers.quant.unquantized import FLOAT
 from aserve.layers.quant.w8a8 import BLOCK_FP8, FP8, INT8, W8A8Format
 
 _BY_FLAG = {format.name: format for format in (INT8, FP8)}
-_KEPT_FLOAT = ("lm_head.weight", "eh_proj.weight")
+_KEPT_FLOAT = (
+    "lm_head.weight",
+    "eh_proj.weight",
+    "mtp.fc.weight",
+    "in_proj_a.weight",
+    "in_proj_b.weight",
+    "in_proj_ba.weight",
+)
+_MXFP4_WEIGHTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 class _Scheme(NamedTuple):
@@ -25,6 +35,12 @@ class _Scheme(NamedTuple):
 
 def find_quantization(config: Any, requested: str | None, names: Collection[str]) -> Quantization:
     """`names` are the stored tensors, if they are known. Without them, only the config and the flag decide."""
+    if _method(config) == "mxfp4":
+        if config.model_type != "gpt_oss":
+            raise StartError("The checkpoint is quantized (mxfp4), which aserve reads only in the layout of gpt-oss.")
+        if any(name.endswith("_blocks") for name in names) or not names:
+            return _mxfp4(requested)
+        config = None  # A copy in float may have kept the entry.
     stored = _declared(config) or _detected(names, requested)
     if stored is None:
         return UNQUANTIZED if requested is None else _Scheme(_BY_FLAG[requested], _matching([".*"], [])).quantization()
@@ -47,6 +63,12 @@ def find_quantization(config: Any, requested: str | None, names: Collection[str]
     return _Scheme(stored.format, applies_to).quantization()
 
 
+def _mxfp4(requested: str | None) -> Quantization:
+    if requested:
+        raise StartError(f"--quantization is {requested}, but the checkpoint is mxfp4; drop the flag.")
+    return Quantization(MXFP4.name, lambda name: MXFP4 if name.endswith(_MXFP4_WEIGHTS) else FLOAT)
+
+
 def _is_scale(name: str) -> bool:
     return name.removesuffix("_inv").endswith(("weight_scale", "proj_scale"))
 
@@ -60,16 +82,24 @@ def _detected(names: Collection[str], requested: str | None) -> _Scheme | None:
     return _Scheme(format, _matching([".*"], []))
 
 
+def _stored(config: Any) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)
+
+
+def _method(config: Any) -> Any:
+    stored = _stored(config)
+    return stored.get("quant_method") if isinstance(stored, dict) else stored
+
+
 def _declared(config: Any) -> _Scheme | None:
-    stored = getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)
+    stored, method = _stored(config), _method(config)
     if not stored:
         return None
-    method = stored.get("quant_method") if isinstance(stored, dict) else stored
     readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "compressed_tensors": _compressed_tensors}
     if not isinstance(method, str) or method not in readers:
         raise StartError(
             f"The checkpoint is quantized ({method}), which is not supported; aserve reads fp8, compressed-tensors "
-            "W8A8 and Channel-INT8."
+            "W8A8, Channel-INT8 and mxfp4."
         )
     try:
         return readers[method](stored)
@@ -81,7 +111,7 @@ def _fp8(stored: dict[str, Any]) -> _Scheme:
     _require(stored, "", fmt=("e4m3", None), weight_block_size=([SCALE_BLOCK, SCALE_BLOCK], None))
     _require(stored, "", activation_scheme=("dynamic", "static", None))
     skipped = stored.get("modules_to_not_convert") or stored.get("ignored_layers") or []
-    applies_to = _matching([".*"], [rf"(.*\.)?{re.escape(module)}(\.|$)" for module in skipped])
+    applies_to = _matching([".*"], [rf"(.*\.)?{re.escape(usual_name(module))}(\.|$)" for module in skipped])
     return (
         _Scheme(BLOCK_FP8, applies_to)
         if stored.get("weight_block_size")
@@ -133,7 +163,7 @@ def _pattern(target: str) -> str:
     """compressed-tensors names modules by class, by regular expression or in full."""
     if target == "Linear":
         return ".*"
-    return target.removeprefix("re:") if target.startswith("re:") else f"{re.escape(target)}$"
+    return target.removeprefix("re:") if target.startswith("re:") else f"{re.escape(usual_name(target))}$"
 
 
 def _matching(wanted: list[str], skipped: list[str]) -> Callable[[str], bool]:

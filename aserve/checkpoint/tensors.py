@@ -1,6 +1,7 @@
 """A checkpoint's tensors under the names that transformers gives them, whichever trainer saved them."""
 
 import re
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -8,18 +9,34 @@ from aserve.checkpoint.files import list_tensors, map_weights
 from aserve.checkpoint.folder import Checkpoint
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # Of trainers.
-_BARE = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")  # A model that was saved without its head has no prefix.
+_BARE = re.compile(r"^(?=(embed_tokens|layers\.|norm\.|per_layer_))")  # Saved without its head.
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")  # In a multimodal wrapper.
+_BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
 
 
 def stored_names(checkpoint: Checkpoint) -> set[str]:
     """Without a download; empty if the weights are not there yet."""
-    return set(map(_usual_name, list_tensors(checkpoint)))
+    return set(_usual_names(list_tensors(checkpoint)).values())
 
 
 def stored_tensors(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor]:
     """They are memory-mapped, and so cost nothing until they are read."""
-    return {_usual_name(name): tensor for name, tensor in map_weights(checkpoint, load_format).items()}
+    tensors = map_weights(checkpoint, load_format)
+    return {usual: tensors[name] for name, usual in _usual_names(tensors).items()}
 
 
-def _usual_name(name: str) -> str:
-    return _BARE.sub("model.", _WRAPPERS.sub("", name))
+def usual_name(name: str) -> str:
+    inner = _LANGUAGE_MODEL.sub("", name)
+    return _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
+
+
+def _usual_names(stored: Iterable[str]) -> dict[str, str]:
+    """A wrapper's towers and projectors are left out, since only text is served."""
+    names = {name: _WRAPPERS.sub("", name) for name in stored}
+    if any(map(_LANGUAGE_MODEL.match, names.values())):
+        names = {
+            old: new
+            for old, new in names.items()
+            if _LANGUAGE_MODEL.match(new) or new.startswith(_BESIDE_LANGUAGE_MODEL)
+        }
+    return {old: usual_name(new) for old, new in names.items()}

@@ -24,7 +24,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from aserve.attention.base import AttentionLayer, Batch
+from aserve.attention.base import AttentionLayer, Batch, KVCache, StateCache
 from aserve.errors import StartError, first_line
 from aserve.models.decoder import Decoder, Layer
 
@@ -60,10 +60,13 @@ def _opaque_attend(layer: AttentionLayer, queries: Tensor) -> Tensor:
     return torch.ops.aserve.attend(queries, layer.cache.storage, layer.spec.v_head_dim)
 
 
-def _run_layer(layer: Layer, hidden: Tensor, batch: Batch) -> Tensor:
+def _run_layer(layer: Layer, hidden: Tensor, batch: Batch, per_layer_input: Tensor | None = None) -> Tensor:
     torch._check(batch.rows.shape[0] == hidden.shape[0])
     torch._check(batch.positions.shape[0] == hidden.shape[0])
-    return layer(hidden, batch)
+    if per_layer_input is None:
+        return layer(hidden, batch)
+    torch._check(per_layer_input.shape[0] == hidden.shape[0])
+    return layer(hidden, batch, per_layer_input)
 
 
 class CompiledDecoder:
@@ -99,20 +102,22 @@ class CompiledDecoder:
         finally:
             _next_attention.reset(token)
 
-    def _example(self, model: Decoder, batch: Batch) -> tuple[Tensor, Batch]:
+    def _example(self, model: Decoder, batch: Batch) -> tuple[Any, ...]:
         tokens, rows, positions = (batch.rows.new_zeros(_EXAMPLE_TOKENS) for _ in range(3))
         hidden = model.embed_tokens(tokens)
         # With a stated range, dynamo refuses a layer that would take another path for some size within it.
         torch._dynamo.mark_dynamic(hidden, 0, min=2, max=_MAX_TOKENS)
-        for tensor in (rows, positions):
+        inputs = model.layer_inputs(tokens, hidden)[0]
+        for tensor in (rows, positions, *inputs):
             torch._dynamo.mark_dynamic(tensor, 0)
-        return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=_opaque_attend)
+        return hidden, replace(batch, tokens=tokens, rows=rows, positions=positions, attend=_opaque_attend), *inputs
 
 
 @contextmanager
 def _example_pool(model: Decoder) -> Iterator[None]:
     """The real pool's size follows the free memory, and must not decide whether the cache on disk is hit."""
-    pool = {layer.cache: layer.cache.storage for layer in model.attention_layers}
+    caches: list[KVCache | StateCache] = [*(layer.cache for layer in model.attention_layers), *model.state_caches]
+    pool = {cache: cache.storage for cache in caches}
     try:
         for cache, storage in pool.items():
             cache.storage = storage.new_empty_strided((_EXAMPLE_PAGES, *storage.shape[1:]), storage.stride())
@@ -123,11 +128,11 @@ def _example_pool(model: Decoder) -> Iterator[None]:
             cache.storage = storage
 
 
-def _compile(layer: Layer, hidden: Tensor, batch: Batch) -> Any:
+def _compile(layer: Layer, *example: Any) -> Any:
     try:
         with torch._dynamo.config.patch(enable_aot_compile=True):
             function: Any = torch.compile(_run_layer, fullgraph=True, dynamic=False, backend=_inductor)
-            return function.aot_compile(((layer, hidden, batch), {}))
+            return function.aot_compile(((layer, *example), {}))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A damaged file fails in whatever way its reader does.

@@ -81,7 +81,8 @@ class InputBuffers:
         self.size = self._origin + _Offsets.of(largest).page_edits + 1 + 3 * _MAX_EDITS
         self._block = torch.zeros(self.size, dtype=torch.int32, device=limits.device)
         rows = limits.max_requests + 1
-        table_shape = (len(plan.kv_layout.windows), rows, _aligned(cdiv(limits.context_length, limits.page_size)))
+        columns = max(cdiv(limits.context_length, limits.page_size), plan.kv_layout.state_columns)
+        table_shape = (plan.kv_layout.num_groups, rows, _aligned(columns))
         self.page_tables = self._block.new_zeros(table_shape)
         self.host_page_tables = np.zeros(table_shape, np.int32)
         self._all_rows = self.page_tables.flatten(0, 1)  # So that one kernel edits every group's table.

@@ -3,17 +3,21 @@
 The pool is a few buffers with one row for each page. Layers with the same window are dealt into cache groups, and the
 layers of a group lie side by side in those buffers. Every group uses the same buffers, so a page has one size, and
 whichever group needs one may take it. With five sliding layers to each full one there are six groups.
+
+Recurrent layers form one more group. Each keeps its state in one buffer, in as many of the group's pages as it needs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aserve.attention.base import AttentionLayer, CacheSpec, KVCache
+from aserve.attention.base import AttentionLayer, CacheSpec, KVCache, StateCache
+from aserve.errors import StartError
 from aserve.kernels.launch import cdiv
+from aserve.scheduling.cache.recurrent import NUM_SLOTS
 
 _MAX_GROUPS = 12  # Each costs a page table, and some host time for every page.
 
@@ -24,12 +28,32 @@ class Place(NamedTuple):
     offset: int  # In elements for each token of a page.
 
 
+class StatePlace(NamedTuple):
+    buffer: int
+    pages: range  # Among those of a whole state.
+    page_elements: int  # The floats that it uses in each.
+
+
 @dataclass(frozen=True)
 class KVLayout:
     specs: tuple[CacheSpec, ...]  # By cache, in the model's order.
     places: tuple[Place, ...]
     windows: tuple[int | None, ...]  # By cache group, the longest first.
     buffer_sizes: tuple[int, ...]  # In elements for each token of a page.
+    state_places: tuple[StatePlace, ...] = ()
+
+    @property
+    def state_pages(self) -> int:
+        return max((place.pages.stop for place in self.state_places), default=0)
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.windows) + bool(self.state_places)
+
+    @property
+    def state_columns(self) -> int:
+        """Of the page table."""
+        return NUM_SLOTS * (1 + self.state_pages) if self.state_places else 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,6 +95,23 @@ def lay_out(layers: Sequence[AttentionLayer]) -> KVLayout:
     return KVLayout(specs, tuple(places[i] for i in range(len(specs))), tuple(group_windows), tuple(buffer_sizes))
 
 
+def with_states(layout: KVLayout, states: Sequence[StateCache], page_size: int) -> KVLayout:
+    """Puts each recurrent layer into the buffer where it ends soonest."""
+    places, ends = [], [0] * len(layout.buffer_sizes)
+    floats = [size * page_size * layout.dtype.itemsize // 4 for size in layout.buffer_sizes]
+    for state in states:
+        options = [
+            StatePlace(buffer, range(end, end + cdiv(state.size, usable)), usable)
+            for buffer, end in enumerate(ends)
+            if (usable := floats[buffer] // state.row_size * state.row_size)
+        ]
+        if not options:
+            raise StartError(f"--page-size {page_size} is too small for this model's recurrent state; raise it.")
+        places.append(place := min(options, key=lambda option: option.pages.stop))
+        ends[place.buffer] = place.pages.stop
+    return replace(layout, state_places=tuple(places))
+
+
 def _pack(specs: Sequence[CacheSpec], window: int | None, bin_size: int) -> list[list[int]]:
     """The indices of the layers with this window, in runs that together take at most `bin_size`."""
     bins: list[list[int]] = []
@@ -97,7 +138,12 @@ def _choose_num_buffers(bin_counts: list[int]) -> int:
 
 
 def allocate_pool(
-    layout: KVLayout, layers: Sequence[AttentionLayer], page_tables: Tensor, pages: int, page_size: int
+    layout: KVLayout,
+    layers: Sequence[AttentionLayer],
+    page_tables: Tensor,
+    pages: int,
+    page_size: int,
+    states: Sequence[StateCache] = (),
 ) -> None:
     """Points every layer's cache into a new pool of `pages` pages, plus the scratch page."""
     device = page_tables.device
@@ -111,3 +157,8 @@ def allocate_pool(
         strides = (buffer.shape[1], kv_heads * page_size * head_dim, page_size * head_dim, head_dim, 1)
         cache.storage = buffer.as_strided(shape, strides, offset * page_size)
         cache.group, cache.page_table = group, page_tables[group]
+    for state, place in zip(states, layout.state_places, strict=True):
+        slot_pages = page_tables[-1, :, NUM_SLOTS : layout.state_columns].unflatten(1, (NUM_SLOTS, -1))
+        state.storage = buffers[place.buffer].view(torch.float32)[:, : place.page_elements]
+        state.page_table = slot_pages[..., place.pages.start : place.pages.stop]
+        state.slot_positions = page_tables[-1, :, :NUM_SLOTS]

@@ -25,6 +25,7 @@ class Plan:
     compile_size: int  # The largest decode step that runs compiled; 0 for none.
     speculation: SpeculativeConfig | None = None
     draft_bytes: int = 0  # Counted in `weight_bytes` too.
+    other_kernels: tuple[str, ...] = ()  # Those beside attention that a start on a GPU compares with plain torch.
     weight_format: str | None = None  # None for float weights.
     tp_group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
 
@@ -47,7 +48,17 @@ class Plan:
 
     @property
     def cache_config(self) -> CacheConfig:
-        return CacheConfig(self.limits.page_size, self.kv_layout.windows, self.prefill_budget, self.limits.drafts)
+        return CacheConfig(
+            self.limits.page_size,
+            self.kv_layout.windows,
+            self.prefill_budget,
+            self.limits.drafts,
+            self.kv_layout.state_pages,
+        )
+
+    @property
+    def _other_backend(self) -> str:
+        return "triton" if self.limits.device.type == "cuda" else "torch"
 
     def describe(self) -> dict[str, object]:
         return {
@@ -63,6 +74,7 @@ class Plan:
                 {"layers": describe_layers(spec), "backend": choice.backend.name, "fallback": choice.note or None}
                 for spec, choice in self.attention.items()
             ],
+            "kernels": dict.fromkeys(self.other_kernels, self._other_backend),
             "decode_graph_size": self.decode_graph_size,
             "prefill_graph_size": self.prefill_graph_size,
             "compile_size": self.compile_size,
@@ -83,13 +95,16 @@ class Plan:
         ]
         kv, kv_beyond_windows = (self.kv_layout.token_bytes(beyond) / 1024 for beyond in (False, True))
         windows = f" ({kv_beyond_windows:g} once the windows have passed it)" if kv_beyond_windows < kv else ""
+        state_bytes = self.kv_layout.state_pages * self.kv_layout.page_bytes(limits.page_size)
+        state = f", and {state_bytes / (1 << 20):.3g} MiB of recurrent state for each request" if state_bytes else ""
         return [
             *([f"Ranks: {self.tp_group.size}. The sizes below are those of each."] if self.tp_group.size > 1 else []),
             f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
-            f"{limits.device}, {kv:g} KiB of KV for each token{windows}.",
+            f"{limits.device}, {kv:g} KiB of KV for each token{windows}{state}.",
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
             f"{self.prefill_budget} prompt tokens in a step.",
             *(f"Attention, {describe_layers(spec)}: {choice}." for spec, choice in self.attention.items()),
+            *(f"{kernel}: {self._other_backend}." for kernel in self.other_kernels),
             f"CUDA graphs: {'; '.join(graphs) or 'off'}. "
             f"torch.compile: {f'decodes of up to {self.compile_size} {decodes}' if self.compile_size else 'off'}.",
             *([f"Speculation: {self.speculation}."] if self.speculation else []),
@@ -102,6 +117,7 @@ def describe_layers(spec: AttentionSpec) -> str:
         shape = f"{spec.heads} heads over a latent of {spec.v_head_dim}+{spec.head_dim - spec.v_head_dim}"
     options = {"window": spec.window, "softcap": spec.softcap}
     shape += "".join(f", {name} {value:g}" for name, value in options.items() if value)
+    shape += ", sinks" * spec.sinks
     return f"{shape}, 8-bit cache" if spec.fp8_kv_cache else shape
 
 

@@ -51,6 +51,7 @@ class ModelRunner:
         )
         self._hidden = torch.zeros((plan.max_step_tokens, model.hidden_size), dtype=plan.dtype, device=device)
         self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=device)
+        self._state_lengths: Tensor | None = None  # For `Batch`, with drafts.
         self._decode_graphs, self._prefill_graphs, self._sample_graphs = CudaGraphs(), CudaGraphs(), CudaGraphs()
         self._captured_batches: dict[PaddedShape, Batch] = {}
         self._row_inits: dict[int, RowInit] = {}
@@ -59,7 +60,12 @@ class ModelRunner:
     def allocate_cache(self, pages: int) -> None:
         plan = self._plan
         allocate_pool(
-            plan.kv_layout, self._model.attention_layers, self._inputs.page_tables, pages, plan.limits.page_size
+            plan.kv_layout,
+            self._model.attention_layers,
+            self._inputs.page_tables,
+            pages,
+            plan.limits.page_size,
+            self._model.state_caches,
         )
 
     def launch(self, step: Step) -> InFlightStep:
@@ -125,7 +131,9 @@ class ModelRunner:
             from aserve.engine.compile import CompiledDecoder  # Importing the compiler takes seconds.
 
             batch = self._inputs.batch(self._dummy_step(1, 0), PaddedShape(1, 1, 0, False))
-            self._compiled = CompiledDecoder(self._model, batch, check_cancelled)
+            self._compiled = CompiledDecoder(
+                self._model, replace(batch, state_lengths=self._state_lengths), check_cancelled
+            )
 
     def capture_graphs(self, check_cancelled: Callable[[], None]) -> None:
         if self._plan.decode_graph_size or self._plan.prefill_graph_size:
@@ -181,9 +189,9 @@ class ModelRunner:
         bound = {kind: backend.bind(batch) for kind, backend in self._backends.items()}
 
         def attend(layer: AttentionLayer, queries: Tensor) -> Tensor:
-            return bound[layer.spec, layer.cache.group](queries, layer.cache.storage)
+            return bound[layer.spec, layer.cache.group](queries, layer.cache.storage, layer.sinks)
 
-        return replace(batch, attend=attend, memo={})
+        return replace(batch, attend=attend, memo={}, state_lengths=self._state_lengths)
 
     def _compute_logits(self, num_samples: int) -> Tensor:
         indices, _ = self._inputs.samples(num_samples)

@@ -1,5 +1,6 @@
-"""Gated activations (silu_and_mul, gelu_tanh_and_mul): `activation(gate) * up`, where a row is `gate`, then `up`."""
+"""Gated activations: `activation(gate) * up`. "swigluoai" is gpt-oss's form, which also clamps and shifts."""
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
@@ -7,33 +8,76 @@ from torch import Tensor
 
 from aserve.kernels.launch import cdiv, custom_op, pdl_launch_dependents, pdl_options, pdl_wait
 
+SWIGLU_ALPHA, SWIGLU_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)
 _BLOCK = 1024
 
 
+def apply_gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if not gate.is_cuda:
+        return reference_act_and_mul(gate, up, activation)
+    out = up.new_empty(up.shape)
+    triton_act_and_mul(out, gate, up, activation)
+    return out
+
+
+def reference_act_and_mul(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return F.silu(gate) * up
+    if activation == "gelu_tanh":
+        return F.gelu(gate, approximate="tanh") * up
+    if activation == "sigmoid":
+        return gate.sigmoid() * up
+    gate, up = gate.clamp(max=SWIGLU_LIMIT.value), up.clamp(-SWIGLU_LIMIT.value, SWIGLU_LIMIT.value)
+    return gate * torch.sigmoid(SWIGLU_ALPHA.value * gate) * (up + 1)
+
+
 def reference_gate(x: Tensor, activation: str) -> Tensor:
-    """`activation` is "silu" or "gelu_tanh"."""
+    """For rows that are `gate`, then `up`."""
     gate, up = x.chunk(2, dim=-1)
-    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+    return reference_act_and_mul(gate, up, activation)
+
+
+def triton_gate(out: Tensor, x: Tensor, activation: str) -> None:
+    gate, up = x.chunk(2, dim=-1)
+    triton_act_and_mul(out, gate, up, activation)
 
 
 @custom_op("out")
-def triton_gate(out: Tensor, x: Tensor, activation: str) -> None:
+def triton_act_and_mul(out: Tensor, gate: Tensor, up: Tensor, activation: str) -> None:
     M, N = out.shape
-    _act_and_mul[(M * cdiv(N, _BLOCK),)](out, x, N=N, BLOCK=_BLOCK, ACTIVATION=activation, **pdl_options(x.device))
+    _act_and_mul[(M * cdiv(N, _BLOCK),)](
+        out=out,
+        gates=gate,
+        ups=up,
+        GATE_STRIDE=gate.stride(0),
+        UP_STRIDE=up.stride(0),
+        N=N,
+        BLOCK=_BLOCK,
+        ACTIVATION=activation,
+        **pdl_options(out.device),
+    )
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def act_and_mul(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        return x * tl.sigmoid(x)
+        return gate * tl.sigmoid(gate) * up
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh y) / 2 is sigmoid(2y).
+        return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+    elif ACTIVATION == "sigmoid":
+        return tl.sigmoid(gate) * up
     else:
-        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh y) / 2 is sigmoid(2y).
+        gate = tl.minimum(gate, SWIGLU_LIMIT)
+        return gate * tl.sigmoid(gate * SWIGLU_ALPHA) * (tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1.0)
 
 
 @triton.jit
 def _act_and_mul(
     out: tl.tensor,
-    x: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
     N: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -45,6 +89,6 @@ def _act_and_mul(
     offs = tl.program_id(0) % n_blocks * BLOCK + tl.arange(0, BLOCK)
     mask = offs < N
     pdl_wait(PDL)
-    gate = tl.load(x + row * 2 * N + offs, mask, 0.0).to(tl.float32)
-    up = tl.load(x + row * 2 * N + N + offs, mask, 0.0).to(tl.float32)
-    tl.store(out + row * N + offs, activate(gate, ACTIVATION) * up, mask)
+    gate = tl.load(gates + row * GATE_STRIDE + offs, mask, 0.0).to(tl.float32)
+    up = tl.load(ups + row * UP_STRIDE + offs, mask, 0.0).to(tl.float32)
+    tl.store(out + row * N + offs, act_and_mul(gate, up, ACTIVATION), mask)

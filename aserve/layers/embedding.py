@@ -28,10 +28,17 @@ def stores_untied_head(tensors: Tensors) -> bool:
 
 class VocabParallelEmbedding:
     def __init__(
-        self, scope: Scope, vocab_size: int, hidden_size: int, *, scale: float = 1.0, tied: bool = False
+        self,
+        scope: Scope,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        name: str = EMBED_TOKENS,
+        scale: float = 1.0,
+        tied: bool = False,
     ) -> None:
         """A `tied` one is also the head, and loads from either name."""
-        self.weight = _declare_rows(scope, EMBED_TOKENS, vocab_size, hidden_size, tied)
+        self.weight = _declare_rows(scope, name, vocab_size, hidden_size, tied)
         self.scale = scale
         self.tp_group = scope.tp_group
 

@@ -7,7 +7,13 @@ from aserve.layers.norm import RMSNorm
 from aserve.layers.quant.base import Fusion
 from aserve.layers.scope import Scope
 
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "swigluoai": "swigluoai",
+}
 
 
 def kernel_activation(name: str) -> str:

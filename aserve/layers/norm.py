@@ -13,5 +13,5 @@ class RMSNorm:
         self.weight = scope.param("weight", size, dtype=torch.float32, transform=lambda stored: stored.float() + offset)
         self.eps = eps
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return rms_norm(x, self.weight, self.eps, residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out_scale: Tensor | None = None) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, residual, out_scale)

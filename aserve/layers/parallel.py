@@ -2,6 +2,7 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Protocol
 
 import torch
@@ -63,12 +64,22 @@ class Shard:
     @property
     def columns(self) -> "Shard":
         """The same spans of the last dimension."""
-        return replace(self, dim=COLUMNS)
+        return self.along(COLUMNS)
+
+    def along(self, dim: int) -> "Shard":
+        return replace(self, dim=dim)
+
+    def deinterleave(self, sizes: list[int]) -> "Shard":
+        """For one span that repeats parts of these sizes: all the first parts, then all the second, and so on."""
+        (span,) = self.spans
+        starts = zip(accumulate(sizes, initial=0), sizes, strict=False)
+        spans = (range(at + start, at + start + size) for start, size in starts for at in span[:: sum(sizes)])
+        return replace(self, spans=tuple(spans))
 
     def __add__(self, other: "Shard") -> "Shard":
         """For two tensors that are stored as one, such as `gate_up_proj`."""
         whole = self.whole + other.whole
-        if self.size + other.size == whole:
+        if self.spans == (range(self.whole),) and other.spans == (range(other.whole),):
             return Shard.of(whole)
         shifted = tuple(range(self.whole + span.start, self.whole + span.stop) for span in other.spans)
         return Shard(whole, self.spans + shifted)
@@ -81,7 +92,8 @@ class Shard:
 
     def select(self, stored: Tensor) -> Tensor:
         """Checkpoints are memory-mapped, so only the bytes of these spans are read."""
-        parts = [stored.narrow(self.dim, span.start, len(span)) for span in self.spans]
+        before = (slice(None),) * (self.dim % stored.dim())
+        parts = [stored[(*before, slice(span.start, span.stop, span.step))] for span in self.spans]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
 
@@ -99,6 +111,14 @@ class TPGroup:
             raise IndivisibleError(f"{count} {what} do not divide among {self.size} ranks")
         rows = count // self.size * rows_each
         return Shard(count * rows_each, (range(self.rank * rows, (self.rank + 1) * rows),))
+
+    def shard_blocks(self, count: int, block: int, what: str) -> Shard:
+        """A share of whole blocks, as nearly equal as they allow."""
+        blocks = count // block
+        if blocks < self.size:
+            raise IndivisibleError(f"{count} {what} make fewer than {self.size} blocks of {block}")
+        first, end = (rank * blocks // self.size * block for rank in (self.rank, self.rank + 1))
+        return Shard(count, (range(first, end),))
 
     def shard_or_replicate(self, count: int, what: str, rows_each: int) -> Shard:
         """Where there are fewer KV heads than ranks, neighbouring ranks hold the same one."""

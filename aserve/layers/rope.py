@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -36,6 +38,9 @@ def rope_cache(scope: Scope, config: Any, head_dim: int, allow_partial: bool = F
     """
     rope = config.rope_parameters
     rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1.0))
+    rotating_pairs = rotary_dim // 2
+    if rope.get("rope_type") == "proportional":  # Pairs span the whole head, and the slowest of them stand still.
+        rotary_dim = head_dim
     if rotary_dim != head_dim and not allow_partial:
         raise StartError(f"The config has a partial_rotary_factor, but a {config.model_type} rotates whole heads.")
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
@@ -49,6 +54,9 @@ def rope_cache(scope: Scope, config: Any, head_dim: int, allow_partial: bool = F
             pass
         case "linear":
             inv_freq /= rope["factor"]
+        case "proportional":
+            inv_freq /= rope.get("factor") or 1.0
+            inv_freq[rotating_pairs:] = 0
         case "llama3":
             turns = _original_context(config) * inv_freq / (2 * math.pi)
             kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
@@ -62,6 +70,19 @@ def rope_cache(scope: Scope, config: Any, head_dim: int, allow_partial: bool = F
     cos_sin_cache = torch.empty((scope.context_length, rotary_dim), dtype=torch.float32, device=scope.device)
     scope.on_finalize(partial(_fill, cos_sin_cache, inv_freq, mscale))
     return cos_sin_cache
+
+
+def rope_caches_by_layer_type(scope: Scope, config: Any, head_dim_of: Callable[[int], int]) -> dict[str, Tensor]:
+    """For a config whose `rope_parameters` has an entry for each type of layer. `head_dim_of` takes a layer's index."""
+    caches = {}
+    for layer_type in dict.fromkeys(config.layer_types):
+        if not isinstance(rope := config.rope_parameters.get(layer_type), dict) or "rope_theta" not in rope:
+            raise StartError(f"The config's rope_parameters lack a rope_theta for {layer_type}.")
+        own = SimpleNamespace(
+            rope_parameters=rope, model_type=config.model_type, max_position_embeddings=config.max_position_embeddings
+        )
+        caches[layer_type] = rope_cache(scope, own, head_dim_of(config.layer_types.index(layer_type)))
+    return caches
 
 
 def _fill(cos_sin_cache: Tensor, inv_freq: Tensor, mscale: float) -> None:

@@ -1,4 +1,4 @@
-"""Where a layer under construction declares its weights and its KV cache."""
+"""Where a layer under construction declares its weights and its caches."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from aserve.attention.base import AttentionLayer, AttentionSpec, KVCache
+from aserve.attention.base import AttentionLayer, AttentionSpec, KVCache, StateCache
 from aserve.layers.parallel import SINGLE_RANK, Shard, TPGroup
 from aserve.layers.quant.loader import MatrixLoader
 from aserve.layers.quant.scheme import UNQUANTIZED, Quantization
-from aserve.layers.weights import Declaration, Param, Source, Weights
+from aserve.layers.weights import Declaration, KernelChecks, Param, Source, Weights
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,15 @@ class Scope:
     dtype: torch.dtype
     context_length: int
     fp8_kv_cache: bool = False
+    max_drafts: int = 0
     tp_group: TPGroup = SINGLE_RANK
     quantization: Quantization = UNQUANTIZED
     stored_names: Container[str] = ()  # Of the first checkpoint, for optional parts that no config mentions.
     prefix: str = ""
     weights: Weights = field(default_factory=Weights)
     attention_layers: list[AttentionLayer] = field(default_factory=list)
+    state_caches: list[StateCache] = field(default_factory=list)
+    kernel_checks: KernelChecks = field(default_factory=dict)
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -51,6 +54,7 @@ class Scope:
         dtype: torch.dtype | None = None,
         into: Tensor | None = None,
         transform: Callable[[Tensor], Tensor] | None = None,
+        dummy_value: float | None = None,
     ) -> Tensor:
         """Declares a stored vector, and returns the tensor that it will be loaded into: `into`, or a new one."""
         shard = Shard.of(size).columns
@@ -59,7 +63,9 @@ class Scope:
         def write(stored: Tensor) -> None:
             target.copy_(transform(stored) if transform else stored)
 
-        params = [Param((Source(self.prefix + name, (shard.whole,), target.dtype, shard),), write)]
+        params = [
+            Param((Source(self.prefix + name, (shard.whole,), target.dtype, shard, dummy_value=dummy_value),), write)
+        ]
         self.declare(lambda tensors: params)
         return target
 
@@ -74,8 +80,14 @@ class Scope:
     def matrix_loader(self) -> MatrixLoader:
         return MatrixLoader(self.prefix, self.quantization, self.dtype, self.device)
 
-    def attention_layer(self, spec: AttentionSpec, shared_cache: KVCache | None = None) -> AttentionLayer:
+    def attention_layer(
+        self, spec: AttentionSpec, shared_cache: KVCache | None = None, sinks: Tensor | None = None
+    ) -> AttentionLayer:
         """Layers must attend in the order of these calls. `shared_cache` is that of an earlier layer."""
-        spec = replace(spec, fp8_kv_cache=self.fp8_kv_cache)
-        self.attention_layers.append(AttentionLayer(spec, shared_cache or KVCache(spec.cache_spec)))
+        spec = replace(spec, fp8_kv_cache=self.fp8_kv_cache, sinks=sinks is not None)
+        self.attention_layers.append(AttentionLayer(spec, shared_cache or KVCache(spec.cache_spec), sinks))
         return self.attention_layers[-1]
+
+    def state_cache(self, size: int, row_size: int) -> StateCache:
+        self.state_caches.append(StateCache(size, row_size))
+        return self.state_caches[-1]

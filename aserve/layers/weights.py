@@ -15,6 +15,9 @@ from aserve.layers.parallel import Shard
 Tensors = Mapping[str, Tensor]
 """A checkpoint's whole tensors, by name."""
 
+KernelChecks = dict[str, Callable[[torch.dtype], float]]
+"""By description, what compares a layer's kernels with plain torch at start. Each returns the relative error."""
+
 
 class Source(NamedTuple):
     """A tensor that a checkpoint must hold."""
@@ -24,6 +27,8 @@ class Source(NamedTuple):
     dtype: torch.dtype  # Float types of 16 bits or more stand for one another.
     shard: Shard | None = None
     is_scale: bool = False  # Writers differ in the dimensions of size one that they give a quantization scale.
+    transposed: bool = False  # The last two dimensions are stored the other way round.
+    dummy_value: float | None = None  # For a tensor that would silence the model if it were small and random.
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
@@ -54,6 +59,7 @@ class Weights:
     declarations: list[Declaration] = field(default_factory=list)
     finalizers: list[Callable[[], object]] = field(default_factory=list)  # They fill tensors that no checkpoint holds.
     renames: dict[str, str] = field(default_factory=dict)  # From another spelling of a part of a name to ours.
+    ignored_prefixes: list[str] = field(default_factory=list)  # Of tensors that a checkpoint may hold to no effect.
     nbytes: int = 0
 
     def params(self, tensors: Tensors) -> list[Param]:

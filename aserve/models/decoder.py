@@ -12,7 +12,8 @@ from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
 from aserve.layers.weights import Tensors
 
-Layer = Callable[[Tensor, Batch], Tensor]
+Layer = Callable[..., Tensor]
+"""Takes the residual stream, the batch, and its own input if the model has a `per_layer_embedding`."""
 
 
 class Sublayer(Protocol):
@@ -30,14 +31,20 @@ class DecoderLayer:
     """Two pre-norm residual branches."""
 
     def __init__(
-        self, scope: Scope, config: Any, self_attn: Sublayer, mlp: Sublayer, residual_scale: float = 1.0
+        self,
+        scope: Scope,
+        config: Any,
+        self_attn: Sublayer,
+        mlp: Sublayer,
+        residual_scale: float = 1.0,
+        norm_offset: float = 0.0,
     ) -> None:
         self.self_attn = self_attn
         self.mlp = mlp
         self.residual_scale = residual_scale
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden_size, eps)
-        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden_size, eps)
+        self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden_size, eps, norm_offset)
+        self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden_size, eps, norm_offset)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden = self.self_attn(hidden, batch, self.input_layernorm, hidden, self.residual_scale)
@@ -55,8 +62,10 @@ class Decoder:
         embed_scale: float = 1.0,
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
+        per_layer_embedding: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         self.config = config
+        self.per_layer_embedding = per_layer_embedding
         self.hidden_size: int = config.hidden_size
         vocab_size, tied = config.vocab_size, config.tie_word_embeddings
         self.embed_tokens = VocabParallelEmbedding(scope, vocab_size, self.hidden_size, scale=embed_scale, tied=tied)
@@ -71,7 +80,10 @@ class Decoder:
         self.layers = [make_layer(scope / "model.layers" / index, index) for index in range(config.num_hidden_layers)]
         self.norm = RMSNorm(scope / "model.norm", self.hidden_size, config.rms_norm_eps, norm_offset)
         self.weights = scope.weights
-        self.attention_layers = scope.attention_layers  # A draft's layers follow the model's own.
+        # In these three, a draft's entries follow the model's own.
+        self.attention_layers = scope.attention_layers
+        self.state_caches = scope.state_caches
+        self.kernel_checks = scope.kernel_checks
         self.aux_hidden_states: dict[int, list[Tensor]] = {}  # By layer, buffers that receive its input.
 
     def check(self, tensors: Tensors) -> None:
@@ -85,11 +97,16 @@ class Decoder:
     def __call__(self, batch: Batch) -> Tensor:
         """The residual stream after the last layer, [tokens, hidden_size]."""
         hidden = self.embed_tokens(batch.tokens)
-        for index, layer in enumerate(self.layers):
+        for index, (layer, inputs) in enumerate(zip(self.layers, self.layer_inputs(batch.tokens, hidden), strict=True)):
             for buffer in self.aux_hidden_states.get(index, ()):
                 buffer[: len(hidden)] = hidden
-            hidden = layer(hidden, batch)
+            hidden = layer(hidden, batch, *inputs)
         return hidden
+
+    def layer_inputs(self, tokens: Tensor, embedded: Tensor) -> list[tuple[Tensor, ...]]:
+        if self.per_layer_embedding is None:
+            return [()] * len(self.layers)
+        return [(own,) for own in self.per_layer_embedding(tokens, embedded).unbind(1)]
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.norm)

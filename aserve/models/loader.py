@@ -32,6 +32,7 @@ class BuildOptions:
     context_length: int
     quantization: str | None = None  # --quantization.
     fp8_kv_cache: bool = False
+    max_drafts: int = 0
     tp_group: TPGroup = SINGLE_RANK
 
     def scope(self, config: Any, names: Collection[str]) -> Scope:
@@ -41,6 +42,7 @@ class BuildOptions:
             dtype=self.dtype,
             context_length=self.context_length,
             fp8_kv_cache=self.fp8_kv_cache,
+            max_drafts=self.max_drafts,
             tp_group=self.tp_group,
             quantization=find_quantization(config, self.quantization, names),
             stored_names=names,

@@ -25,6 +25,7 @@ class EngineSettings:
         None,
         choices=["w8a8_int8", "fp8"],
     )
+    language_model_only: bool = option("Load only the text model of a multimodal checkpoint, as always happens.", False)
     device: str = option("cuda, cuda:N or cpu; auto takes the GPU if there is one.", "auto")
     random_seed: int | None = option("Seeds dummy weights and requests without a seed.", None, aliases=["seed"])
     context_length: int | None = option(
@@ -38,7 +39,9 @@ class EngineSettings:
         minimum=0.0,
         maximum=1.0,
     )
-    max_total_tokens: int | None = option("Cap on the KV pool, in tokens.", None, minimum=2)
+    max_total_tokens: int | None = option(
+        "Cap on the tokens that the KV pool holds in full-attention layers.", None, minimum=2
+    )
     max_running_requests: int | None = option(
         "Most requests in one batch; 512 on a GPU, 64 on the CPU.", None, aliases=["max_num_seqs"], minimum=1
     )
@@ -52,7 +55,7 @@ class EngineSettings:
     )
     page_size: int = option("Tokens in a page of the KV pool, a power of two. Prefixes match in pages.", 16, minimum=1)
     disable_radix_cache: bool = option("Never reuse the KV of an earlier prompt.", False)
-    disable_overlap_schedule: bool = option("Finish each step before planning the next.", False)
+    disable_overlap_schedule: bool = option("Finish each step before scheduling the next.", False)
 
     attention_backend: str = option("Attention kernels.", "auto", choices=["auto", "flashinfer", "triton", "torch"])
     disable_flashinfer: bool = option("Never use FlashInfer.", False)
@@ -66,7 +69,7 @@ class EngineSettings:
         aliases=["cuda_graph_max_bs_decode"],
         minimum=1,
     )
-    enable_torch_compile: bool = option("Compile the model's blocks with Inductor.", False)
+    enable_torch_compile: bool = option("Compile the model's layers with Inductor.", False)
     torch_compile_max_bs: int = option("Largest decode batch that runs compiled.", 32, minimum=1)
 
     speculative_algorithm: str | None = option(

@@ -18,7 +18,7 @@ from torch import Tensor
 from aserve.kernels.attention import mla
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.moe import experts
-from aserve.kernels.moe.routing import Routing, reference_route, route
+from aserve.kernels.moe.routing import RouterWeights, Routing, reference_route, route
 
 HIDDEN, INTERMEDIATE, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
 HEADS, NOPE_DIM, ROPE_DIM, RANK = 16, 128, 64, 512
@@ -78,7 +78,13 @@ class Step:
     def __init__(self, tokens: int) -> None:
         rows = torch.ones(tokens, dtype=torch.int32, device="cuda")
         norm_weight = torch.ones(HIDDEN, device="cuda")
-        self.router_inputs = (normal(tokens, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, rows, ROUTING)
+        self.router_inputs = (
+            normal(tokens, HIDDEN),
+            RouterWeights(normal(EXPERTS, HIDDEN), norm_weight),
+            1e-6,
+            rows,
+            ROUTING,
+        )
         self.x, self.topk_ids, self.topk_weights = reference_route(*self.router_inputs)
         self.expert_pairs, self.expert_counts = experts.sort_by_expert(self.topk_ids, EXPERTS + ROUTING.shared)
         self.intermediate = normal(self.topk_ids.numel(), INTERMEDIATE)
@@ -129,7 +135,9 @@ class Step:
         return f"{times[0]:.1f}+{times[1]:.1f}{mark}"
 
     def layer(self, copy: int) -> Tensor:
-        return experts.fused_experts(*route(*self.router_inputs), *layer_weights(copy), ROUTING.shared, "silu")
+        out, routed = torch.empty_like(self.x), route(*self.router_inputs)
+        experts.triton_fused_experts(out, *routed, *layer_weights(copy), ROUTING.shared, "silu", False, 1.0)
+        return out
 
     def time_layer(self) -> str:
         agreed = (route(*self.router_inputs)[1] == self.topk_ids).all(1)

@@ -28,8 +28,8 @@ from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.gemm.w8a8_matmul import Operand
 from aserve.kernels.launch import chip
 from aserve.kernels.moe import w8a8_experts
-from aserve.kernels.moe.experts import fused_experts
-from aserve.kernels.moe.routing import reference_route
+from aserve.kernels.moe.experts import triton_fused_experts
+from aserve.kernels.moe.routing import RouterWeights, reference_route
 from aserve.layers.quant.w8a8 import BLOCK_FP8, FP8, INT8, W8A8Format
 from bench.tune.moe import EXPERTS, HIDDEN, INTERMEDIATE, ROUTING, attempt, error, microseconds, normal
 
@@ -85,7 +85,9 @@ def inputs(name: str, rows: int) -> tuple[Tensor, ...]:
         K = PROJECTIONS[name][1]
         return normal(rows, 2 * K if name == "down" else K) * K**0.5, torch.ones(K, device="cuda")
     real, norm_weight = torch.ones(rows, dtype=torch.int32, device="cuda"), torch.ones(HIDDEN, device="cuda")
-    return reference_route(normal(rows, HIDDEN), norm_weight, 1e-6, normal(EXPERTS, HIDDEN), None, real, ROUTING)
+    return reference_route(
+        normal(rows, HIDDEN), RouterWeights(normal(EXPERTS, HIDDEN), norm_weight), 1e-6, real, ROUTING
+    )
 
 
 def run_experts(rows: int, format: W8A8Format | None, reference: bool, out: Tensor, copy: int) -> None:
@@ -95,7 +97,7 @@ def run_experts(rows: int, format: W8A8Format | None, reference: bool, out: Tens
         matrix(format, copy % 4, total, HIDDEN, INTERMEDIATE),
     )
     if format is None:
-        fused_experts(*inputs("experts", rows), *pair, ROUTING.shared, "silu", out)
+        triton_fused_experts(out, *inputs("experts", rows), *pair, ROUTING.shared, "silu", accumulate=True, scale=1.0)
         return
     run = w8a8_experts.reference_w8a8_experts if reference else w8a8_experts.triton_w8a8_experts
     run(out, *inputs("experts", rows), [*pair[0], *pair[1]], ROUTING.shared, "silu", accumulate=True, scale=1.0)

@@ -30,10 +30,10 @@ from tests.engine.distributed.cluster import Cluster
 from tests.engine.speculation.pairs import assert_same
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import HTTP_SETTINGS, assert_serves_over_http
-from tests.tiny import DEVICE, FAMILIES, save_tiny_model
+from tests.tiny import DEVICE, FAMILIES, GEMMA4_EDGE, HYBRIDS, save_tiny_model
 
-# Dense and routed layers. Windowed and full ones share a graph.
-KINDS = {"deepseek_v2": 2, "deepseek_v3": 2}
+# Dense and routed layers, linear and full attention, or heads of two sizes. A window alone makes no new kind.
+KINDS = dict.fromkeys(["deepseek_v2", "deepseek_v3", *HYBRIDS, "gemma4_text", "gemma4_unified_text"], 2)
 
 
 def graphs_so_far():
@@ -89,7 +89,9 @@ def compile_for_a_gpu(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "minicpm3", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "gemma2", "minicpm3", "deepseek_v3", "qwen3_5_text", "gemma4_text", "gpt_oss"]
+)
 def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a_gpu):
     """Any copy of the cache or of the residual would be a kernel of Inductor's own."""
     save_tiny_model(tmp_path, family)
@@ -97,8 +99,21 @@ def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a
     assert len(sources) == KINDS.get(family, 1)
     for source in sources:
         code = "\n".join(line for line in source.splitlines() if not line.lstrip().startswith("#"))
-        assert {"triton_fused_linear", "attend"} <= set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
+        operators = set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
+        assert "triton_fused_linear" in operators and operators & {"attend", "gated_delta_op"}
         assert not re.findall(r"(?<!aserve\.)\b\w*_fused\w*|extern_kernels\.\w+|torch\.ops\.aten\.\w+|\.copy_\(", code)
+
+
+def test_per_layer_embeddings_and_shared_kv(tmp_path, compiled_sizes):
+    model = save_tiny_model(
+        tmp_path,
+        "gemma4_text",
+        **GEMMA4_EDGE | {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"]},
+    )
+    with Harness(tmp_path, enable_torch_compile=True) as engine:
+        for reply in shrinking_batch(engine):
+            assert_matches_oracle(model, reply)
+    assert compiled_sizes
 
 
 def test_an_engine_serves_on_while_another_compiles_and_the_host_changes_torch(tmp_path):

@@ -66,7 +66,7 @@ def launch_steps(folder):
 
 
 def launch_the_rest(capability):
-    """What plain steps lack: the kernels for drafts, and an 8-bit cache."""
+    """What plain steps lack: the kernels for drafts, an 8-bit cache, and what is particular to newer families."""
     from aserve.attention.base import AttentionSpec, Batch, Limits
     from aserve.attention.triton import TritonBackend
     from aserve.kernels import ngram, verify
@@ -84,11 +84,32 @@ def launch_the_rest(capability):
     mla_tail.attend_recent(
         real(4, 8, 512), lse=floats, seen=row, queries=real(4, 8, 576), keys=latents, scale=0.1, **step
     )
+    from aserve.kernels.gated_delta import state
+    from aserve.kernels.gated_delta.mixer import gated_delta
+    from aserve.kernels.moe.mxfp4 import triton_mxfp4_experts
+
+    wide = partial(empty, dtype=torch.float32)
+    weights = state.GatedDeltaWeights(wide(4, 8192), wide(32), wide(32), wide(128))
+    paged, indices = (
+        state.PagedState(wide(4, 1 << 14), empty(4, 4, 36), table),
+        state.StepIndices(row, row, empty(65), row),
+    )
+    shape = state.GatedDeltaShape(16, 32, 128, 128, 4, max_drafts=3)
+    options = {"eps": 0.1, "gate_activation": "silu", "max_chunks": 1, "use_triton": True}
+    gated_delta(real(4, 12288), real(4, 64), weights, paged, indices, shape, **options)
+    matrices = [part for N in (5760, 2880) for part in (empty(32, N, 23, 32, dtype=torch.int16), empty(32, N, 23))]
+    for tokens in (1, 2000):
+        x = real(tokens, 2880)
+        triton_mxfp4_experts(x, x, empty(tokens, 4), wide(tokens, 4), matrices, "swigluoai", True, 1.0, x, x)
+    widest = AttentionSpec(16, 2, 512, 512, torch.bfloat16, 1.0, sinks=True)
+    batch = Batch(row, row, row, table[None], empty(65), table, 2, 1, True, None)
+    TritonBackend(widest, Limits(row.device, 16, 4, 64)).bind(batch)(
+        real(4, 16, 512), real(*widest.cache_shape(4, 16)), wide(16)
+    )
     if capability >= 89:
         spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)
         queries = rope.rope_and_cache(real(4, 12 * 128), cache, table, row, row, floats, None, 0.0)
-        batch = Batch(row, row, row, table[None], empty(65), table, 2, 1, True, None)
         TritonBackend(spec, Limits(row.device, 16, 4, 64)).bind(batch)(queries, cache)
 
 

@@ -23,6 +23,9 @@ EXPECTED = {
     "_accept",
     "_ngram_lookup",
     "_attend_recent",
+    "_gated_delta_decode",
+    "_scan",
+    "_mxfp4_grouped_gemm",
 }
 
 

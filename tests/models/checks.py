@@ -43,7 +43,8 @@ async def assert_serves_over_http(client, model):
     prompts = random_prompts(1, 23, 24, 25, 41, 72, 150)
     cold = await generate(prompts, 0)
     warm = await generate([prompts[-1], prompts[-1][:140] + prompts[1], prompts[-2] + cold[-2]["output_ids"]], -1)
-    assert [reply["meta_info"]["cached_tokens"] for reply in warm] == [144, 128, 80]
+    has_state = hasattr(model.config, "linear_num_key_heads")  # Then a hit needs a snapshot, and those are fewer.
+    assert [reply["meta_info"]["cached_tokens"] for reply in warm] == ([64, 64, 0] if has_state else [144, 128, 80])
 
 
 def edit_config(folder, remove=(), **changes):

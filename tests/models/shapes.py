@@ -12,6 +12,9 @@ def _shape(heads, kv_heads, **more):
 
 
 _DEEPSEEK = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_HYBRID = {"head_dim": 256, "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_QWEN_EXPERTS = {"num_experts": 16, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+_GEMMA4 = {"head_dim": 256, "global_head_dim": 512}
 
 TRUE_SHAPES = {
     "llama": _shape(32, 8, head_dim=128),  # Llama-3.1-8B
@@ -51,4 +54,17 @@ TRUE_SHAPES = {
         32, 4, head_dim=128, num_experts=16, num_experts_per_tok=8, moe_intermediate_size=192
     ),
     "mixtral": _shape(32, 8, head_dim=128, num_local_experts=8),  # Mixtral-8x7B
+    "qwen3_5_text": _shape(24, 4, **_HYBRID, linear_num_value_heads=48),  # Qwen3.5-27B
+    "qwen3_5_moe_text": _shape(  # Qwen3.5-35B-A3B
+        16, 2, **_HYBRID, **_QWEN_EXPERTS, linear_num_value_heads=32, num_experts_per_tok=8
+    ),
+    "qwen3_next": _shape(  # Qwen3-Next-80B-A3B
+        16, 2, **_HYBRID, **_QWEN_EXPERTS, linear_num_value_heads=32, num_experts_per_tok=10
+    ),
+    "gemma3_text": _shape(8, 4, head_dim=256, query_pre_attn_scalar=256),  # Gemma-3-4B
+    "gemma4_text": _shape(  # Gemma-4-26B-A4B
+        16, 8, **_GEMMA4, num_global_key_value_heads=2, num_experts=16, top_k_experts=8, moe_intermediate_size=192
+    ),
+    "gemma4_unified_text": _shape(8, 2, **_GEMMA4, num_hidden_layers=4, num_kv_shared_layers=2),  # Gemma-4-E4B's heads
+    "gpt_oss": _shape(64, 8, head_dim=64, intermediate_size=320, num_local_experts=16, num_experts_per_tok=4),  # 20b
 }

@@ -15,7 +15,7 @@ from aserve.messages import LogprobParams
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
 from tests.models.shapes import TRUE_SHAPES
-from tests.tiny import DEVICE, FAMILIES, longrope, save_tiny_model
+from tests.tiny import DEVICE, FAMILIES, GEMMA4_EDGE, longrope, save_tiny_model
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 100.0}
@@ -32,6 +32,16 @@ VARIANTS = {
         {"rope_parameters": {**PLAIN_ROPE, "rope_type": "linear", "factor": 3.0}, "attention_bias": True},
     ),
     "partial rotary": ("phi3", {"rope_parameters": longrope(pairs=9, partial_rotary_factor=0.75)}),
+    "shared KV, per-layer embeddings": ("gemma4_text", GEMMA4_EDGE),
+    "per-layer embeddings beside experts": (
+        "gemma4_text",
+        {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512},
+    ),
+    "shared expert of two sizes, biases": (
+        "qwen3_5_moe_text",
+        {"shared_expert_intermediate_size": 96, "attention_bias": True},
+    ),
+    "dense layers, short convolution": ("qwen3_next", {"mlp_only_layers": [0], "linear_conv_kernel_dim": 2}),
     "no caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "dense layers, window": (
         "qwen3_moe",
@@ -181,7 +191,7 @@ def reference_linear(x, weight, bias=None, *, norm_weight, eps, activation=None,
     return reference_fused_linear(x, weight, bias, norm_weight, eps, activation, residual, scale)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"])
 def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch, family):
     save_tiny_model(tmp_path, family)
     choices = []
@@ -191,10 +201,12 @@ def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch, fam
         return choices[-1]
 
     with Harness(tmp_path, load_format="dummy", dtype="bfloat16", random_seed=0, disable_cuda_graph=True) as engine:
-        monkeypatch.setattr("aserve.layers.moe.route", record)
+        monkeypatch.setattr("aserve.layers.moe.layer.route", record)
         engine.generate(random_prompts(240), 1)
-    loads = choices[0][1].flatten().bincount()[:12]
-    assert loads.min() > loads.max() / 4
+    for _, topk_ids, _ in choices:
+        loads = topk_ids.flatten().bincount()[: 12 if "deepseek" in family else 6]
+        assert loads.min() > loads.max() / 4
+    assert choices
 
 
 def test_building_a_meta_model_imports_no_compiler(tmp_path):

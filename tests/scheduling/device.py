@@ -8,19 +8,21 @@ import torch
 
 from aserve.engine.in_flight import InFlightStep
 from aserve.engine.input_buffers import logits_indices
+from aserve.kernels.gated_delta.state import LIVE, SOURCE
 from aserve.scheduling.cache.config import CacheConfig
 from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.cache.pages import NO_PAGE
+from aserve.scheduling.cache.recurrent import NUM_SLOTS
 from aserve.scheduling.step_scheduler import StepScheduler
 
 PAGE, VOCABULARY, STOP, DRAFTS = 4, 5, 0, 3
 FULL = (None,)
 
 
-def make_scheduler(capacity, windows=FULL, *, requests_in_windows=1, reuse_prefixes=True, **options):
+def make_scheduler(capacity, windows=FULL, *, state_pages=0, requests_in_windows=1, reuse_prefixes=True, **options):
     """The pool is the smallest that has this capacity, unless it is to hold more requests' windows."""
     drafts = DRAFTS if options.get("draft_policy") else 0
-    config = CacheConfig(PAGE, windows, options["prefill_budget"], drafts)
+    config = CacheConfig(PAGE, windows, options["prefill_budget"], drafts, state_pages)
     cache = CacheManager(config, config.pool_pages(capacity, requests_in_windows), capacity, reuse_prefixes)
     return StepScheduler(cache, **options)
 
@@ -35,9 +37,10 @@ class TrackingDevice:
     A request's seed stands for an adapter: something beside the tokens that decides the KV.
     """
 
-    def __init__(self, rng, rows, speculating, windows=FULL):
+    def __init__(self, rng, rows, speculating, windows=FULL, state_pages=0):
         self.rng, self.speculating, self.windows = rng, speculating, windows
-        self.tables, self.slots, self.inits = [{} for _ in windows], {}, {}
+        self.tables, self.slots, self.inits = [{} for _ in range(len(windows) + bool(state_pages))], {}, {}
+        self.state_pages = state_pages
         self.next_tokens = np.zeros((rows + 1, DRAFTS + 1), np.int32)
         self.positions = [0] * (rows + 1)
 
@@ -49,6 +52,8 @@ class TrackingDevice:
     def launch(self, step):
         self.edit_tables(step)
         fed = [self.write(*token) for token in self.tokens_of(step)]
+        if self.state_pages:
+            self.advance_states(step, fed)
         for (row, position, context), (group, window) in itertools.product(fed, enumerate(self.windows)):
             for key in range(max(position + 1 - (window or position + 1), 0), position + 1):
                 assert self.slots[self.slot(group, row, key)] == (group, self.inits[row].seed, context[: key + 1])
@@ -65,6 +70,29 @@ class TrackingDevice:
 
     def run_control(self, control):
         return None
+
+    def state_slots(self, row, slot):
+        """Every token slot of a state's pages, since it overwrites any KV there."""
+        first = NUM_SLOTS + slot * self.state_pages
+        return [(self.tables[-1][row, first + part], at) for part in range(self.state_pages) for at in range(PAGE)]
+
+    def advance_states(self, step, fed):
+        """As in the kernels, a step's requests run side by side, and a decode's state takes in only its first token."""
+        writes, table = {}, self.tables[-1]
+        for entry, (end, count) in enumerate(zip(itertools.accumulate(step.counts), step.counts, strict=True)):
+            (row, start, _), context = fed[end - count], fed[end - 1][2]
+            adapter, is_decode = self.inits[row].seed, entry < step.num_decodes
+            source = SOURCE.value if not is_decode and table[row, SOURCE.value] == start else LIVE.value
+            if start:
+                ((kind, owner, covered),) = {self.slots[at] for at in self.state_slots(row, source)}
+                assert (kind, owner, covered) == ("state", adapter, context[: len(covered)])
+                assert 0 <= start - len(covered) <= DRAFTS * is_decode
+            stops = {LIVE.value: start + 1 if is_decode else start + count}
+            stops |= {slot: table[row, slot] for slot in range(LIVE.value) if not is_decode}
+            for slot, stop in stops.items():
+                for at in self.state_slots(row, slot) if start < stop <= start + count else ():
+                    assert writes.setdefault(at, state := ("state", adapter, context[:stop])) is state
+        self.slots.update(writes)
 
     def edit_tables(self, step):
         for init in step.admitted:

@@ -9,6 +9,7 @@ import pytest
 
 from aserve.engine.loop import StepLoop
 from aserve.messages import Abort, Control, ControlDone, FlushCache, Request, SamplingParams, Submit
+from aserve.scheduling.cache.recurrent import RecurrentGroup
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from tests.scheduling.device import (
     DRAFTS,
@@ -27,7 +28,7 @@ CHUNKINGS = [
     {"prefill_budget": 64, "mixed_tokens": 8},
     {"prefill_budget": 20 * PAGE, "split_prompts": False},
 ]
-WINDOWS = [FULL, (None, 9), (None, None, 13, 4, 4), (11, 6)]
+CACHES = [(FULL, 0), ((None, 9), 0), ((None, None, 13, 4, 4), 0), ((11, 6), 0), (FULL, 3), ((None, 9), 2)]
 
 
 def audit(scheduler, capacity):
@@ -35,7 +36,7 @@ def audit(scheduler, capacity):
     pool, holders = scheduler.cache.pool, collections.Counter()
     for group in scheduler.cache.groups:
         own = collections.Counter(page for one in scheduler.running.values() for page in group.pages_of(one) if page)
-        assert group.num_held == len(own) <= capacity
+        assert group.num_held == len(own) <= (pool.size if isinstance(group, RecurrentGroup) else capacity)
         assert holders.keys().isdisjoint(own)
         holders += own
     assert {page: count for page, count in enumerate(pool.holders) if count} == holders
@@ -44,9 +45,11 @@ def audit(scheduler, capacity):
     assert keys == sorted(keys)
 
 
-@pytest.mark.parametrize("windows", WINDOWS, ids=str)
+@pytest.mark.parametrize(("windows", "state_pages"), CACHES, ids=str)
 @pytest.mark.parametrize("seed", range(48))
-def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, monkeypatch):
+def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, state_pages, monkeypatch):
+    for name, value in {"SNAPSHOT_ALIGNMENT": 2 * PAGE, "_PROMPT_MARGIN": 2, "_MIN_FORK_GAIN": PAGE}.items():
+        monkeypatch.setattr(f"aserve.scheduling.cache.recurrent.{name}", value)
     monkeypatch.setattr("aserve.scheduling.common_prefix._MIN_SHARED_TOKENS", PAGE)
     monkeypatch.setattr("aserve.scheduling.step_scheduler._HEADROOM_TOKENS", 2 * PAGE)
     rng, speculating, overlap = random.Random(seed), seed % 2, seed % 3 > 0
@@ -58,7 +61,9 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, monke
     )
     chunking = rng.choice(CHUNKINGS)
     options = {"max_requests": rows, "draft_policy": draft_policy, "reuse_prefixes": seed != 7, **chunking}
-    scheduler = make_scheduler(pages, windows, requests_in_windows=rng.choice([1, rows]), **options)
+    scheduler = make_scheduler(
+        pages, windows, state_pages=state_pages, requests_in_windows=rng.choice([1, rows]), **options
+    )
     commands, requests, outputs, finishes, aborted = queue.SimpleQueue(), {}, {}, {}, set()
     texts = [[rng.randrange(VOCABULARY) for _ in range(30)] for _ in range(3)]
 
@@ -93,7 +98,9 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, monke
             commands.put(Control(0, FlushCache()))
 
     submit()
-    StepLoop(scheduler, TrackingDevice(rng, rows, speculating, windows), emit, overlap).run(commands, lambda _: None)
+    StepLoop(scheduler, TrackingDevice(rng, rows, speculating, windows, state_pages), emit, overlap).run(
+        commands, lambda _: None
+    )
 
     for key, request in requests.items():
         expected = expected_output(request)

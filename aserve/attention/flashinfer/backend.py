@@ -73,10 +73,10 @@ class FlashInferBackend(TritonBackend):
             batch = replace(batch, max_decodes=0) if wrapper is self._decodes else replace(batch, max_chunks=0)
         attend_rest = super().bind(batch)
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
-            out = attend_rest(queries, cache)
+        def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
+            out = attend_rest(queries, cache, sinks)
             for wrapper, tokens in used:
-                wrapper.run(out[tokens], queries[tokens], cache, page_table, batch)
+                wrapper.run(out[tokens], queries[tokens], cache, sinks, page_table, batch)
             return out
 
         return attend

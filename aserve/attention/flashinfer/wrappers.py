@@ -4,6 +4,7 @@ A decode is a chunk of one token to the paged prefill kernel, so one library ser
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
@@ -80,7 +81,9 @@ class Wrapper(ABC):
     def _plan(self, requests: PagedRequests) -> None: ...
 
     @abstractmethod
-    def run(self, out: Tensor, queries: Tensor, cache: Tensor, page_table: Tensor, batch: Batch) -> None: ...
+    def run(
+        self, out: Tensor, queries: Tensor, cache: Tensor, sinks: Tensor | None, page_table: Tensor, batch: Batch
+    ) -> None: ...
 
 
 class PagedWrapper(Wrapper):
@@ -122,9 +125,13 @@ class PagedWrapper(Wrapper):
             max_token_per_sequence=1 if self._decoding else None,
         )
 
-    def run(self, out: Tensor, queries: Tensor, cache: Tensor, page_table: Tensor, batch: Batch) -> None:
+    def run(
+        self, out: Tensor, queries: Tensor, cache: Tensor, sinks: Tensor | None, page_table: Tensor, batch: Batch
+    ) -> None:
         # With PDL it could start before `rope_and_cache` has written the cache.
-        self._wrapper.run(queries, cache, out=out, enable_pdl=False)
+        result = self._wrapper.run(queries, cache, out=out, return_lse=sinks is not None, enable_pdl=False)
+        if sinks is not None:  # The log-sum-exp comes in base 2.
+            out.mul_(torch.sigmoid(result[1] * math.log(2) - sinks)[..., None])
 
 
 class MLAWrapper(Wrapper):
@@ -159,7 +166,9 @@ class MLAWrapper(Wrapper):
             kv_data_type=spec.dtype,
         )
 
-    def run(self, out: Tensor, queries: Tensor, cache: Tensor, page_table: Tensor, batch: Batch) -> None:
+    def run(
+        self, out: Tensor, queries: Tensor, cache: Tensor, sinks: Tensor | None, page_table: Tensor, batch: Batch
+    ) -> None:
         q_nope, q_pe = queries.split(MLA_DIMS, dim=-1)
         ckv_cache, kpe_cache = cache[:, 0, 0].split(MLA_DIMS, dim=-1)
         run = partial(self._wrapper.run, q_nope=q_nope, q_pe=q_pe, ckv_cache=ckv_cache, kpe_cache=kpe_cache, out=out)

@@ -9,7 +9,7 @@ from aserve.layers.rope import trained_context
 from aserve.models.drafts.base import DraftModel
 from aserve.models.drafts.eagle import Eagle, Eagle3
 from aserve.models.drafts.loader import Draft
-from aserve.models.drafts.nextn import NextN
+from aserve.models.drafts.nextn import NextN, find_nextn
 from aserve.models.drafts.standalone import Standalone
 from aserve.models.registry import open_checkpoint
 from aserve.settings.engine import MAX_DRAFTS, EngineSettings
@@ -19,7 +19,6 @@ _MAX_PADDING = 1024  # Vocabularies that differ by more than this are not one vo
 _MODELS: dict[str, type[DraftModel]] = {
     "EAGLE": Eagle,
     "EAGLE3": Eagle3,
-    "NEXTN": NextN,
     "STANDALONE": Standalone,
 }
 
@@ -58,27 +57,31 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
     draft = None
     if algorithm != "NGRAM":
         checkpoint = open_checkpoint(path) if path else target
-        if algorithm == "EAGLE" and NextN.suits(checkpoint.config):
+        if algorithm == "EAGLE" and find_nextn(checkpoint.config):
             algorithm = "NEXTN"
         if not path and algorithm != "NEXTN":
             raise StartError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path.")
-        if algorithm == "NEXTN":
-            _check_prediction_layer(checkpoint, settings.load_format)
+        model_class = (
+            _find_prediction_layer(checkpoint, settings.load_format) if algorithm == "NEXTN" else _MODELS[algorithm]
+        )
         _check_fit(algorithm, checkpoint, target)
-        draft = Draft(_MODELS[algorithm], checkpoint, target)
+        draft = Draft(model_class, checkpoint, target)
     elif path:
         raise StartError("--speculative-algorithm NGRAM uses no model; drop --speculative-draft-model-path.")
     return SpeculativeConfig(algorithm, steps, min(max_requests, _MAX_REQUESTS), draft, note)
 
 
-def _check_prediction_layer(draft: Checkpoint, load_format: str) -> None:
+def _find_prediction_layer(draft: Checkpoint, load_format: str) -> type[NextN]:
     """Now rather than after the target's weights, which can take minutes to load."""
-    if not NextN.suits(draft.config):
-        raise StartError(f"NEXTN needs a DeepSeek prediction layer, and {draft.name} is a {draft.config.model_type}.")
-    if load_format != "dummy" and (names := stored_names(draft)) and not NextN.is_among(names):
+    if (head := find_nextn(draft.config)) is None:
+        raise StartError(
+            f"NEXTN needs a DeepSeek or Qwen3.5 prediction layer, and {draft.name} is a {draft.config.model_type}."
+        )
+    if load_format != "dummy" and (names := stored_names(draft)) and not head.is_among(names):
         raise StartError(
             f"{draft.name} holds no prediction layer; name an export of one with --speculative-draft-model-path."
         )
+    return head
 
 
 def _check_fit(algorithm: str, draft: Checkpoint, target: Checkpoint) -> None:

@@ -35,6 +35,7 @@ class DraftInputs(NamedTuple):
 class Drafter(ABC):
     is_autoregressive = False
     """If so, `draft_first` gives one draft and each `draft_next` one more. Otherwise `draft_first` gives them all."""
+    may_skip_decodes = False
 
     def allocate(self, pages: int) -> None:  # noqa: B027
         """For what it keeps beside the KV pool."""
@@ -87,6 +88,7 @@ class ModelDrafter(Drafter):
         self, plan: Plan, target: Decoder, draft: DraftModel, decode_batch: Callable[[Tensor, Tensor, Tensor], Batch]
     ) -> None:
         self._draft = draft
+        self.may_skip_decodes = not draft.has_recurrent_state
         self._decode_batch = decode_batch
         tokens, requests, device = plan.max_step_tokens, plan.limits.max_requests, plan.limits.device
         size = target.hidden_size

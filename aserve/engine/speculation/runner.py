@@ -1,6 +1,7 @@
 """A runner whose steps verify drafts and end by making the next ones. Accepted lengths stay on the device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -40,6 +41,9 @@ class SpeculativeModelRunner(ModelRunner):
         self._next_positions = integers(limits.max_requests + 1)
         # By token of the step: its position, and the token after it.
         self._positions, self._shifted_tokens = integers(plan.max_step_tokens), integers(plan.max_step_tokens)
+        if model.state_caches:  # By row and by token: the positions that the stored recurrent state covers.
+            self._state_lengths_by_row = integers(limits.max_requests + 1)
+            self._state_lengths = integers(plan.max_step_tokens)
         # By sample: its sampling record.
         self._records = integers((plan.max_samples, sampling.RECORD))
         # By sampled request: what `verify.accept` reads, and what it leaves for the drafter.
@@ -72,6 +76,8 @@ class SpeculativeModelRunner(ModelRunner):
     def _forward(self, batch: Batch, shape: PaddedShape) -> None:
         verify.place_drafts(batch.tokens, batch.positions, batch.rows, self._next_tokens, self._next_positions)
         self._positions[: shape.tokens] = batch.positions
+        if self._state_lengths is not None:
+            torch.index_select(self._state_lengths_by_row, 0, batch.rows, out=self._state_lengths[: shape.tokens])
         super()._forward(batch, shape)
 
     def _sample(self, logits: Tensor) -> None:
@@ -89,7 +95,7 @@ class SpeculativeModelRunner(ModelRunner):
             self._send_requests(step)
             self._accept_graphs.run(requests, self._accept)
         # A draft model skips decodes that are too many to draft for. It never skips prompts, whose pages others reuse.
-        if batch.max_chunks or requests <= self._speculation.max_requests or not drafter.is_autoregressive:
+        if batch.max_chunks or requests <= self._speculation.max_requests or not drafter.may_skip_decodes:
             if batch.captured:
                 self._extend_graphs[bool(batch.max_chunks)].replay(len(batch.tokens))
             else:
@@ -129,6 +135,9 @@ class SpeculativeModelRunner(ModelRunner):
             self._next_tokens, self._next_positions, self._shifted_tokens, self._last_accepted, self._draft_records
         )
         verify.accept(self._requests[:size], verify.Sampled(self._results, self._records, self._positions), out)
+        if self._state_lengths is not None:  # A state now covers a whole chunk, or a decode's first token.
+            rows, _, _, first_tokens, _ = self._requests[:size].unbind(1)
+            self._state_lengths_by_row[rows] = self._positions[first_tokens] + 1
 
     def _extend_drafter(self, batch: Batch) -> None:
         tokens = len(batch.tokens)
@@ -160,4 +169,5 @@ class SpeculativeModelRunner(ModelRunner):
             captured=True,
             layout=Layout(size, [0] * size, [0] * size, [1] * size, self._inputs.host_page_tables),
         )
-        return self._bind_attention(batch)
+        lengths = None if self._state_lengths is None else self._state_lengths_by_row[rows]
+        return replace(self._bind_attention(batch), state_lengths=lengths, commits_state=False)

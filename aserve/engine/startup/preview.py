@@ -40,9 +40,11 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
 
 def _estimate_peak(plan: Plan, config: Any) -> int:
     """The widest activations of the largest step, and a few float32 copies of its logits."""
-    experts, ranks = getattr(config, "num_experts_per_tok", None) or 0, plan.tp_group.size
-    expert_size = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-    feed_forward = max(3 * config.intermediate_size // ranks, experts * (expert_size // ranks + config.hidden_size))
+    experts = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+    ranks = plan.tp_group.size
+    mlp_size = getattr(config, "intermediate_size", 0)
+    expert_size = getattr(config, "moe_intermediate_size", None) or mlp_size
+    feed_forward = max(3 * mlp_size // ranks, experts * (expert_size // ranks + config.hidden_size))
     attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
     return activations + 3 * 4 * plan.limits.max_requests * config.vocab_size

@@ -13,7 +13,7 @@ from aserve.attention.choice import choose_backend
 from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.quantization import find_quantization
 from aserve.checkpoint.tensors import stored_names
-from aserve.engine.kv_pool import lay_out
+from aserve.engine.kv_pool import lay_out, with_states
 from aserve.engine.plan import Plan, most_samples
 from aserve.engine.speculation.config import resolve_speculation
 from aserve.errors import StartError
@@ -66,6 +66,7 @@ def resolve_plan(
         context_length=context_length,
         quantization=settings.quantization,
         fp8_kv_cache=_uses_fp8_kv_cache(settings, device),
+        max_drafts=limits.drafts,
     )
     names = stored_names(checkpoint)
 
@@ -98,7 +99,7 @@ def resolve_plan(
         dtype=dtype,
         seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
         weight_bytes=weight_bytes + draft_bytes,
-        kv_layout=lay_out(model.attention_layers),
+        kv_layout=with_states(lay_out(model.attention_layers), model.state_caches, settings.page_size),
         prefill_budget=budget,
         attention=attention,
         wanted_graph_sizes=(
@@ -108,6 +109,7 @@ def resolve_plan(
         compile_size=min(_compiled_requests(settings, limits.device) * tokens_per_decode, samples),
         speculation=speculation,
         draft_bytes=draft_bytes,
+        other_kernels=tuple(model.kernel_checks),
         weight_format=find_quantization(checkpoint.config, settings.quantization, names).name,
         tp_group=tp_group,
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from aserve.attention.choice import proven_backend
+from aserve.attention.selfcheck import TOLERANCE
 from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.agreement import Exchange, alone, common_backend, common_budget
 from aserve.engine.graphs import decode_sizes, prefill_sizes
@@ -56,6 +57,8 @@ def start_runner(
             runner = ModelRunner(plan, model, exchange)
         if device.type == "cuda":
             runner.allocate_cache(0)
+            _prove_kernels(model, plan)
+            torch.cuda.empty_cache()
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
             runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
             peak = max(torch.cuda.memory_reserved(device) - held - weights, 0)
@@ -105,6 +108,7 @@ def _load_weights(
         context_length=plan.limits.context_length,
         quantization=settings.quantization,
         fp8_kv_cache=settings.kv_cache_dtype != "auto",
+        max_drafts=plan.limits.drafts,
         tp_group=plan.tp_group,
     )
     try:
@@ -124,6 +128,16 @@ def _prove_attention(plan: Plan, exchange: Exchange) -> None:
         proven = plan.attention[spec] = common_backend(proven, spec, plan.limits, exchange)
         if proven != choice:
             logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
+
+
+def _prove_kernels(model: Decoder, plan: Plan) -> None:
+    """Unlike attention, these have no other form that is fit to serve on a GPU."""
+    for kernel, relative_error in model.kernel_checks.items():
+        if not (error := relative_error(plan.dtype)) <= TOLERANCE[plan.dtype]:
+            raise StartError(
+                f"On this GPU the kernels for {kernel} differ from the reference by {error:.0%}; use --device cpu, or "
+                "another version of Triton."
+            )
 
 
 def _warm_eager_steps(runner: ModelRunner, plan: Plan, check_cancelled: Callable[[], None]) -> None:

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from aserve.kernels.attention.online_softmax import (
     INITIAL_MAX,
+    LOG2_E,
     HeadShape,
     attend_block,
     head_shape,
@@ -137,7 +138,14 @@ class DecodeAttention:
         )
 
     def run(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
     ) -> None:
         """Fills the decodes' rows of `out` [tokens, heads, v_head_dim]."""
         tiling, shape = self._tiling, self._shape
@@ -177,9 +185,9 @@ class DecodeAttention:
             num_stages=tiling.num_stages,
             **pdl_options(out.device),
         )
-        self._merge(out)
+        self._merge(out, sinks)
 
-    def _merge(self, out: Tensor) -> None:
+    def _merge(self, out: Tensor, sinks: Tensor | None) -> None:
         # The fewer the requests, the more partial outputs each of them has.
         if self._max_decodes <= 8:
             block_partials, num_warps = 32, 4
@@ -197,6 +205,7 @@ class DecodeAttention:
             partial_out=self._partial_out,
             partial_lse=self._partial_lse,
             merges=self._merges,
+            sinks=sinks,
             chunk_bounds=self._chunk_bounds,
             NUM_QUERIES_PER_KV=self._num_queries_per_kv,
             BLOCK_H=self._block_h,
@@ -398,6 +407,7 @@ def _merge_splits(
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     merges: tl.tensor,
+    sinks: tl.tensor,
     chunk_bounds: tl.tensor,
     NUM_QUERIES_PER_KV: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -408,7 +418,7 @@ def _merge_splits(
     BLOCK_PARTIALS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Averages the partial outputs of one head, weighted by the softmax of their lse."""
+    """Averages the partial outputs of one head, weighted by the softmax of their lse. A sink counts once, here."""
     pdl_launch_dependents(PDL)
     head = tl.program_id(0)
     head_blocks_per_kv: tl.constexpr = (NUM_QUERIES_PER_KV + BLOCK_H - 1) // BLOCK_H
@@ -420,10 +430,10 @@ def _merge_splits(
         num_partials = own_partials + tl.load(record + 3)
         row_in_tile = tl.load(record + 4) * BLOCK_H
 
-        pdl_wait(PDL)
         acc = tl.zeros((BLOCK_D,), tl.float32)
-        m_i = tl.full((), INITIAL_MAX, tl.float32)
-        l_i = tl.zeros((), tl.float32)
+        m_i = tl.full((), INITIAL_MAX, tl.float32) if sinks is None else tl.load(sinks + head) * LOG2_E
+        l_i = tl.full((), 0.0 if sinks is None else 1.0, tl.float32)
+        pdl_wait(PDL)
         for start in range(0, num_partials, BLOCK_PARTIALS):
             index = start + tl.arange(0, BLOCK_PARTIALS)
             is_own = index < own_partials

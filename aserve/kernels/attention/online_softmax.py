@@ -123,3 +123,9 @@ def initial_state(BLOCK_M: tl.constexpr, BLOCK_DV: tl.constexpr) -> tl.tuple:
     m_i = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
     l_i = tl.zeros((BLOCK_M,), tl.float32)
     return acc, m_i, l_i
+
+
+@triton.jit
+def sink_state(sinks: tl.tensor, BLOCK_DV: tl.constexpr) -> tl.tuple:
+    """The state after an attention sink: a key with this logit in each row, and with a value of zero."""
+    return tl.zeros((sinks.shape[0], BLOCK_DV), tl.float32), sinks * LOG2_E, tl.full(sinks.shape, 1.0, tl.float32)

@@ -18,6 +18,7 @@ from aserve.kernels.attention.online_softmax import (
     initial_state,
     load_page_ids,
     load_rows,
+    sink_state,
 )
 from aserve.kernels.launch import Chip, cdiv, chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
@@ -38,14 +39,14 @@ def _tiling(shape: HeadShape, element_size: int, device: Chip, saturated: bool) 
     token_bytes = shape.token_bytes(element_size)
     if element_size > 2 or device.shared_bytes < 160 << 10:
         if token_bytes > 512:
-            return Tiling(16, 16, num_warps=4, num_stages=2)
+            return Tiling(16, 16, num_warps=4, num_stages=2 if token_bytes < 4096 else 1)
         return Tiling(64, 32, num_warps=4, num_stages=2)
     if device.capability != 90:
         block_m = 32 if shape.block_dv > 256 else 64
-        block_n = 64 if token_bytes <= 512 else 32
+        block_n = 64 if token_bytes <= 512 else 32 if token_bytes < 2048 else 16
         return Tiling(block_m, block_n, num_warps=4, num_stages=2)
     if shape.block_dv > 256:
-        return Tiling(64, 64, num_warps=8, num_stages=2)
+        return Tiling(64, 64 if shape.latent else 32, num_warps=8, num_stages=2)
     if shape.block_dv > 128:
         return Tiling(128, 64, num_warps=8, num_stages=3 if token_bytes <= 640 else 2)
     # The next three leave room for a second program on the SM, whose softmax overlaps the first one's matmuls.
@@ -73,6 +74,7 @@ def prefill_attention(
     window: int | None,
     softcap: float | None,
     latent: bool,
+    sinks: Tensor | None = None,
 ) -> None:
     """Fills `out` [tokens, heads, v_head_dim] for the tokens of each chunk.
 
@@ -94,6 +96,7 @@ def prefill_attention(
         queries=queries,
         keys=keys,
         values=values,
+        sinks=sinks,
         page_table=page_table,
         rows=rows,
         positions=positions,
@@ -137,6 +140,7 @@ def _prefill_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     page_table: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
@@ -220,7 +224,7 @@ def _prefill_attention(
         kv_start = tl.maximum(first_q_pos - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
         unmasked_start = tl.minimum(tl.cdiv(tl.maximum(kv_end - WINDOW, 0), BLOCK_N) * BLOCK_N, unmasked_end)
 
-    state = initial_state(BLOCK_M, BLOCK_DV)
+    state = initial_state(BLOCK_M, BLOCK_DV) if sinks is None else sink_state(tl.load(sinks + head), BLOCK_DV)
     load_all = tl.full((BLOCK_N,), True, tl.int1)
     page_ids = load_page_ids(pages, unmasked_start + tl.arange(0, BLOCK_N), kv_end, PAGE_SIZE)
     for start_n in range(unmasked_start, unmasked_end, BLOCK_N):

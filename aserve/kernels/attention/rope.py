@@ -8,7 +8,7 @@ from torch import Tensor
 from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
-_BLOCK_H = 16
+_BLOCK_ELEMENTS = 2048
 
 
 def rope_and_cache(
@@ -20,17 +20,22 @@ def rope_and_cache(
     cos_sin_cache: Tensor,
     norm_weights: Tensor | None,
     eps: float,
+    kv_parts: int = 2,
+    v_norm: bool = False,
 ) -> Tensor:
     """Writes keys and values into `cache` [pages, 2, kv_heads, page_size, head_dim] and returns the queries.
 
     `cos_sin_cache` [positions, rotary_dim] holds each position's cosines, then its sines. Only the first rotary_dim
     elements of a head are rotated. `norm_weights` [2, head_dim] are those of the queries' and the keys' RMSNorm.
+
+    `kv_parts` counts what follows the queries in `qkv`: 2 for keys and values, 1 if the values are the raw keys, and 0
+    if another layer writes the cache. With `v_norm`, the values pass an RMSNorm without a weight.
     """
     _, _, num_kv_heads, _, head_dim = cache.shape
-    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    num_heads = qkv.shape[1] // head_dim - kv_parts * num_kv_heads
     queries = qkv.new_empty((qkv.shape[0], num_heads, head_dim))
     run = triton_rope_and_cache if qkv.is_cuda else reference_rope_and_cache
-    run(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps)
+    run(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps, kv_parts, v_norm)
     return queries
 
 
@@ -44,20 +49,25 @@ def reference_rope_and_cache(
     cos_sin_cache: Tensor,
     norm_weights: Tensor | None,
     eps: float,
+    kv_parts: int = 2,
+    v_norm: bool = False,
 ) -> None:
     _, _, num_kv_heads, _, head_dim = cache.shape
     num_heads = queries.shape[1]
-    qk, values = qkv.unflatten(1, (-1, head_dim)).split([num_heads + num_kv_heads, num_kv_heads], dim=1)
-    qk = qk.float()
+    heads = qkv.unflatten(1, (-1, head_dim))
+    qk, values = heads[:, : num_heads + num_kv_heads].float(), heads[:, -num_kv_heads:]
     if norm_weights is not None:
-        q, k = qk.split([num_heads, num_kv_heads], dim=1)
+        q, k = qk[:, :num_heads], qk[:, num_heads:]
         qk = torch.cat([reference_rms_norm(q, norm_weights[0], eps), reference_rms_norm(k, norm_weights[1], eps)], 1)
     cos, sin = cos_sin_cache[positions, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     x1, x2, x_pass = qk.split([half, half, head_dim - 2 * half], dim=-1)
     rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, x_pass], dim=-1).to(qkv.dtype)
     queries.copy_(rotated[:, :num_heads])
-    reference_store(cache, page_table, rows, positions, torch.stack([rotated[:, num_heads:], values], dim=1))
+    if v_norm:
+        values = torch.rms_norm(values.float(), (head_dim,), None, eps).to(qkv.dtype)
+    if kv_parts:
+        reference_store(cache, page_table, rows, positions, torch.stack([rotated[:, num_heads:], values], dim=1))
 
 
 def reference_store(cache: Tensor, page_table: Tensor, rows: Tensor, positions: Tensor, kv: Tensor) -> None:
@@ -85,11 +95,15 @@ def triton_rope_and_cache(
     cos_sin_cache: Tensor,
     norm_weights: Tensor | None,
     eps: float,
+    kv_parts: int = 2,
+    v_norm: bool = False,
 ) -> None:
     num_tokens, num_heads, head_dim = queries.shape
     _, _, num_kv_heads, page_size, _ = cache.shape
     half_rotary = cos_sin_cache.shape[1] // 2
-    _rope_and_cache[(num_tokens, cdiv(num_heads + 2 * num_kv_heads, _BLOCK_H))](
+    num_kv_heads = num_kv_heads if kv_parts else 0
+    block_h = max(_BLOCK_ELEMENTS // next_power_of_2(max(head_dim, 128)), 1)
+    _rope_and_cache[(num_tokens, cdiv(num_heads + 2 * num_kv_heads, block_h))](
         queries=queries,
         qkv=qkv,
         cache=cache,
@@ -100,6 +114,7 @@ def triton_rope_and_cache(
         norm_weights=norm_weights,
         eps=eps,
         table_stride=page_table.stride(0),
+        QKV_STRIDE=qkv.stride(0),
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
@@ -108,7 +123,9 @@ def triton_rope_and_cache(
         HALF_ROTARY=half_rotary,
         BLOCK_HALF=next_power_of_2(half_rotary),
         BLOCK_D=next_power_of_2(head_dim),
-        BLOCK_H=_BLOCK_H,
+        BLOCK_H=block_h,
+        V_IS_K=kv_parts == 1,
+        V_NORM=v_norm,
         **pdl_options(qkv.device),
     )
 
@@ -125,6 +142,7 @@ def _rope_and_cache(
     norm_weights: tl.tensor,
     eps: float,
     table_stride: int,
+    QKV_STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -134,6 +152,8 @@ def _rope_and_cache(
     BLOCK_HALF: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    V_IS_K: tl.constexpr,
+    V_NORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program serves BLOCK_H heads of one token. `head` counts query heads, then key heads, then value heads."""
@@ -149,7 +169,7 @@ def _rope_and_cache(
     page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
     cos = tl.load(cos_sin_cache + position * 2 * HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
     sin = tl.load(cos_sin_cache + position * 2 * HALF_ROTARY + HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
-    qkv_ptrs = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM
+    qkv_ptrs = qkv + token * QKV_STRIDE + (head - is_value * NUM_KV_HEADS if V_IS_K else head) * HEAD_DIM
     q_ptrs = queries + (token * NUM_HEADS + head) * HEAD_DIM
     kv_ptrs = cache + ((page * 2 * NUM_KV_HEADS + head - NUM_HEADS) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM
     if PAGE_GAP:
@@ -170,7 +190,10 @@ def _rope_and_cache(
             squares += tl.sum(raw_pass * raw_pass, 1, keep_dims=True)
         rstd = tl.rsqrt(squares / HEAD_DIM + eps)
         x1, x2 = x1 * rstd * weight1, x2 * rstd * weight2
-    # Values go to the cache as they came.
+        if V_NORM:
+            tl.static_assert(2 * HALF_ROTARY == HEAD_DIM)
+            raw1, raw2 = raw1 * rstd, raw2 * rstd
+    # Values are not rotated.
     out1 = tl.where(is_value, raw1, x1 * cos - x2 * sin)
     _store_heads(q_ptrs, kv_ptrs, offs, out1, head < NUM_HEADS, mask)
     offs2 = HALF_ROTARY + offs

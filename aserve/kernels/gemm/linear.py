@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.activation import activate, reference_gate, triton_gate
+from aserve.kernels.activation import act_and_mul, reference_gate, triton_gate
 from aserve.kernels.gemm.tiling import Tiling, one_wave
 from aserve.kernels.launch import (
     cdiv,
@@ -286,7 +286,7 @@ def _gemv(
         y += tl.load(bias + w_rows).to(tl.float32)
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(y, (BLOCK_N, 2)))
-        y = activate(gate, ACTIVATION) * up
+        y = act_and_mul(gate, up, ACTIVATION)
     tl.store(out + offs_n, y * scale + residual, offs_n < N)
 
 
@@ -347,7 +347,7 @@ def _gemm(
             y += tl.load(bias + w_rows).to(tl.float32)[None, :]
         if ACTIVATION is not None:
             gate, up = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N, 2)))
-            y = activate(gate, ACTIVATION) * up
+            y = act_and_mul(gate, up, ACTIVATION)
         store_result(out + offs_out, y * scale, mask_out, ACCUMULATE)
 
 

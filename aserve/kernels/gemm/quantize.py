@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.activation import activate, reference_gate
+from aserve.kernels.activation import act_and_mul, reference_gate
 from aserve.kernels.launch import chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
@@ -152,7 +152,7 @@ def _quantize(
     pdl_wait(PDL)
     y = tl.load(x + row * x_stride + offs_k, mask, 0.0).to(tl.float32)
     if ACTIVATION is not None:
-        y = activate(y, ACTIVATION) * tl.load(x + row * x_stride + K + offs_k, mask, 0.0).to(tl.float32)
+        y = act_and_mul(y, tl.load(x + row * x_stride + K + offs_k, mask, 0.0).to(tl.float32), ACTIVATION)
     if norm_weight is not None:
         y = y * tl.rsqrt(tl.sum(tl.sum(y * y, 1)) / K + eps) * weight
     scale = tl.maximum(tl.max(tl.abs(y), 1), _MIN_ABSMAX) * (1 / LARGEST)

@@ -4,20 +4,19 @@
 `topk_ids` and `topk_weights` are [tokens, slots], as `route` returns them. A pair is one slot of one token, numbered
 `token * slots + slot`.
 
-A single token streams its experts through two GEMVs. With more, the pairs are sorted by expert on the device and take
-two grouped GEMMs. Nothing is read back to the host and nothing is atomic, so a step can be captured and always gives
-the same bits.
+A single token streams its experts through two GEMVs, unless they have biases. Otherwise the pairs are sorted by
+expert on the device and take two grouped GEMMs. Nothing is read back to the host and nothing is atomic, so a step can
+be captured and always gives the same bits.
 """
 
 import functools
 
-import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.activation import activate, reference_gate
+from aserve.kernels.activation import act_and_mul
 from aserve.kernels.gemm.linear import store_result, weight_rows
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.launch import (
@@ -30,7 +29,7 @@ from aserve.kernels.launch import (
     pdl_options,
     pdl_wait,
 )
-from aserve.kernels.moe.routing import NO_EXPERT
+from aserve.kernels.moe.reference import mix_experts
 
 _SORT_BLOCK = 2048
 _SUM_BLOCK = 1024
@@ -38,27 +37,6 @@ _SUM_BLOCK = 1024
 # In this module's tilings, `block_n` counts weight rows: a gate row and its up row are two.
 GATE_UP_GEMV_TILING = Tiling(1, 2, 1024, num_warps=4)
 DOWN_GEMV_TILING = Tiling(1, 2, 512, num_warps=2)
-
-
-def fused_experts(
-    x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    shared: int,
-    activation: str,
-    residual: Tensor | None = None,
-    scale: float = 1.0,
-) -> Tensor:
-    """`residual + scale * sum(weights * experts(x))`. The residual is consumed: it is updated in place.
-
-    `chosen` and `weights` are the router's topk_ids and topk_weights, and `shared` is the number of shared experts.
-    """
-    out = torch.empty_like(x) if residual is None else residual
-    run = triton_fused_experts if x.is_cuda else reference_fused_experts
-    run(out, x, chosen, weights, gate_up, down, shared, activation, accumulate=residual is not None, scale=scale)
-    return out
 
 
 @custom_op("out")
@@ -73,13 +51,13 @@ def reference_fused_experts(
     activation: str,
     accumulate: bool,
     scale: float,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> None:
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(topk_ids.flatten().tolist()) - {NO_EXPERT}:
-        token, slot = torch.where(topk_ids == expert)
-        intermediate = reference_gate(F.linear(x[token], gate_up[expert]), activation)
-        total.index_add_(0, token, F.linear(intermediate, down[expert]) * topk_weights[token, slot, None])
-    out.copy_(torch.add(out, total, alpha=scale) if accumulate else total * scale)
+    def project(y: Tensor, expert: int, index: int) -> Tensor:
+        return F.linear(y, (gate_up, down)[index][expert])
+
+    mix_experts(out, x, topk_ids, topk_weights, project, (gate_up_bias, down_bias), activation, accumulate, scale)
 
 
 @custom_op("out")
@@ -94,19 +72,22 @@ def triton_fused_experts(
     activation: str,
     accumulate: bool,
     scale: float,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> None:
+    """`out = scale * sum(topk_weights * experts(x))`, added to `out` if it is to `accumulate`."""
     num_tokens, num_slots = topk_ids.shape
     num_experts, hidden_size, intermediate_size = down.shape
     intermediate = x.new_empty((num_tokens * num_slots, intermediate_size))
-    if num_tokens == 1:
+    if num_tokens == 1 and gate_up_bias is None:
         gate_up_gemv(intermediate, x, topk_ids, topk_weights, gate_up, num_shared, activation, GATE_UP_GEMV_TILING)
         down_gemv(out, intermediate, topk_ids, down, accumulate, scale, DOWN_GEMV_TILING)
         return
     tiling = _grouped_tiling(expert_load(topk_ids, num_experts, num_shared), x.element_size(), chip(x.device))
     expert_pairs, expert_counts = sort_by_expert(topk_ids, num_experts)
     expert_out = x.new_empty((num_tokens * num_slots, hidden_size))
-    grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, tiling, activation=activation)
-    grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts, tiling)
+    grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, tiling, activation, gate_up_bias)
+    grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts, tiling, bias=down_bias)
     moe_sum(out, expert_out, topk_weights, accumulate, scale)
 
 
@@ -216,6 +197,7 @@ def grouped_gemm(
     expert_counts: Tensor,
     tiling: Tiling,
     activation: str | None = None,
+    bias: Tensor | None = None,
 ) -> None:
     """`out` has a row for each pair. `x` has one for each pair too, or else one for each token."""
     num_pairs, N = out.shape
@@ -224,6 +206,7 @@ def grouped_gemm(
         out=out,
         x=x,
         weight=weight,
+        bias=bias,
         expert_pairs=expert_pairs,
         expert_counts=expert_counts,
         num_tokens=expert_pairs.shape[1],
@@ -296,7 +279,7 @@ def _gate_up_gemv(
         acc += w_tile.to(tl.float32) * tl.load(x + start_k + offs_k, mask_k, 0.0).to(tl.float32)
     gate, up = tl.split(tl.reshape(tl.sum(acc, 1), (BLOCK_N, 2)))
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    tl.store(intermediate + slot * N + offs_n, activate(gate, ACTIVATION) * up * topk_weight, offs_n < N)
+    tl.store(intermediate + slot * N + offs_n, act_and_mul(gate, up, ACTIVATION) * topk_weight, offs_n < N)
 
 
 @triton.jit
@@ -386,6 +369,7 @@ def _grouped_gemm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     expert_pairs: tl.tensor,
     expert_counts: tl.tensor,
     num_tokens: int,
@@ -424,9 +408,11 @@ def _grouped_gemm(
         x_tile = tl.load(x_ptrs + start_k, mask_m[:, None] & mask_k[None, :], 0.0)
         w_tile = tl.load(w_ptrs + start_k, mask_k[:, None], 0.0)
         acc = tl.dot(x_tile, w_tile, acc, input_precision="ieee")
+    if bias is not None:
+        acc += tl.load(bias + expert * (ROWS_PER_OUTPUT * N) + w_rows).to(tl.float32)[None, :]
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N, 2)))
-        acc = activate(gate, ACTIVATION) * up
+        acc = act_and_mul(gate, up, ACTIVATION)
     out_ptrs = out + pair.to(tl.int64)[:, None] * N + offs_n[None, :]
     tl.store(out_ptrs, acc, mask_m[:, None] & (offs_n < N)[None, :])
 

@@ -2,35 +2,15 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
 from aserve.kernels.gemm.quantize import reference_quantize, triton_quantize
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.gemm.w8a8_linear import gemv_tiling, reference_w8a8_matmul
-from aserve.kernels.gemm.w8a8_matmul import Operand, w8a8_gemv, w8a8_grouped_gemm
+from aserve.kernels.gemm.w8a8_matmul import w8a8_gemv, w8a8_grouped_gemm
 from aserve.kernels.launch import Chip, chip, custom_op
 from aserve.kernels.moe.experts import expert_load, moe_sum, sort_by_expert
-from aserve.kernels.moe.routing import NO_EXPERT
-
-
-def w8a8_experts(
-    x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
-    gate_up: Operand,
-    down: Operand,
-    shared: int,
-    activation: str,
-    residual: Tensor | None = None,
-    scale: float = 1.0,
-) -> Tensor:
-    """`fused_experts` where `gate_up` and `down` are each 8-bit codes and their scales."""
-    out = torch.empty_like(x) if residual is None else residual
-    run = triton_w8a8_experts if x.is_cuda else reference_w8a8_experts
-    matrices = [*gate_up, *down]  # A custom op takes a list of tensors, but no tuples.
-    run(out, x, chosen, weights, matrices, shared, activation, accumulate=residual is not None, scale=scale)
-    return out
+from aserve.kernels.moe.reference import mix_experts
 
 
 @custom_op("out")
@@ -44,20 +24,15 @@ def reference_w8a8_experts(
     activation: str,
     accumulate: bool,
     scale: float,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> None:
-    gate_up, gate_up_scales, down, down_scales = matrices
-
-    def project(y: Tensor, codes: Tensor, scales: Tensor, input_gate: str | None) -> Tensor:
-        quantized = reference_quantize(y, codes.dtype, scales.shape[-1], gate=input_gate)
+    def project(y: Tensor, expert: int, index: int) -> Tensor:
+        codes, scales = (tensor[expert] for tensor in matrices[2 * index : 2 * index + 2])
+        quantized = reference_quantize(y, codes.dtype, scales.shape[-1], gate=activation if index else None)
         return reference_w8a8_matmul(quantized, (codes, scales)).to(x.dtype)
 
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(topk_ids.flatten().tolist()) - {NO_EXPERT}:
-        token, slot = torch.where(topk_ids == expert)
-        y = project(x[token], gate_up[expert], gate_up_scales[expert], input_gate=None)
-        y = project(y, down[expert], down_scales[expert], input_gate=activation)
-        total.index_add_(0, token, y * topk_weights[token, slot, None])
-    out.copy_(torch.add(out, total, alpha=scale) if accumulate else total * scale)
+    mix_experts(out, x, topk_ids, topk_weights, project, (gate_up_bias, down_bias), None, accumulate, scale)
 
 
 @custom_op("out")
@@ -71,14 +46,18 @@ def triton_w8a8_experts(
     activation: str,
     accumulate: bool,
     scale: float,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> None:
+    """`matrices` are the codes and scales of gate_up, then those of down. A custom op takes no tuples."""
     gate_up, gate_up_scales, down, down_scales = matrices
     num_experts, hidden_size, intermediate_size = down.shape
     use_gemv = len(topk_ids) == 1 and hidden_size % 16 == 0 and intermediate_size % 16 == 0
     if not use_gemv:
         expert_pairs, expert_counts = sort_by_expert(topk_ids, num_experts)
         tiling = grouped_tiling(expert_load(topk_ids, num_experts, num_shared), chip(x.device))
-    for codes, scales, input_gate in ((gate_up, gate_up_scales, None), (down, down_scales, activation)):
+    projections = (gate_up, gate_up_scales, gate_up_bias, None), (down, down_scales, down_bias, activation)
+    for codes, scales, bias, input_gate in projections:
         _, N, K = codes.shape
         quantized = triton_quantize(x, codes.dtype, scales.shape[-1], gate=input_gate)
         x = x.new_empty((topk_ids.numel(), N))
@@ -86,6 +65,8 @@ def triton_w8a8_experts(
             w8a8_gemv(x, quantized, (codes, scales), gemv_tiling(K), topk_ids=topk_ids)
         else:
             w8a8_grouped_gemm(x, quantized, (codes, scales), expert_pairs, expert_counts, tiling)
+        if bias is not None:
+            x += bias[topk_ids.flatten()]
     moe_sum(out, x, topk_weights, accumulate, scale)
 
 

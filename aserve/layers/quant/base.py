@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from aserve.layers.parallel import ROWS, Shard
-from aserve.layers.weights import Source, Tensors
+from aserve.layers.weights import KernelChecks, Source, Tensors
 
 Matrix = tuple[Tensor, ...]
 """A weight [out_features, in_features], or a stack of experts' weights, as the tensors of its format.
@@ -49,10 +50,23 @@ class Routed(NamedTuple):
     num_shared: int
 
 
+class ExpertWeights(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+    gate_up_bias: Tensor | None = None  # [experts, outputs]
+    down_bias: Tensor | None = None
+
+
+def expert_output(x: Tensor, fusion: Fusion) -> Tensor:
+    """Where the experts' kernels write: onto the residual, if there is one."""
+    return torch.empty_like(x) if fusion.residual is None else fusion.residual
+
+
 class WeightFormat(ABC):
     """Instances are immutable and picklable, because torch.compile stores what a layer refers to."""
 
     name: str
+    input_block: ClassVar[int] = 1  # Ranks may share a matrix unevenly, in multiples of this many inputs.
 
     @abstractmethod
     def allocate(self, empty: Allocate, output_sizes: Sequence[int], in_features: int, *experts: int) -> Matrix:
@@ -81,8 +95,9 @@ class WeightFormat(ABC):
     def quantize(self, matrix: Matrix, weight: Tensor) -> None:
         """Fills `matrix` from a float weight."""
 
-    @abstractmethod
-    def linear(self, matrix: Matrix, x: Tensor, fusion: Fusion) -> Tensor: ...
+    def linear(self, matrix: Matrix, x: Tensor, fusion: Fusion) -> Tensor:
+        """A format that is only ever given to experts need not have it."""
+        raise NotImplementedError
 
     def linear_after_gate(
         self, matrix: Matrix, gate_up: Callable[[str | None], Tensor], activation: str, fusion: Fusion
@@ -91,7 +106,8 @@ class WeightFormat(ABC):
         return self.linear(matrix, gate_up(activation), fusion)
 
     @abstractmethod
-    def experts(
-        self, gate_up: Matrix, down: Matrix, x: Tensor, routed: Routed, activation: str, fusion: Fusion
-    ) -> Tensor:
+    def experts(self, weights: ExpertWeights, x: Tensor, routed: Routed, activation: str, fusion: Fusion) -> Tensor:
         """The weighted sum of each token's experts. Of `fusion`, only the residual and the scale apply."""
+
+    def add_kernel_check(self, checks: KernelChecks, weights: ExpertWeights, activation: str) -> None:  # noqa: B027
+        """For a format whose kernels the start should compare with plain torch."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from aserve.kernels.gemm.linear import fused_linear
-from aserve.kernels.moe.experts import fused_experts
+from aserve.kernels.moe.experts import reference_fused_experts, triton_fused_experts
 from aserve.layers.parallel import Shard
-from aserve.layers.quant.base import Allocate, Fusion, Matrix, Routed, WeightFormat
+from aserve.layers.quant.base import Allocate, ExpertWeights, Fusion, Matrix, Routed, WeightFormat, expert_output
 from aserve.layers.weights import Source, Tensors
 
 
@@ -43,13 +43,24 @@ class FloatFormat(WeightFormat):
             scale=fusion.scale,
         )
 
-    def experts(
-        self, gate_up: Matrix, down: Matrix, x: Tensor, routed: Routed, activation: str, fusion: Fusion
-    ) -> Tensor:
-        topk_ids, topk_weights, num_shared = routed
-        return fused_experts(
-            x, topk_ids, topk_weights, gate_up[0], down[0], num_shared, activation, fusion.residual, fusion.scale
+    def experts(self, weights: ExpertWeights, x: Tensor, routed: Routed, activation: str, fusion: Fusion) -> Tensor:
+        out = expert_output(x, fusion)
+        run = triton_fused_experts if x.is_cuda else reference_fused_experts
+        run(
+            out,
+            x,
+            routed.topk_ids,
+            routed.topk_weights,
+            weights.gate_up[0],
+            weights.down[0],
+            routed.num_shared,
+            activation,
+            accumulate=fusion.residual is not None,
+            scale=fusion.scale,
+            gate_up_bias=weights.gate_up_bias,
+            down_bias=weights.down_bias,
         )
+        return out
 
 
 FLOAT = FloatFormat()

@@ -11,9 +11,9 @@ from torch import Tensor
 from aserve.kernels.gemm.quantize import SCALE_BLOCK, dequantize, reference_quantize
 from aserve.kernels.gemm.w8a8_linear import w8a8_linear
 from aserve.kernels.launch import cdiv
-from aserve.kernels.moe.w8a8_experts import w8a8_experts
+from aserve.kernels.moe.w8a8_experts import reference_w8a8_experts, triton_w8a8_experts
 from aserve.layers.parallel import COLUMNS, ROWS, IndivisibleError, Shard
-from aserve.layers.quant.base import Allocate, Fusion, Matrix, Routed, WeightFormat
+from aserve.layers.quant.base import Allocate, ExpertWeights, Fusion, Matrix, Routed, WeightFormat, expert_output
 from aserve.layers.weights import Source, Tensors
 
 _QUANTIZED_AT_ONCE = 1 << 25  # Elements; quantizing takes a few float32 copies of them.
@@ -115,12 +115,23 @@ class W8A8Format(WeightFormat):
         """The kernel that quantizes the input applies the gate on the way, which saves a launch."""
         return self.linear(matrix, gate_up(None), fusion, input_gate=activation)
 
-    def experts(
-        self, gate_up: Matrix, down: Matrix, x: Tensor, routed: Routed, activation: str, fusion: Fusion
-    ) -> Tensor:
-        topk_ids, topk_weights, num_shared = routed
-        w13, w2 = (gate_up[0], gate_up[1]), (down[0], down[1])
-        return w8a8_experts(x, topk_ids, topk_weights, w13, w2, num_shared, activation, fusion.residual, fusion.scale)
+    def experts(self, weights: ExpertWeights, x: Tensor, routed: Routed, activation: str, fusion: Fusion) -> Tensor:
+        out = expert_output(x, fusion)
+        run = triton_w8a8_experts if x.is_cuda else reference_w8a8_experts
+        run(
+            out,
+            x,
+            routed.topk_ids,
+            routed.topk_weights,
+            [*weights.gate_up, *weights.down],
+            routed.num_shared,
+            activation,
+            accumulate=fusion.residual is not None,
+            scale=fusion.scale,
+            gate_up_bias=weights.gate_up_bias,
+            down_bias=weights.down_bias,
+        )
+        return out
 
 
 INT8 = W8A8Format("w8a8_int8", torch.int8)

@@ -49,7 +49,12 @@ def _build(
 ) -> tuple[DraftModel, Weights]:
     if not draft.model_class.follows_quantization_flag:
         options = replace(options, quantization=None)
-    scope = replace(options.scope(config, names), attention_layers=model.attention_layers)
+    scope = replace(
+        options.scope(config, names),
+        attention_layers=model.attention_layers,
+        state_caches=model.state_caches,
+        kernel_checks=model.kernel_checks,
+    )
     return draft.model_class(scope, config, model, draft.target.config), scope.weights
 
 

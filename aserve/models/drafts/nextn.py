@@ -1,7 +1,7 @@
-"""DeepSeek's multi-token prediction (MTP) layer: after the last layer of the checkpoint, or alone in an export."""
+"""Multi-token prediction (MTP) layers, which are trained with their model and stored in its checkpoint."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,19 +10,35 @@ from aserve.attention.base import Batch
 from aserve.layers.linear import Linear
 from aserve.layers.norm import RMSNorm
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Decoder
+from aserve.models.decoder import Decoder, DecoderLayer
 from aserve.models.drafts.base import TiedHead
 from aserve.models.families.deepseek import deepseek_layer, deepseek_rope
+from aserve.models.families.qwen3_5 import NORM_OFFSET, qwen3_5_layer, qwen3_5_rope
 
 
 class NextN(TiedHead):
-    @staticmethod
-    def suits(config: Any) -> bool:
-        return config.model_type in ("deepseek_v2", "deepseek_v3")
+    model_types: ClassVar[tuple[str, ...]]
+    mark: ClassVar[str]  # The end of a tensor's name that only such a layer has.
+    enorm: RMSNorm
+    hnorm: RMSNorm
+    eh_proj: Linear
+    layer: DecoderLayer
+    norm: RMSNorm
 
-    @staticmethod
-    def is_among(names: Collection[str]) -> bool:
-        return any(name.endswith(".eh_proj.weight") for name in names)
+    @classmethod
+    def is_among(cls, names: Collection[str]) -> bool:
+        return any(name.endswith(cls.mark) for name in names)
+
+    def __call__(self, batch: Batch, hidden: Tensor) -> Tensor:
+        joined = torch.cat([self.enorm(self.embed_tokens(batch.tokens)), self.hnorm(hidden)], dim=1)
+        return self.norm(self.layer(self.eh_proj(joined), batch))
+
+
+class DeepseekNextN(NextN):
+    """It follows the last layer of the checkpoint, or is alone in an export."""
+
+    model_types = ("deepseek_v2", "deepseek_v3")
+    mark = ".eh_proj.weight"
 
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
         super().__init__(scope, config, target, target_config)
@@ -35,6 +51,23 @@ class NextN(TiedHead):
         self.norm = RMSNorm(layer / "shared_head.norm", hidden_size, eps)
         self.layer = deepseek_layer(layer, config, deepseek_rope(scope, config), dense=False)
 
-    def __call__(self, batch: Batch, hidden: Tensor) -> Tensor:
-        joined = torch.cat([self.enorm(self.embed_tokens(batch.tokens)), self.hnorm(hidden)], dim=1)
-        return self.norm(self.layer(self.eh_proj(joined), batch))
+
+class QwenNextN(NextN):
+    """Its layer has full attention, and so no recurrent state."""
+
+    model_types = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+    mark = "mtp.fc.weight"
+
+    def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
+        super().__init__(scope, config, target, target_config)
+        mtp = scope / "mtp"
+        self.eh_proj = Linear(mtp, 2 * self.hidden_size, {"fc": self.hidden_size})
+        self.enorm, self.hnorm, self.norm = (
+            RMSNorm(mtp / name, self.hidden_size, config.rms_norm_eps, NORM_OFFSET)
+            for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        )
+        self.layer = qwen3_5_layer(mtp / "layers.0", config, qwen3_5_rope(scope, config), index=0, linear=False)
+
+
+def find_nextn(config: Any) -> type[NextN] | None:
+    return next((head for head in (DeepseekNextN, QwenNextN) if config.model_type in head.model_types), None)

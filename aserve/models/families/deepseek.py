@@ -6,7 +6,8 @@ from aserve.errors import StartError
 from aserve.kernels.moe.routing import Routing
 from aserve.layers.mla import MLAAttention, MLARope
 from aserve.layers.mlp import GatedMLP
-from aserve.layers.moe import FusedMoE
+from aserve.layers.moe.experts import Experts
+from aserve.layers.moe.layer import FusedMoE, Router
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder, DecoderLayer
 
@@ -43,18 +44,18 @@ def _experts(scope: Scope, config: Any) -> FusedMoE:
         config.num_experts_per_tok,
         normalize=bool(config.norm_topk_prob),
         scale=1.0 if is_v2 and config.norm_topk_prob else float(config.routed_scaling_factor),
-        shared=config.n_shared_experts,
         sigmoid=scoring == "sigmoid",
         groups=groups,
         kept_groups=1 if groups == 1 else config.topk_group or groups,
         group_leaders=_GROUP_LEADERS[method],
     )
-    return FusedMoE(
+    experts = Experts(
         scope,
-        routing,
         hidden_size=config.hidden_size,
         intermediate_size=config.moe_intermediate_size,
         num_experts=config.n_routed_experts,
         activation=config.hidden_act,
-        correction_bias=method == "noaux_tc",
+        shared_size=(config.n_shared_experts or 0) * config.moe_intermediate_size,
     )
+    correction_bias = "gate.e_score_correction_bias" if method == "noaux_tc" else None
+    return FusedMoE(Router(scope, routing, experts, correction_bias=correction_bias), experts)

@@ -4,7 +4,8 @@ from typing import Any
 
 from aserve.kernels.moe.routing import Routing
 from aserve.layers.attention import Attention, get_head_dim
-from aserve.layers.moe import FusedMoE
+from aserve.layers.moe.experts import Experts
+from aserve.layers.moe.layer import FusedMoE, Router
 from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder, DecoderLayer
@@ -21,15 +22,14 @@ def mixtral(scope: Scope, config: Any) -> Decoder:
 
     def make_layer(scope: Scope, index: int) -> DecoderLayer:
         self_attn = Attention(scope / "self_attn", config, cos_sin_cache, window=config.sliding_window)
-        experts = FusedMoE(
+        experts = Experts(
             scope / name,
-            routing,
             hidden_size=config.hidden_size,
             intermediate_size=config.intermediate_size,
             num_experts=config.num_local_experts,
             activation=config.hidden_act,
             names=("w1", "w3", "w2"),
         )
-        return DecoderLayer(scope, config, self_attn, experts)
+        return DecoderLayer(scope, config, self_attn, FusedMoE(Router(scope / name, routing, experts), experts))
 
     return Decoder(scope, config, make_layer)

@@ -5,7 +5,8 @@ from typing import Any
 from aserve.kernels.moe.routing import Routing
 from aserve.layers.attention import Attention, get_head_dim
 from aserve.layers.mlp import GatedMLP
-from aserve.layers.moe import FusedMoE
+from aserve.layers.moe.experts import Experts
+from aserve.layers.moe.layer import FusedMoE, Router
 from aserve.layers.rope import rope_cache
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder, DecoderLayer
@@ -22,14 +23,13 @@ def qwen3_moe(scope: Scope, config: Any) -> Decoder:
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
             mlp = GatedMLP(scope / "mlp", hidden_size, config.intermediate_size, activation)
             return DecoderLayer(scope, config, self_attn, mlp)
-        experts = FusedMoE(
+        experts = Experts(
             scope / "mlp",
-            routing,
             hidden_size=hidden_size,
             intermediate_size=config.moe_intermediate_size,
             num_experts=config.num_experts,
             activation=activation,
         )
-        return DecoderLayer(scope, config, self_attn, experts)
+        return DecoderLayer(scope, config, self_attn, FusedMoE(Router(scope / "mlp", routing, experts), experts))
 
     return Decoder(scope, config, make_layer)

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 class CacheConfig:
     """A pool's capacity is the pages that each full-attention group can hold, and so the longest request.
 
-    The pool must have those, and beside them one request's pages in each window group. The groups have no fixed shares:
-    many short requests put more of the pool into windows, and a few long ones more into full attention.
+    The pool must have those, and beside them one request's windows and recurrent states. The groups have no fixed
+    shares: many short requests put more of the pool into those, and a few long ones more into full attention.
     """
 
     page_size: int
     windows: tuple[int | None, ...]  # By cache group, the longest first. None is full attention.
     prefill_budget: int
     max_drafts: int = 0
+    state_pages: int = 0  # Of one recurrent state. If there is such, its group follows those of KV.
 
     def window_pages(self, window: int, requests: int = 1) -> int:
         """The most that so many requests hold in one window group, when one of them is in its prompt."""
@@ -25,9 +26,14 @@ class CacheConfig:
 
     def pool_pages(self, capacity: int, requests: int = 1) -> int:
         """For this capacity, shared by so many requests. If all layers slide, the first group has the capacity."""
-        return capacity + sum(
-            capacity if window is None else min(capacity, self.window_pages(window, requests))
-            for window in self.windows[1:]
+        states = 3 * requests + 1  # Live ones, and snapshots to write, to start from and to keep.
+        return (
+            capacity
+            + states * self.state_pages
+            + sum(
+                capacity if window is None else min(capacity, self.window_pages(window, requests))
+                for window in self.windows[1:]
+            )
         )
 
     def capacity(self, pool_pages: int) -> int:

@@ -23,8 +23,9 @@ class FullGroup:
     So eviction shortens a cached prefix from its end, and never leaves pages that no hit could reach.
     """
 
-    def __init__(self, index: int, pool: PagePool, page_size: int) -> None:
+    def __init__(self, index: int, pool: PagePool, page_size: int, capacity: int) -> None:
         self.num_held = 0
+        self.max_held = capacity
         self._index = index
         self._pool = pool
         self._page_size = page_size
@@ -36,8 +37,8 @@ class FullGroup:
         misses = (page for page in range(count) if not self._pool.find(self._index, keys[page]))
         return next(misses, count) * self._page_size
 
-    def pages_to_admit(self, keys: list[PageKey], hit: int, end: int) -> int:
-        return self._count_idle(self._hit_pages(keys, hit)) + self._pages_until(end) - hit // self._page_size
+    def pages_to_admit(self, keys: list[PageKey], hit: int, end: int, headroom: int) -> int:
+        return self._count_idle(self._hit_pages(keys, hit)) + self._pages_until(end) - hit // self._page_size + headroom
 
     def attach(self, sequence: Sequence, keys: list[PageKey], hit: int) -> None:
         pages = self._hit_pages(keys, hit)

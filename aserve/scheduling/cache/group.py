@@ -10,12 +10,16 @@ class CacheGroup(Protocol):
     """One kind of cache. Lengths and positions count tokens, and a hit's length is a whole number of pages."""
 
     num_held: int  # Distinct pages that running requests hold.
+    max_held: int
 
     def longest_hit(self, keys: list[PageKey], limit: int) -> int:
         """The greatest length, up to `limit`, from which this group lets a request go on."""
 
-    def pages_to_admit(self, keys: list[PageKey], hit: int, end: int) -> int:
-        """The most pages, beyond those that others hold, that a request takes on its way from `hit` to `end`."""
+    def pages_to_admit(self, keys: list[PageKey], hit: int, end: int, headroom: int) -> int:
+        """The most pages, beyond those that others hold, that a request takes on its way from `hit` to `end`.
+
+        A group in which requests grow adds `headroom`.
+        """
 
     def attach(self, sequence: Sequence, keys: list[PageKey], hit: int) -> None:
         """Gives a sequence that has just got its row the pages of its hit."""
@@ -34,7 +38,7 @@ class CacheGroup(Protocol):
     def free(self, sequence: Sequence) -> None: ...
 
     def pages_of(self, sequence: Sequence) -> list[int]:
-        """Its row of the page table."""
+        """The pages that it holds. For KV, that is its row of the page table."""
 
     def take_page_edits(self) -> list[int]:
         """The changes to the page table since the last call, as in `Step.page_edits`."""

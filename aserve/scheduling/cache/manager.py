@@ -7,6 +7,7 @@ from aserve.scheduling.cache.full import FullGroup
 from aserve.scheduling.cache.group import CacheGroup
 from aserve.scheduling.cache.keys import page_keys
 from aserve.scheduling.cache.pages import PagePool
+from aserve.scheduling.cache.recurrent import RecurrentGroup
 from aserve.scheduling.cache.window import WindowGroup
 from aserve.scheduling.sequence import Sequence
 
@@ -24,23 +25,25 @@ class CacheManager:
     """
 
     def __init__(self, config: CacheConfig, pool_pages: int, capacity: int, reuse_prefixes: bool = True) -> None:
-        """`capacity` is the most pages that one group may hold."""
+        """`capacity` is the most pages that one group of KV may hold."""
         self.page_size = config.page_size
+        self._capacity = capacity
         self.pool = PagePool(pool_pages)
         self.groups = [self._make_group(config, index) for index in range(len(config.windows))]
+        if config.state_pages:
+            self.groups.append(RecurrentGroup(len(self.groups), self.pool, self.page_size, config.state_pages))
         self.keeps_all_keys = config.windows[0] is None  # In the first group.
-        self._capacity = capacity
         self._reuse_prefixes = reuse_prefixes
 
     def _make_group(self, config: CacheConfig, index: int) -> CacheGroup:
         window = config.windows[index]
         if window is None:
-            return FullGroup(index, self.pool, self.page_size)
-        return WindowGroup(index, self.pool, self.page_size, window, config.window_pages(window))
+            return FullGroup(index, self.pool, self.page_size, self._capacity)
+        return WindowGroup(index, self.pool, self.page_size, self._capacity, window, config.window_pages(window))
 
     @property
     def used_tokens(self) -> int:
-        """Out of the capacity. Where windows fill the pool first, it is their share of the pool."""
+        """Out of the capacity. Where windows or states fill the pool first, it is their share of the pool."""
         pool = self.pool
         share_of_pool = -(-(pool.size - pool.available) * self._capacity // pool.size)
         return max(self.groups[0].num_held, share_of_pool) * self.page_size
@@ -69,7 +72,7 @@ class CacheManager:
     def can_admit(self, sequence: Sequence, hit: Hit, end: int, headroom: int) -> bool:
         """Whether its prompt fits, with `headroom` pages left over in each group."""
         end = _with_kv(sequence, end)
-        return self._has_room([g.pages_to_admit(sequence.page_keys, hit.length, end) + headroom for g in self.groups])
+        return self._has_room([g.pages_to_admit(sequence.page_keys, hit.length, end, headroom) for g in self.groups])
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         sequence.may_publish = self._reuse_prefixes
@@ -107,7 +110,7 @@ class CacheManager:
 
     def _has_room(self, pages_by_group: list[int]) -> bool:
         return sum(pages_by_group) <= self.pool.available and all(
-            group.num_held + pages <= self._capacity for group, pages in zip(self.groups, pages_by_group, strict=True)
+            group.num_held + pages <= group.max_held for group, pages in zip(self.groups, pages_by_group, strict=True)
         )
 
 

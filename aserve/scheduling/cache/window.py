@@ -15,9 +15,9 @@ class WindowGroup(FullGroup):
     they are evicted first, unless they lie in the window before one of the sequence's `reuse_points`.
     """
 
-    def __init__(self, index: int, pool: PagePool, page_size: int, window: int, max_pages: int) -> None:
+    def __init__(self, index: int, pool: PagePool, page_size: int, capacity: int, window: int, max_pages: int) -> None:
         """`max_pages` is the most that one request holds at a time."""
-        super().__init__(index, pool, page_size)
+        super().__init__(index, pool, page_size, capacity)
         self._window = window
         self._max_pages = max_pages
 
@@ -30,8 +30,8 @@ class WindowGroup(FullGroup):
                 hit = index * self._page_size
         return hit
 
-    def pages_to_admit(self, keys: list[PageKey], hit: int, end: int) -> int:
-        return min(super().pages_to_admit(keys, hit, end), self._max_pages)
+    def pages_to_admit(self, keys: list[PageKey], hit: int, end: int, headroom: int) -> int:
+        return min(super().pages_to_admit(keys, hit, end, 0), self._max_pages) + headroom
 
     def pages_to_allocate(self, sequence: Sequence, end: int) -> int:
         return max(self._pages_until(end) - len(self._rows[sequence.row].pages), 0)

@@ -12,7 +12,7 @@ from tests.engine.distributed.cluster import Cluster, rounding_by_rank
 from tests.engine.speculation.pairs import ALGORITHMS, RECIPES, accepted, assert_same, make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
-from tests.tiny import FAMILIES, oracle_logprobs, save_tiny_model
+from tests.tiny import FAMILIES, GEMMA4_EDGE, oracle_logprobs, save_tiny_model
 
 CPU = {"device": "cpu", "random_seed": 5}
 VOCABULARY = 509  # A prime.
@@ -38,6 +38,12 @@ def test_every_family(tmp_path, family, ranks):
     assert [follower.cause for follower in cluster.followers] == [None] * (ranks - 1)
     assert_same(replies, expected, tolerance=1e-4)
     assert_matches_oracle(model, replies[1])
+
+
+def test_per_layer_embeddings_and_shared_kv(tmp_path):
+    model = save_tiny_model(tmp_path, "gemma4_text", **GEMMA4_EDGE)
+    with Cluster(tmp_path, 2, **CPU) as cluster:
+        assert_matches_oracle(model, *cluster.generate(random_prompts(45), 4))
 
 
 def test_experts_that_are_stored_as_stacks(tmp_path):

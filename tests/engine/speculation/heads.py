@@ -149,3 +149,33 @@ class NextN(Head):
         config.save_pretrained(folder)
         save_file(tensors, folder / file)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, file)}))
+
+
+class QwenMtp(Head):
+    """transformers has no class for it, so this is one of the target's layers with the published parts around it."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        hidden_size = target.config.hidden_size
+        self.fc = nn.Linear(2 * hidden_size, hidden_size, bias=False)
+        self.layers = nn.ModuleList([copy.deepcopy(target.model.layers[-1])])
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
+            copy.deepcopy(target.model.norm) for _ in range(3)
+        )
+
+    def randomize(self):
+        for name, tensor in self.state_dict().items():
+            tensor.normal_(0.0, 0.2 if "norm" in name else 0.1)
+        return self.eval()
+
+    def rotary(self, states, positions):
+        return self.target.model.rotary_emb(states, positions[None].expand(3, -1, -1))
+
+    def forward(self, tokens, states, mask, angles):
+        embedded = self.pre_fc_norm_embedding(self.target.model.embed_tokens(tokens))
+        joined = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], dim=-1))
+        return self.norm(self.layers[0](joined, attention_mask=mask, position_embeddings=angles))
+
+    def add_to(self, folder):
+        own = {f"mtp.{name}": tensor for name, tensor in self.state_dict().items()}
+        save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tests.engine.speculation.heads import Eagle, Eagle3, NextN
+from tests.engine.speculation.heads import Eagle, Eagle3, NextN, QwenMtp
 from tests.harness import Harness
 from tests.tiny import save_tiny_model
 
@@ -38,8 +38,8 @@ def make_erratic(model):
     tokens = torch.randint(FAVOURITES[0], FAVOURITES[1] + 1, (16, 80), generator=generator)
     tokens[:, :30] = torch.randint(model.config.vocab_size, (16, 30), generator=generator)
     for layer in model.model.layers:
-        for name, tensor in layer.self_attn.named_parameters():
-            if name in ("q_proj.weight", "q_b_proj.weight"):
+        for name, tensor in layer.named_parameters():
+            if name in ("self_attn.q_proj.weight", "self_attn.q_b_proj.weight"):
                 tensor.mul_(4)  # Sharp attention depends on positions.
     states = model.model(tokens).last_hidden_state[:, 30:].flatten(0, 1)
     common, row = torch.linalg.svd(states, full_matrices=False).Vh[:12], model.lm_head.weight[FAVOURITES[0]]
@@ -78,11 +78,13 @@ def _make_draft(model, algorithm, options, noise):
             tensor.add_(noise * torch.randn_like(tensor))
         return draft
     kind = Eagle3 if algorithm == "EAGLE3" else NextN if model.config.model_type == "deepseek_v3" else Eagle
+    if algorithm == "NEXTN" and kind is Eagle:
+        kind = QwenMtp
     draft = kind(model, **options).randomize()
     if kind is Eagle3:
         favour(draft.lm_head.weight, *map(draft.ids.tolist().index, FAVOURITES))
     else:  # Leaning towards the state before, it tends to repeat a token, as the target does.
-        join = draft.fc if kind is Eagle else draft.layer.eh_proj
+        join = draft.layer.eh_proj if kind is NextN else draft.fc
         join.weight[:, model.config.hidden_size :].diagonal().add_(1.5)
     return draft
 

@@ -9,10 +9,12 @@ from aserve.engine.speculation.drafters import ModelDrafter
 from aserve.kernels import sampling
 from tests.engine.speculation.pairs import RECIPES, make_pair
 from tests.harness import random_prompts
-from tests.tiny import oracle_logprobs
+from tests.tiny import HYBRIDS, oracle_logprobs
 
 CASES = {
     **{name: recipe for name, recipe in RECIPES.items() if name != "NGRAM"},
+    "Qwen's MTP": {"algorithm": "NEXTN", "family": "qwen3_5_moe_text", "export": False},
+    "a draft with recurrent state": {"algorithm": "STANDALONE", "family": "qwen3_5_text"},
     "EAGLE without a bias": {"algorithm": "EAGLE", "head_options": {"bias": False}},
     "EAGLE3 on the usual layers": {"algorithm": "EAGLE3", "num_hidden_layers": 8},
 }
@@ -47,7 +49,7 @@ def test_draft_logits_across_chunks_rounds_and_a_prefix_hit(tmp_path, drawn, nam
     (prompt,) = random_prompts(41)
     with pair.drafting(chunked_prefill_size=13, speculative_num_steps=STEPS, device="cpu") as engine:
         cold, warm = (engine.generate([prompt], budget)[0] for budget in (48, 12))
-    assert warm.prefill.cached_tokens == 32
+    assert warm.prefill.cached_tokens == (0 if CASES[name].get("family") in HYBRIDS else 32)
     tokens, advances = prompt + cold.tokens, set()
     rounds = [list(zip(*drawn[first : first + STEPS], strict=True)) for first in range(0, len(drawn), STEPS)]
     for (positions, logits, drafts), (later, _, _) in pairwise(rounds):

@@ -8,7 +8,7 @@ from aserve.attention.base import AttentionSpec
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
 from aserve.kernels.attention.mla_tail import attend_recent
-from tests.kernels.checks import assert_close
+from tests.kernels.checks import assert_close, randn
 from tests.kernels.steps import make_step
 
 
@@ -21,8 +21,10 @@ def spec(heads, kv_heads, width, v_head_dim=None, **options):
 
 def check(spec, padding=0, **step):
     batch, queries, cache, limits = make_step(spec, padding=padding, **step)
-    expected = TorchBackend(replace(spec, dtype=torch.float32), limits).bind(batch)(queries.float(), cache.float())
-    actual = TritonBackend(spec, limits).bind(batch)(queries, cache)
+    sinks = 3 + randn(spec.heads) if spec.sinks else None
+    reference = TorchBackend(replace(spec, dtype=torch.float32), limits)
+    expected = reference.bind(batch)(queries.float(), cache.float(), sinks)
+    actual = TritonBackend(spec, limits).bind(batch)(queries, cache, sinks)
     real = len(queries) - padding
     assert_close(actual[:real], expected[:real], spec.dtype)
 
@@ -32,6 +34,7 @@ SMALL = {
     "odd group and width": spec(3, 1, 24),
     "narrow": spec(2, 2, 8),
     "window and softcap": spec(2, 1, 16, window=70, softcap=2.0),
+    "sinks": spec(4, 2, 16, sinks=True),
     "latent": spec(5, 1, 48, 32),
     "more heads than a tile": spec(70, 1, 24, 16),
 }
@@ -44,6 +47,8 @@ TRUE = {
     "32x16x128 window softcap": spec(32, 16, 128, window=700, softcap=5.0),
     "32x32x96": spec(32, 32, 96),
     "8x4x256 window softcap": spec(8, 4, 256, window=700, softcap=5.0),
+    "64x8x64 window sinks": spec(64, 8, 64, window=128, sinks=True),
+    "16x2x512": spec(16, 2, 512),
     "latent 16x576": spec(16, 1, 576, 512),
     "latent 128x576": spec(128, 1, 576, 512),
     "latent 40x288": spec(40, 1, 288, 256),
@@ -56,7 +61,7 @@ def test_mixed_step_with_padding(name):
     check(SMALL[name], decodes=[0, 68, 69, 70, 300], chunks=chunks, padding=3)
 
 
-@pytest.mark.parametrize("name", ["grouped", "odd group and width", "window and softcap", "latent"])
+@pytest.mark.parametrize("name", ["grouped", "odd group and width", "window and softcap", "sinks", "latent"])
 def test_decodes_that_share_prefixes(name):
     decodes = [144 + 7 * index for index in range(11)] + [40, 32, 33, 5]
     check(SMALL[name], decodes=decodes, common_prefixes=[(0, 11, 144), (11, 14, 32)], padding=1)

@@ -45,3 +45,21 @@ def test_keys_and_values_are_stored_in_pages_that_lie_apart(store):
     store(queries, qkv, cache, *rest)
     assert_close(cache, expected, cache.dtype)
     assert gaps.isnan().all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kv_parts", [0, 1, 2])
+def test_normalized_values_that_may_be_the_keys_or_another_layers(dtype, kv_parts):
+    page_table = torch.tensor([[0, 0], [3, 1]], dtype=torch.int32, device=DEVICE)
+    rows, positions = torch.tensor([[1, 1], [15, 16]], dtype=torch.int32, device=DEVICE)
+    qkv, cache = randn(2, 16 + (5 + 2 * kv_parts) * 512, dtype=dtype)[:, 16:], randn(4, 2, 2, 16, 512, dtype=dtype)
+    rest = (page_table, rows, positions, randn(32, 512), randn(2, 512), 0.1, kv_parts, True)
+    expected_queries, expected_cache, queries = (
+        randn(2, 5, 512),
+        cache.float().clone(),
+        poisoned(2, 5, 512, dtype=dtype),
+    )
+    reference_rope_and_cache(expected_queries, qkv.float(), expected_cache, *rest)
+    triton_rope_and_cache(queries, qkv, cache, *rest)
+    assert_close(queries, expected_queries, dtype)
+    assert_close(cache, expected_cache, dtype)

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from aserve.kernels.moe.experts import Tiling, reference_fused_experts, triton_fused_experts
-from aserve.kernels.moe.routing import NO_EXPERT, Routing, reference_route, triton_route
+from aserve.kernels.moe.routing import (
+    NO_EXPERT,
+    SHARED_GATE_ROWS,
+    RouterWeights,
+    Routing,
+    reference_route,
+    triton_route,
+)
 from tests.tiny import DEVICE
 
 EPS = 1e-6
@@ -13,6 +20,7 @@ R1 = Routing(8, True, 2.5, shared=1, sigmoid=True, groups=8, kept_groups=4, grou
 SMALL = {
     "plain": (5, Routing(2, True)),
     "shared": (6, Routing(3, False, 1.5, shared=2)),
+    "gated shared expert, scales and biases": (6, Routing(3, True, shared=1, shared_gate=True)),
     "groups by their best": (12, Routing(3, False, groups=3, kept_groups=2)),
     "groups by their best two": (15, Routing(4, True, 2.5, 1, True, groups=5, kept_groups=2, group_leaders=2)),
 }
@@ -32,14 +40,20 @@ def router_inputs(tokens, hidden, experts, routing, dtype=torch.float32):
     x = torch.randn(tokens, hidden, device=DEVICE).to(dtype)
     bias = 0.3 * normal(experts) - 0.6 if routing.sigmoid else None  # Often negative, where masking with 0 would show.
     rows = torch.ones(tokens, dtype=torch.int32, device=DEVICE)
-    return x, 1 + 0.2 * normal(hidden), EPS, normal(experts, hidden, dtype=dtype), bias, rows
+    gate = normal(experts + SHARED_GATE_ROWS * routing.shared_gate, hidden, dtype=dtype)
+    weights = RouterWeights(gate, 1 + 0.2 * normal(hidden), bias)
+    if routing.shared_gate:  # No model has all of these at once, but they are independent.
+        weights = weights._replace(
+            logit_bias=normal(experts), expert_scales=normal(experts), expert_norm_weight=normal(hidden)
+        )
+    return x, weights, EPS, rows
 
 
 def run_router(inputs, routing):
-    x = inputs[0]
+    x, weights, *rest = inputs
     topk_ids = x.new_full((len(x), routing.shared + routing.top_k), 9999, dtype=torch.int32)
     results = (torch.empty_like(x), topk_ids, torch.empty_like(topk_ids, dtype=torch.float32))
-    triton_route(*results, *inputs, *routing)
+    triton_route(*results, x, list(weights), *rest, *routing)
     return results
 
 
@@ -56,7 +70,15 @@ def check_router(tokens, hidden, experts, routing, dtype=torch.float32):
 
 
 def check_experts(
-    tokens, hidden, intermediate, experts, routing, dtype=torch.float32, activation="silu", accumulate=True
+    tokens,
+    hidden,
+    intermediate,
+    experts,
+    routing,
+    dtype=torch.float32,
+    activation="silu",
+    accumulate=True,
+    biases=False,
 ):
     x, topk_ids, topk_weights = reference_route(*router_inputs(tokens, hidden, experts, routing, dtype), routing)
     total = experts + routing.shared
@@ -67,6 +89,8 @@ def check_experts(
     out = torch.randn_like(x)
     wanted = out.float().clone()
     rest = (routing.shared, activation, accumulate, 0.7)
+    if biases:
+        rest += (30 * normal(total, 2 * intermediate, dtype=dtype), normal(total, hidden, dtype=dtype))
     triton_fused_experts(out, x, topk_ids, topk_weights, gate_up, down, *rest)
     reference_fused_experts(wanted, x.float(), topk_ids, topk_weights, gate_up.float(), down.float(), *rest)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
@@ -88,6 +112,11 @@ def test_experts(kind, tokens):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_experts_without_a_residual(tokens):
     check_experts(tokens, 32, 16, *SMALL["plain"], activation="gelu_tanh", accumulate=False)
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_clamped_experts_with_biases(tokens):
+    check_experts(tokens, 72, 40, *SMALL["plain"], activation="swigluoai", biases=True)
 
 
 def test_one_token_with_rows_longer_than_a_block(monkeypatch):
