@@ -1,6 +1,7 @@
 """What crosses between the event loop and the engine thread. Messages never change once sent."""
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
@@ -56,6 +57,13 @@ class Grammar(Protocol):
         """Take back the last `count` tokens."""
 
 
+class Share(NamedTuple):
+    """Requests that take their turns together, such as one client's."""
+
+    priority: int  # Lower goes first.
+    name: Hashable
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One prompt and one sample. Prompt plus budget fits `EngineInfo.max_request_tokens`."""
@@ -65,6 +73,7 @@ class Request:
     sampling: SamplingParams
     logprob_params: LogprobParams | None = None
     grammar: Grammar | None = None
+    shares: tuple[Share, ...] = ()  # Those it belongs to, the widest first. With none, it keeps the order of arrival.
     # Whatever decides the KV beside the tokens, such as an adapter or an image, with the position from which it counts.
     extra_keys: tuple[tuple[int, bytes], ...] = ()
 
@@ -114,8 +123,19 @@ Command = Submit | Abort | Control
 class TokenLogprobs(NamedTuple):
     token: int
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first.
-    requested: tuple[tuple[int, float], ...] = ()  # For `LogprobParams.token_ids`, in their order.
+    # Pairs of an int32 token and a float32 logprob. As Python objects they would take fifteen times the memory.
+    packed_top: bytes = b""
+    packed_requested: bytes = b""
+
+    @property
+    def top(self) -> tuple[tuple[int, float], ...]:
+        """(token, logprob), best first."""
+        return tuple(struct.iter_unpack("if", self.packed_top))
+
+    @property
+    def requested(self) -> tuple[tuple[int, float], ...]:
+        """For `LogprobParams.token_ids`, in their order."""
+        return tuple(struct.iter_unpack("if", self.packed_requested))
 
 
 class Prefill(NamedTuple):

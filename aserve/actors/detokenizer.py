@@ -5,19 +5,25 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from aserve.actors.base import Actor, Mailbox
 from aserve.actors.generation import Generation
+from aserve.api.budgets import BYTES_PER_REPLY_TOKEN
 from aserve.api.errors import Unavailable
+from aserve.api.grammar.compiler import CANNOT_FOLLOW
 from aserve.api.output_collector import OutputCollector
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, FinishInfo, Sample
-from aserve.errors import AserveError, EngineError
+from aserve.errors import AserveError, EngineError, RequestError
 from aserve.messages import Abort, Finish, Output, Prefill, StepResult
 from aserve.observability.metrics import Metrics
 from aserve.observability.request_log import log_end
 from aserve.tokenization.detokenize import IncrementalDetokenizer
 from aserve.tokenization.stops import AnswerStopChecker, RegexTimeBudget, StopChecker, make_stop_checker
+
+if TYPE_CHECKING:
+    from aserve.observability.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +43,7 @@ class RemoveGeneration:
     """Samples that have not finished count as aborted."""
 
     generation: Generation
+    error: Exception | None = None  # For a reader that still waits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +65,10 @@ class _SampleState:
     stop_ids: frozenset[int]
     detokenizer: IncrementalDetokenizer | None
     stop_checker: StopChecker | AnswerStopChecker | None
+    admitted_time: float
+    first_output_time: float | None = None
     last_output_time: float = 0.0
+    charged_bytes: int = 0  # For output that the reader has not taken.
     completion_tokens: int = 0
 
 
@@ -67,12 +77,14 @@ class Detokenizer(Actor[Message]):
         self,
         served: ServedModel,
         metrics: Metrics,
+        tracer: "Tracer | None",
         abort: Callable[[Abort], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
         super().__init__(Mailbox(), on_failure)
         self._served = served
         self._metrics = metrics
+        self._tracer = tracer
         self._abort = abort
         self._states: dict[int, _SampleState] = {}  # By the key of the engine's request.
         self._to_wake: deque[OutputCollector] = deque()
@@ -83,9 +95,11 @@ class Detokenizer(Actor[Message]):
                 self._process_step(message)
             case AddGeneration(generation):
                 self._add(generation)
-            case RemoveGeneration(generation):
+            case RemoveGeneration(generation, error):
+                if error:
+                    generation.collector.fail(error)
                 for key in generation.keys:
-                    self._remove(key, "abort")
+                    self._remove(key, "error" if error else "abort")
             case FailAll(cause):
                 for state in self._states.values():
                     state.generation.collector.fail(Unavailable(cause))
@@ -97,7 +111,7 @@ class Detokenizer(Actor[Message]):
             detokenizer = IncrementalDetokenizer(tokenizer, params) if tokenizer else None
             stop_checker = make_stop_checker(params, budget)
             self._states[request.key] = _SampleState(
-                generation, sample, request.sampling.stop_token_ids, detokenizer, stop_checker
+                generation, sample, request.sampling.stop_token_ids, detokenizer, stop_checker, time.monotonic()
             )
 
     def _process_step(self, step: StepResult) -> None:
@@ -117,6 +131,7 @@ class Detokenizer(Actor[Message]):
                 for key in keys:
                     self._remove(key, "error")
                 self._abort(Abort(keys))
+        self._metrics.record_step(now, step.load.busy_seconds)
         if not is_wake_scheduled:
             self._wake_batch()
 
@@ -128,7 +143,8 @@ class Detokenizer(Actor[Message]):
         if not (tokens or finish):
             return
         if finish and finish.reason == "error":
-            raise EngineError(finish.message)
+            _, blames_grammar, cause = finish.message.partition(CANNOT_FOLLOW)
+            raise RequestError(CANNOT_FOLLOW + cause) if blames_grammar else EngineError(finish.message)
         delta = collector.delta_for(state.sample)
 
         stop_token = None
@@ -150,6 +166,8 @@ class Detokenizer(Actor[Message]):
                 break
         if logprobs:
             delta.logprobs += logprobs[:count]
+        if logprobs or finish:  # Until it ends, the KV pool bounds what a sample without logprobs holds.
+            self._charge(state, delta)
         if drafted:
             state.sample.spec_stats.add(drafted, count)
             self._metrics.spec_stats.add(drafted, count)
@@ -169,6 +187,11 @@ class Detokenizer(Actor[Message]):
             else:
                 self._to_wake.append(collector)
 
+    def _charge(self, state: _SampleState, delta: Delta) -> None:
+        size = len(delta.tokens) * (state.sample.input.logprob_bytes_per_position or BYTES_PER_REPLY_TOKEN)
+        state.generation.context.lease.grow(size - state.charged_bytes, "its output")
+        state.charged_bytes = size
+
     def _finish(self, state: _SampleState, delta: Delta, finish: Finish, stop_token: int | None, key: int) -> None:
         """End a sample, and release the text that was held back unless it completes a stop."""
         reason, stop_checker = finish.reason, state.stop_checker
@@ -180,29 +203,33 @@ class Detokenizer(Actor[Message]):
                 reason, matched = "stop", stop_checker.matched
         # The rest joins the last token's text, or stands alone if the delta has no token.
         delta.token_texts[-1:] = ["".join(delta.token_texts[-1:]) + rest]
-        seconds = time.monotonic() - state.generation.arrival_time
+        seconds = time.monotonic() - state.generation.context.arrival_time
         delta.finish = FinishInfo(reason, matched, seconds, finish.retractions)
         self._remove(key, reason)
 
     def _record_prefill(self, state: _SampleState, prefill: Prefill, now: float) -> None:
-        state.sample.prefill = prefill
+        state.sample.prefill, state.first_output_time = prefill, now
         metrics = self._metrics
         metrics.prompt_tokens += len(state.sample.prompt)
         metrics.cached_tokens += prefill.cached_tokens
         metrics.queue_time.observe(prefill.queue_seconds)
-        metrics.first_token.observe(now - state.generation.arrival_time)
+        metrics.first_token.observe(now - state.generation.context.arrival_time)
 
     def _remove(self, key: int, reason: str) -> None:
         state = self._states.pop(key, None)
         if state is None:
             return
-        seconds = time.monotonic() - state.generation.arrival_time
+        context, now = state.generation.context, time.monotonic()
+        seconds = now - context.arrival_time
         self._metrics.requests += 1
         if reason in ("abort", "error"):
             self._metrics.aborted += 1
         else:
             self._metrics.end_to_end.observe(seconds)
-        log_end(self._served.settings, state.sample, reason, state.completion_tokens, seconds)
+        log_end(self._served.settings, context.id, state.sample, reason, state.completion_tokens, seconds)
+        if self._tracer:
+            times = (state.admitted_time, state.first_output_time, now)
+            self._tracer.record(context, state.sample, reason, state.completion_tokens, times)
 
     def _wake_batch(self) -> None:
         for _ in range(min(len(self._to_wake), _WAKES_PER_BATCH)):

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aserve.api.output_collector import OutputCollector
-from aserve.api.types import Sample
+from aserve.api.types import RequestContext, Sample
 from aserve.messages import Request
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Generation:
-    """The scheduler only reads it. The detokenizer writes to the collector, and the handler sees nothing else."""
+    """The scheduler only reads it. The detokenizer writes to the collector, and charges the context's lease."""
 
     samples: Sequence[Sample]
     requests: Sequence[Request]  # The engine's request for each sample.
-    arrival_time: float  # On the monotonic clock.
+    context: RequestContext
     collector: OutputCollector
 
     @property

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,7 @@ from aserve.observability.metrics import Metrics
 
 if TYPE_CHECKING:
     from aserve.engine.thread import EngineThread
+    from aserve.observability.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +39,10 @@ class Admit:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """The reader is done or gone. Whatever still runs is aborted."""
+    """The reader is done or gone, or is to get `error`. Whatever still runs is aborted."""
 
     generation: Generation
+    error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,16 +75,23 @@ class Scheduler(Actor[Message]):
     """Made once the engine has started. The engine thread posts its events to `mailbox`."""
 
     def __init__(
-        self, mailbox: Mailbox[Message], thread: "EngineThread", served: ServedModel, info: EngineInfo, metrics: Metrics
+        self,
+        mailbox: Mailbox[Message],
+        thread: "EngineThread",
+        served: ServedModel,
+        info: EngineInfo,
+        metrics: Metrics,
+        tracer: "Tracer | None",
     ) -> None:
         super().__init__(mailbox, self._on_actor_failure)
         self._thread = thread
         self._settings = served.settings
         self._info = info
         self._metrics = metrics
-        self._detokenizer = Detokenizer(served, metrics, self.post, self._on_actor_failure)
+        self._detokenizer = Detokenizer(served, metrics, tracer, self.post, self._on_actor_failure)
         self._generations: set[Generation] = set()  # Admitted and not yet released.
         self._rids: set[str] = set()
+        self._held: Counter[Hashable] = Counter()  # The samples of those generations, by `_holders`.
         self._live: set[int] = set()  # The keys of the requests that the engine has not finished.
         self._controls: dict[int, asyncio.Future[str | None]] = {}
         self._control_ids = itertools.count()
@@ -106,8 +117,8 @@ class Scheduler(Actor[Message]):
                 self._on_step(message)
             case Admit(generation, admitted):
                 self._admit(generation, admitted)
-            case Release(generation):
-                self._release(generation)
+            case Release(generation, error):
+                self._release(generation, error)
             case Abort():
                 self._abort(message.keys)
             case AbortByRid(prefix):
@@ -169,6 +180,8 @@ class Scheduler(Actor[Message]):
             return
         self._generations.add(generation)
         self._rids.update(sample.rid for sample in generation.samples)
+        for holder in _holders(generation):
+            self._held[holder] += len(generation.requests)
         self._live.update(generation.keys)
         self._metrics.live = len(self._live)
         self.idle.clear()
@@ -176,6 +189,7 @@ class Scheduler(Actor[Message]):
         self._thread.send(Submit(tuple(generation.requests)))
         admitted.set_result(None)
         if self._tick_timer is None:
+            self._metrics.open_window()
             self._schedule_tick()
 
     def _admission_error(self, generation: Generation) -> Exception | None:
@@ -189,8 +203,15 @@ class Scheduler(Actor[Message]):
             )
         # If requests are waiting, the batch is as large as memory allows. Otherwise it may grow to its limit.
         batch_size = load.running if load.waiting else self._info.max_running_requests
-        if len(self._live) + count > batch_size + limit:
+        room = batch_size + limit - len(self._live) - count
+        if room < 0:
             return Unavailable(f"The request queue is full (--max-queued-requests is {limit}); try again later.")
+        # The end of the queue is kept for those that hold little: each may take only half of what is left of it.
+        for sixteenths, holder in enumerate(_holders(generation) if self._live else (), start=1):
+            if room < min(limit * sixteenths // 16, self._held[holder] + count - 1):
+                return Unavailable(
+                    f"The request queue is full for this caller (--max-queued-requests is {limit}); try again later."
+                )
         seen: set[str] = set()
         for sample in generation.samples:
             if sample.rid in self._rids or sample.rid in seen:
@@ -198,11 +219,15 @@ class Scheduler(Actor[Message]):
             seen.add(sample.rid)
         return None
 
-    def _release(self, generation: Generation) -> None:
+    def _release(self, generation: Generation, error: Exception | None) -> None:
         if generation in self._generations:
             self._abort(generation.keys)
-            self._detokenizer.post(RemoveGeneration(generation))
+            self._detokenizer.post(RemoveGeneration(generation, error))
             self._generations.remove(generation)
+            for holder in _holders(generation):
+                self._held[holder] -= len(generation.requests)
+                if not self._held[holder]:
+                    del self._held[holder]
             self._rids.difference_update(sample.rid for sample in generation.samples)
 
     def _abort_by_rid(self, prefix: str) -> None:
@@ -224,15 +249,17 @@ class Scheduler(Actor[Message]):
             future.set_result(error)
 
     def _schedule_tick(self) -> None:
-        self._metrics.open_window()
         self._tick_timer = self._loop.call_later(min(_TICK_SECONDS, self._settings.watchdog_timeout), self._tick)
 
     def _tick(self) -> None:
         """Update the rates and check the watchdog. Ticks stop once the engine is idle and the rates show it."""
         self._tick_timer = None
-        self._metrics.close_window()
-        limit = self._settings.watchdog_timeout
-        if self._thread.stalled_seconds() > limit:
+        stalled, limit = self._thread.stalled_seconds(), self._settings.watchdog_timeout
+        if stalled and self._live:  # A step reports the load only as it ends, and it may last for long.
+            running, used_tokens = self._thread.batch()
+            self._metrics.load = self._metrics.load._replace(running=running, used_tokens=used_tokens)
+        self._metrics.update_rates(stalled)
+        if stalled > limit:
             self.is_frozen = True
             self._fail(f"The engine is frozen: one step has taken more than {limit:g} s (--watchdog-timeout).")
         elif self._live or self._metrics.tokens_per_second or self._metrics.idle_share < 1:
@@ -250,3 +277,9 @@ class Scheduler(Actor[Message]):
             logger.error(cause)
             self.failure = EngineError(cause)
             self._end(cause)
+
+
+def _holders(generation: Generation) -> tuple[Hashable, ...]:
+    """Its client, and its narrowest share. Priorities are left out, so that they give no further room in the queue."""
+    names = tuple(share.name for share in generation.requests[0].shares)
+    return (names[:1], names) if names else ()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -23,21 +23,23 @@ from aserve.actors.scheduler import (
     Scheduler,
     Shutdown,
 )
+from aserve.api.budgets import Lease, RequestMemory, deadline_of, within
 from aserve.api.errors import Unavailable
 from aserve.api.input_processor import InputProcessor
 from aserve.api.output_collector import OutputCollector
 from aserve.api.served_model import ServedModel, load_served_model
-from aserve.api.types import GenerateInput
+from aserve.api.types import GenerateInput, RequestContext
 from aserve.api.workers import Workers
 from aserve.errors import StartError
 from aserve.messages import EngineFailed, EngineInfo, Event, FlushCache
 from aserve.observability.metrics import Metrics
-from aserve.observability.request_log import log_start
+from aserve.observability.request_log import log_refusal, log_start
 from aserve.settings import Settings
 
 if TYPE_CHECKING:
     from aserve.checkpoint.folder import Checkpoint
     from aserve.engine.thread import EngineThread
+    from aserve.observability.tracing import Tracer
 
 T = TypeVar("T")
 
@@ -61,6 +63,9 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.workers = Workers()
+        self.memory = RequestMemory(settings)
+        self._refusals: Counter[tuple[str, int]] = Counter()
+        self._tracer: Tracer | None = None
         self._mailbox: Mailbox[Message] | None = None  # The scheduler's. It is there from the moment `start` begins.
         self._thread: EngineThread | None = None
         self._running: _Running | None = None
@@ -83,6 +88,8 @@ class Service:
         self._thread = thread
         thread.start()
         served = await _in_thread(lambda: load_served_model(self.settings, checkpoint))  # While the weights load.
+        if self.settings.is_tracing:
+            self._tracer = await _in_thread(lambda: _make_tracer(served))
         first_event = await mailbox.take()
         self._check_not_abandoned()
         if isinstance(first_event, EngineFailed):
@@ -93,8 +100,8 @@ class Service:
             raise StartError(f"The engine could not start: {type(error).__name__}: {cause}") from error
         assert isinstance(first_event, EngineInfo)
         info = first_event
-        metrics = Metrics(served.name, info.max_total_tokens)
-        scheduler = Scheduler(mailbox, thread, served, info, metrics)
+        metrics = Metrics(served.name, info.max_total_tokens, self.memory, self._refusals)
+        scheduler = Scheduler(mailbox, thread, served, info, metrics, self._tracer)
         return _Running(served, info, metrics, InputProcessor(served, info, self.workers), scheduler)
 
     def _check_not_abandoned(self) -> None:
@@ -115,6 +122,9 @@ class Service:
             if self._thread and not self._closing:
                 timeout = self.settings.watchdog_timeout if self._running else None
                 self._closing = _in_thread(partial(self._thread.close, timeout))
+        if tracer := self._tracer:
+            self._tracer = None
+            await _in_thread(tracer.close)
         is_frozen = self._running and self._running.scheduler.is_frozen
         if self._closing and not is_frozen:  # A frozen thread ends only if its step does.
             await asyncio.shield(self._closing)
@@ -165,21 +175,32 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, inputs: Sequence[GenerateInput], stream_interval: float, arrival_time: float | None = None
+        self, inputs: Sequence[GenerateInput], stream_interval: float, context: RequestContext | None = None
     ) -> AsyncIterator[OutputCollector]:
-        """Entering checks and admits the inputs. Leaving aborts whatever still runs."""
-        running, arrival_time = self._require_running(), arrival_time or time.monotonic()
-        samples, requests = await running.input_processor.process(inputs)
-        generation = Generation(samples, requests, arrival_time, OutputCollector(len(samples), stream_interval))
-        admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        running.scheduler.post(Admit(generation, admitted))
-        try:
+        """Entering checks and admits the inputs. Leaving aborts whatever still runs, and so does the deadline."""
+        running, loop = self._require_running(), asyncio.get_running_loop()
+        with contextlib.ExitStack() as on_exit:
+            if context is None:
+                context = RequestContext(Lease(self.memory))
+                on_exit.callback(context.lease.close)
+            deadline = deadline_of(self.settings, inputs[0].options.scheduling.timeout, context.arrival_time)
+            async with within(deadline):
+                samples, requests = await running.input_processor.process(inputs, context)
+            generation = Generation(samples, requests, context, OutputCollector(len(samples), stream_interval))
+            admitted: asyncio.Future[None] = loop.create_future()
+            running.scheduler.post(Admit(generation, admitted))
+            on_exit.callback(running.scheduler.post, Release(generation))
             await admitted
+            if deadline:
+                expire = Release(generation, deadline.error)
+                on_exit.callback(loop.call_later(deadline.seconds_left, running.scheduler.post, expire).cancel)
             for sample, request in zip(samples, requests, strict=True):
-                log_start(self.settings, sample, request)
+                log_start(self.settings, context.id, sample, request)
             yield generation.collector
-        finally:
-            running.scheduler.post(Release(generation))
+
+    def record_refusal(self, request_id: str, route: str, status: int, message: str) -> None:
+        self._refusals[route, status] += 1
+        log_refusal(self.settings, request_id, route, status, message)
 
     def abort(self, rid_prefix: str) -> None:
         self._require_running().scheduler.post(AbortByRid(rid_prefix))
@@ -211,6 +232,12 @@ def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Ch
     from aserve.engine.thread import EngineThread
 
     return checkpoint, EngineThread(settings, checkpoint, emit)
+
+
+def _make_tracer(served: ServedModel) -> "Tracer":
+    from aserve.observability.tracing import Tracer  # OpenTelemetry is optional.
+
+    return Tracer(served.settings.otlp_traces_endpoint, served.name)
 
 
 def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:

@@ -34,6 +34,10 @@ class Unavailable(EngineError):
     """The server is starting, full, stopping or dead; another replica may serve the request."""
 
 
+class DeadlineExceeded(EngineError, TimeoutError):
+    pass
+
+
 class _Kind(NamedTuple):
     status: int
     openai_type: str
@@ -49,6 +53,7 @@ _KINDS: dict[type[Exception], _Kind] = {
     TooLarge: _Kind(413, "RequestTooLargeError", "request_too_large"),
     RequestError: _Kind(400, "BadRequestError", "invalid_request_error"),
     Unavailable: _Kind(503, "ServiceUnavailableError", "overloaded_error"),
+    DeadlineExceeded: _Kind(504, "GatewayTimeoutError", "timeout_error"),
     Exception: _Kind(500, "InternalServerError", "api_error"),
 }
 

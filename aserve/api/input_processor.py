@@ -6,21 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from aserve.api import budgets
+from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.grammar import GrammarSpec
 from aserve.api.parsing.fields import pack_ids
-from aserve.api.parsing.sampling_params import MAX_SAMPLES
 from aserve.api.served_model import ServedModel
-from aserve.api.types import GenerateInput, Sample
+from aserve.api.shares import shares_of, size_class_of
+from aserve.api.types import GenerateInput, RequestContext, Sample
 from aserve.api.workers import Workers
 from aserve.errors import RequestError
 from aserve.messages import EngineInfo, Grammar, LogprobParams, Request, SamplingParams
 
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the `n` samples of one seed apart from those of the seeds next to it.
-# These bound the size of one API request's reply. Logprobs count as positions times entries at each.
-_MAX_PROMPT_LOGPROBS = 4_000_000
-_MAX_OUTPUT_LOGPROBS = 12_000_000
-_MAX_REPEATED_TOKENS = 16_000_000
 
 
 class _PreparedPrompt(NamedTuple):
@@ -37,15 +35,20 @@ class InputProcessor:
         self._keys = itertools.count()
         self._workers = workers
 
-    async def process(self, inputs: Sequence[GenerateInput]) -> tuple[list[Sample], list[Request]]:
+    async def process(
+        self, inputs: Sequence[GenerateInput], context: RequestContext
+    ) -> tuple[list[Sample], list[Request]]:
         count = sum(gen_input.options.n for gen_input in inputs)
-        if count > MAX_SAMPLES:
-            raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_SAMPLES}.")
+        if count > MAX_ENTRIES:
+            raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_ENTRIES}.")
         chars = sum(len(gen_input.prompt) for gen_input in inputs if isinstance(gen_input.prompt, str))
         if chars > _INLINE_CHARS:
-            prompts = await self._workers.run_text(lambda: self._prepare_all(inputs))
+            prompts = await self._workers.run_text(lambda: list(map(self._prepare, inputs)), chars)
         else:
-            prompts = self._prepare_all(inputs)
+            prompts = list(map(self._prepare, inputs))
+        prompts = _fit_to_memory(prompts, context.lease)
+        size_class = size_class_of(count, prompts[0].token_ids, prompts[0].max_new_tokens)
+        shares = shares_of(self._served.settings, context.client, inputs[0].options.scheduling, size_class)
 
         samples_per_grammar: Counter[GrammarSpec] = Counter()
         for gen_input in inputs:
@@ -57,13 +60,14 @@ class InputProcessor:
         requests: list[Request] = []
         for prompt in prompts:
             gen_input, options = prompt.input, prompt.input.options
-            logprob_params = _engine_logprob_params(prompt)
+            logprob_params, extra_keys = _engine_logprob_params(prompt), _extra_keys(gen_input)
             for index in range(options.n):
                 sampling = self._sampling_params(prompt, index)
                 grammar = grammars[options.grammar].pop() if options.grammar else None
                 if gen_input.thinking_budget:
                     grammar = gen_input.thinking_budget.start(grammar)
-                requests.append(Request(next(self._keys), prompt.token_ids, sampling, logprob_params, grammar))
+                key = next(self._keys)
+                requests.append(Request(key, prompt.token_ids, sampling, logprob_params, grammar, shares, extra_keys))
                 rid = f"{gen_input.rid}_{index}" if options.n > 1 else gen_input.rid
                 samples.append(Sample(len(samples), rid, gen_input, prompt.token_ids, prompt.is_truncated))
         return samples, requests
@@ -98,24 +102,15 @@ class InputProcessor:
                 f"The {spec.kind} grammar took over {seconds:g} s to compile (--grammar-timeout)."
             ) from None
 
-    def _prepare_all(self, inputs: Sequence[GenerateInput]) -> list[_PreparedPrompt]:
-        prompts = [self._prepare(gen_input, len(inputs)) for gen_input in inputs]
-        _check_reply_size(prompts)
-        return prompts
-
-    def _prepare(self, gen_input: GenerateInput, batch_size: int) -> _PreparedPrompt:
+    def _prepare(self, gen_input: GenerateInput) -> _PreparedPrompt:
         options, logprob_params = gen_input.options, gen_input.logprob_params
         all_ids = self._tokenize(gen_input)
         max_tokens = options.max_tokens
         if options.max_tokens_may_shrink and len(all_ids) + (max_tokens or 0) > self._info.max_request_tokens:
             max_tokens = None
         token_ids, max_new_tokens = self._fit_to_context(all_ids, max_tokens, options.sampling.min_new_tokens)
-        if logprob_params:
-            if (logprob_params.prompt_start or 0) > len(token_ids):
-                raise RequestError(f"logprob_start_len lies beyond the prompt's {len(token_ids)} tokens.")
-            if options.max_tokens is None:  # The default shrinks to the limit on logprobs, instead of being refused.
-                affordable = _MAX_OUTPUT_LOGPROBS // (gen_input.logprobs_per_position * options.n * batch_size)
-                max_new_tokens = min(max_new_tokens, max(affordable, 1))
+        if logprob_params and (logprob_params.prompt_start or 0) > len(token_ids):
+            raise RequestError(f"logprob_start_len lies beyond the prompt's {len(token_ids)} tokens.")
         return _PreparedPrompt(gen_input, token_ids, len(token_ids) < len(all_ids), max_new_tokens)
 
     def _tokenize(self, gen_input: GenerateInput) -> Sequence[int]:
@@ -165,20 +160,37 @@ def _engine_logprob_params(prompt: _PreparedPrompt) -> LogprobParams | None:
     return params
 
 
-def _check_reply_size(prompts: Sequence[_PreparedPrompt]) -> None:
-    repeated = prompt_logprobs = output_logprobs = 0
-    for gen_input, token_ids, _, max_new_tokens in prompts:
-        n, params = gen_input.options.n, gen_input.logprob_params
+def _extra_keys(gen_input: GenerateInput) -> tuple[tuple[int, bytes], ...]:
+    """A salt enters the first page's key, and through it every later one."""
+    scheduling = gen_input.options.scheduling
+    if not (scheduling.cache_salt or scheduling.extra_key):
+        return ()
+    return ((0, ascii((scheduling.cache_salt, scheduling.extra_key)).encode()),)
+
+
+def _fit_to_memory(prompts: list[_PreparedPrompt], lease: budgets.Lease) -> list[_PreparedPrompt]:
+    """Charges what is certain. The output is charged as it comes, but its logprobs must be able to fit."""
+    samples = repeated = prompt_logprobs = 0
+    for gen_input, token_ids, _, _ in prompts:
+        n, params, grammar = gen_input.options.n, gen_input.logprob_params, gen_input.options.grammar
+        grammar_chars = len(grammar.text) + len(grammar.alternative) if grammar else 0
+        samples += len(token_ids) * budgets.BYTES_PER_PROMPT_TOKEN
+        samples += n * (budgets.BYTES_PER_SAMPLE + grammar_chars * budgets.BYTES_PER_GRAMMAR_CHAR)
         if gen_input.repeats_prompt:
-            repeated += len(token_ids) * n
+            repeated += n * len(token_ids) * budgets.BYTES_PER_REPLY_TOKEN
         if params and params.prompt_start is not None:
-            prompt_logprobs += (len(token_ids) - params.prompt_start) * gen_input.logprobs_per_position * n
-        output_logprobs += max_new_tokens * gen_input.logprobs_per_position * n
-    if repeated > _MAX_REPEATED_TOKENS:
-        raise RequestError(f"The reply would repeat {repeated} prompt tokens; the limit is {_MAX_REPEATED_TOKENS}.")
-    for side, count, limit in (
-        ("prompt", prompt_logprobs, _MAX_PROMPT_LOGPROBS),
-        ("output", output_logprobs, _MAX_OUTPUT_LOGPROBS),
-    ):
-        if count > limit:
-            raise RequestError(f"The request asks for {count} {side} logprobs; the limit is {limit}.")
+            prompt_logprobs += n * (len(token_ids) - params.prompt_start) * gen_input.logprob_bytes_per_position
+    lease.grow(samples, "its samples")
+    lease.grow(repeated, "the prompts that its reply repeats")
+    lease.grow(prompt_logprobs, "its prompt logprobs")
+
+    fitted, output_logprobs = [], 0
+    for prompt in prompts:
+        per_token = prompt.input.options.n * prompt.input.logprob_bytes_per_position
+        if per_token and prompt.input.options.max_tokens is None:  # The default shrinks, instead of being refused.
+            affordable = lease.room // (len(prompts) * per_token)
+            prompt = prompt._replace(max_new_tokens=min(prompt.max_new_tokens, max(affordable, 1)))
+        output_logprobs += prompt.max_new_tokens * per_token
+        fitted.append(prompt)
+    lease.check(output_logprobs, "its output logprobs")
+    return fitted

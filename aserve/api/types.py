@@ -1,14 +1,37 @@
 """What every dialect asks for, and what it gets back."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from aserve.api.budgets import BYTES_PER_LOGPROB, Lease
 from aserve.api.errors import DONE, openai_error_events
 from aserve.api.grammar import GrammarSpec
 from aserve.api.grammar.thinking_budget import ThinkingBudget
 from aserve.messages import LogprobParams, Prefill, SamplingParams, TokenLogprobs
 from aserve.tokenization.detokenize import DetokenizeParams
+
+
+@dataclass(frozen=True, slots=True)
+class RequestContext:
+    """What is known of a request apart from its body."""
+
+    lease: Lease
+    id: str = ""  # Its X-Request-Id.
+    client: Hashable = None  # None for a call from Python.
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    arrival_time: float = field(default_factory=time.monotonic)
+
+
+class SchedulingParams(NamedTuple):
+    """Whose a request is, and how urgent."""
+
+    user: str = ""
+    priority: int | None = None
+    timeout: float | None = None
+    cache_salt: str = ""
+    extra_key: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +43,7 @@ class GenerationOptions:
     detokenize: DetokenizeParams
     grammar: GrammarSpec | None
     n: int
+    scheduling: SchedulingParams
     max_tokens_may_shrink: bool = False  # A `max_tokens` beyond the context means the rest of it, and is no error.
     thinking_budget: int | None = None
 
@@ -41,6 +65,11 @@ class GenerateInput:
         """The token's own logprob, the top ones and the requested ones; or none."""
         params = self.logprob_params
         return 1 + params.top + len(params.token_ids) if params else 0
+
+    @property
+    def logprob_bytes_per_position(self) -> int:
+        """The position itself, with its token, costs as much as one more logprob."""
+        return (self.logprobs_per_position + 1) * BYTES_PER_LOGPROB if self.logprob_params else 0
 
 
 @dataclass(slots=True)

@@ -1,6 +1,9 @@
 """Threads for the work that would hold up the event loop."""
 
 import asyncio
+import contextvars
+import math
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,31 +11,33 @@ from typing import TypeVar
 
 from aserve.api.errors import Unavailable
 from aserve.api.types import Delta
+from aserve.tokenization.cancellation import cancelled
 
 T = TypeVar("T")
 
-_THREADS = 4
-_BULK_THREADS = 2
+_GRAMMAR_THREADS = 4
+# The most bytes for each pool of text threads, and its threads. Few work on the largest, which bounds their memory.
+_TEXT_POOLS = ((2**16, 4), (2**20, 4), (math.inf, 2))
+_JSON_BYTES_PER_ENTRY = 64
 _INLINE_ENTRIES = 2**12
 
 
 class Workers:
     def __init__(self) -> None:
-        # Separate pools, so that slow grammars and huge texts never hold up plain prompts.
-        self._text_pool = ThreadPoolExecutor(_THREADS, "aserve-text")
-        self._grammar_pool = ThreadPoolExecutor(_THREADS, "aserve-grammar")
-        self._bulk_pool = ThreadPoolExecutor(_BULK_THREADS, "aserve-bulk")
+        # Separate pools, so that slow grammars and large texts never hold up smaller ones.
+        self._text_pools = {most: ThreadPoolExecutor(threads, "aserve-text") for most, threads in _TEXT_POOLS}
+        self._grammar_pool = ThreadPoolExecutor(_GRAMMAR_THREADS, "aserve-grammar")
         self._is_closed = False
         self._last_grammar_began = 0.0
 
     def close(self) -> None:
         self._is_closed = True
-        for pool in (self._text_pool, self._grammar_pool, self._bulk_pool):
+        for pool in (*self._text_pools.values(), self._grammar_pool):
             pool.shutdown(wait=False)
 
-    async def run_text(self, work: Callable[[], T]) -> T:
-        """For parsing, rendering, tokenizing or serializing one ordinary request."""
-        return await self._run(self._text_pool, work)
+    async def run_text(self, work: Callable[[], T], size: int = 0) -> T:
+        """For parsing, rendering, tokenizing or serializing about `size` bytes."""
+        return await self._run(next(pool for most, pool in self._text_pools.items() if size <= most), work)
 
     async def run_grammar(self, work: Callable[[], T], seconds: float) -> T:
         """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if no thread frees up as long."""
@@ -55,20 +60,21 @@ class Workers:
         finally:
             task.cancel()
 
-    async def run_bulk(self, work: Callable[[], T]) -> T:
-        """For a text that is tokenized whole, however long: that can take many seconds."""
-        return await self._run(self._bulk_pool, work)
-
     async def serialize(self, serializer: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
         """Serialize on the event loop, or in a thread if the output is heavy."""
         if not is_heavy(deltas):
             return serializer(deltas)
-        return await self.run_text(lambda: serializer(deltas))
+        return await self.run_text(lambda: serializer(deltas), sum(map(_entries, deltas)) * _JSON_BYTES_PER_ENTRY)
 
     async def _run(self, pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         if self._is_closed:  # The pools are gone, but a shutdown's last replies still have to be serialized.
             return work()
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+        context, is_cancelled = contextvars.Context(), threading.Event()
+        context.run(cancelled.set, is_cancelled)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, context.run, work)
+        finally:
+            is_cancelled.set()
 
 
 def is_heavy(deltas: Iterable[Delta]) -> bool:

@@ -19,7 +19,6 @@ from aserve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 4096  # aiohttp's 128 drops connections in a burst.
 _OPEN_FILES = 2**16
 _LAST_STEP_SECONDS = 5.0
 _LAST_WRITES_SECONDS = 2.0
@@ -69,6 +68,8 @@ async def _serve(settings: Settings) -> None:
     from aserve.actors.frontend import Frontend
     from aserve.actors.service import Service
     from aserve.cli.node import FollowerNode
+    from aserve.http.listener import Listener
+    from aserve.observability.request_log import print_bare_lines
 
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -87,16 +88,15 @@ async def _serve(settings: Settings) -> None:
 
     service = FollowerNode(settings) if settings.node_rank else Service(settings)
     frontend = service if isinstance(service, FollowerNode) else Frontend(service)
-    runner = web.AppRunner(
-        frontend.application(),
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=_LAST_WRITES_SECONDS,
-    )
+    if settings.log_requests_format == "json":
+        print_bare_lines()
+    app = frontend.application()
+    listener = Listener(settings, app, frontend.record_unread if isinstance(frontend, Frontend) else lambda *_: None)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_LAST_WRITES_SECONDS)
     await runner.setup()
     try:
         try:  # Before loading, so that a port in use shows at once and probes get an answer.
-            await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+            port = await listener.start(runner)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
             raise StartError(f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from error
@@ -105,7 +105,7 @@ async def _serve(settings: Settings) -> None:
         tune_process()
         gc.enable()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        logger.info("Listening on http://%s:%d", host, runner.addresses[0][1])
+        logger.info("Listening on http://%s:%d", host, port)
         logger.info("The server is fired up and ready to roll!")  # Launch scripts wait for these words.
         await until_signal(service.wait_closed())
         logger.info("Finishing the live requests; a second signal cuts them short.")
@@ -113,6 +113,7 @@ async def _serve(settings: Settings) -> None:
             await service.wait_closed()  # Raises if the engine died meanwhile.
     finally:
         _, unclosed = await asyncio.wait([asyncio.create_task(service.close())], timeout=_LAST_STEP_SECONDS)
+        listener.close()
         await runner.cleanup()
     if unclosed:
         logger.warning("The engine is still in a step; exiting without it.")

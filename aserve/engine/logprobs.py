@@ -1,5 +1,6 @@
 """Logprobs beyond the sampled token's: the top alternatives, requested ids, and the prompt's own tokens."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,10 +34,11 @@ class PendingLogprobs:
         self._logprobs = logprobs.gather(1, ids).to("cpu", non_blocking=True)
 
     def read(self) -> list[TokenLogprobs]:
-        results = []
-        for params, ids, logprobs in zip(self._params_by_row, self._ids.tolist(), self._logprobs.tolist(), strict=True):
-            (token, logprob), *pairs = zip(ids, logprobs, strict=True)
-            top = pairs[: self._num_top][: params.top]
-            requested = pairs[self._num_top :][: len(params.token_ids)]
-            results.append(TokenLogprobs(token, logprob, tuple(top), tuple(requested)))
-        return results
+        ids, logprobs = self._ids.int().numpy(), self._logprobs.float().numpy()
+        pairs = np.stack((ids, logprobs.view(np.int32)), axis=-1)[:, 1:]  # [rows, columns, 2]
+        tops, requested = pairs[:, : self._num_top], pairs[:, self._num_top :]
+        own = zip(self._params_by_row, ids[:, 0].tolist(), logprobs[:, 0].tolist(), tops, requested, strict=True)
+        return [
+            TokenLogprobs(token, logprob, top[: params.top].tobytes(), asked[: len(params.token_ids)].tobytes())
+            for params, token, logprob, top, asked in own
+        ]

@@ -47,6 +47,7 @@ class EngineThread:
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._closing = False
         self._busy_since: float | None = None
+        self._scheduler: StepScheduler | None = None
         self._leader: Leader | None = None
         if settings.has_followers:
             from aserve.engine.distributed import leader
@@ -65,6 +66,11 @@ class EngineThread:
         """How long the current step has taken; zero when idle."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
+
+    def batch(self) -> tuple[int, int]:
+        """The running requests and the cache slots that they hold, as of the current step."""
+        scheduler = self._scheduler
+        return (len(scheduler.running), scheduler.cache.used_tokens) if scheduler else (0, 0)
 
     def close(self, timeout: float | None = None) -> None:
         """Blocks until the thread has ended and its memory is free, or for `timeout` seconds if it is frozen."""
@@ -101,7 +107,7 @@ class EngineThread:
         exchange = leader.peers.exchange if leader else alone
         runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange)
         executor = leader.lead(runner) if leader else runner
-        scheduler = StepScheduler(
+        scheduler = self._scheduler = StepScheduler(
             CacheManager(plan.cache_config, budget.pages, budget.capacity, not settings.disable_radix_cache),
             max_requests=limits.max_requests,
             prefill_budget=plan.prefill_budget,

@@ -29,6 +29,7 @@ def allow_origins(app: web.Application, settings: Settings) -> None:
         response.headers.add("Vary", "Origin")
         if origin and (origin in origins or "*" in origins):
             response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
             if request.method == "OPTIONS":
                 response.headers["Access-Control-Allow-Methods"] = "GET, POST, PUT, DELETE"
                 response.headers["Access-Control-Allow-Headers"] = request.headers.get(

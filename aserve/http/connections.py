@@ -5,10 +5,8 @@ import contextlib
 import fcntl
 import sys
 import termios
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-
-from aserve.api.output_collector import OutputCollector
 
 _SWEEP_SECONDS = 0.05
 _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so that the cost per second stays the same.
@@ -16,8 +14,8 @@ _SECONDS_PER_CONNECTION = 0.0002  # More connections are swept less often, so th
 
 @dataclass(slots=True)
 class _Connection:
-    # The collector while the request generates; afterwards, the task that writes a large reply.
-    work: OutputCollector | asyncio.Task[object]
+    # The cancel scope of the handler while that runs; afterwards, the task that writes a large reply.
+    work: asyncio.Timeout | asyncio.Task[object]
     backlog: int = 0  # Unsent bytes at the last sweep.
     backlog_since: float = 0.0
 
@@ -30,26 +28,32 @@ class ConnectionMonitor:
         self._connections: dict[asyncio.Transport, _Connection] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    @contextlib.contextmanager
-    def watching(self, transport: asyncio.Transport | None, collector: OutputCollector) -> Iterator[None]:
-        if transport is None:
-            raise ConnectionResetError("The client has left.")
-        self._add(transport, collector)
-        try:
-            yield
-        finally:
-            del self._connections[transport]
+    @contextlib.asynccontextmanager
+    async def watching(self, transport: asyncio.Transport | None) -> AsyncIterator[None]:
+        """Cancels the block once the client has left, and raises ConnectionResetError in its place."""
+        if transport is not None:
+            try:
+                async with asyncio.timeout(None) as scope:
+                    self._add(transport, scope)
+                    yield
+                return
+            except TimeoutError:
+                if not scope.expired():
+                    raise
+            finally:
+                del self._connections[transport]
+        raise ConnectionResetError("The client has left.")
 
-    def watch_until_sent(self, transport: asyncio.Transport) -> None:
+    def watch_until_sent(self, transport: asyncio.Transport | None) -> None:
         """For a reply that aiohttp is about to write, and would hold for as long as its client does not read."""
-        if task := asyncio.current_task():
+        if transport and (task := asyncio.current_task()):
             self._add(transport, task)
 
     @property
     def is_idle(self) -> bool:
         return not self._connections
 
-    def _add(self, transport: asyncio.Transport, work: OutputCollector | asyncio.Task[object]) -> None:
+    def _add(self, transport: asyncio.Transport, work: asyncio.Timeout | asyncio.Task[object]) -> None:
         self._connections[transport] = _Connection(work)
         self._timer = self._timer or asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
@@ -64,9 +68,9 @@ class ConnectionMonitor:
                 connection.backlog, connection.backlog_since = backlog, loop.time()
             elif backlog and loop.time() - connection.backlog_since > self._timeout:
                 transport.abort()
-            if isinstance(connection.work, OutputCollector):
-                if transport.is_closing():
-                    connection.work.fail(ConnectionResetError("The client has left."))
+            if isinstance(connection.work, asyncio.Timeout):
+                if transport.is_closing() and connection.work.when() is None:
+                    connection.work.reschedule(loop.time())
             elif not backlog and (connection.work.done() or transport.is_closing()):
                 sent.append(transport)
         for transport in sent:

@@ -1,10 +1,10 @@
 """What a route states about itself, and the table of the routes that generate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from aiohttp.typedefs import Handler
+from aiohttp import web
 
 from aserve.api.dialects.anthropic import MessagesRequest
 from aserve.api.dialects.chat import ChatCompletionRequest
@@ -13,14 +13,14 @@ from aserve.api.dialects.sglang import GenerateRequest
 from aserve.api.errors import ErrorFormat, anthropic_error, openai_error
 from aserve.api.parsing.fields import Fields
 from aserve.api.served_model import ServedModel
-from aserve.api.types import ApiRequest
+from aserve.api.types import ApiRequest, RequestContext
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     methods: Sequence[str]
     paths: Sequence[str]
-    handler: Handler
+    handler: Callable[[web.Request, RequestContext], Awaitable[web.StreamResponse]]
     access: Literal["public", "user", "admin"] = "user"  # No key, --api-key or --admin-api-key.
     errors: ErrorFormat = openai_error
 

@@ -1,6 +1,7 @@
 """Sends a generation's output as server-sent events."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import HttpVersion11, web
@@ -8,7 +9,7 @@ from aiohttp import HttpVersion11, web
 from aserve.api.output_collector import OutputCollector
 from aserve.api.types import ApiRequest, Delta
 from aserve.api.workers import Workers, is_heavy
-from aserve.http.replies import for_client
+from aserve.http.request_id import REQUEST_ID
 
 _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -17,9 +18,15 @@ _LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2
 
 
 async def send_events(
-    request: web.Request, api_request: ApiRequest, collector: OutputCollector, workers: Workers
+    request: web.Request,
+    request_id: str,
+    api_request: ApiRequest,
+    collector: OutputCollector,
+    workers: Workers,
+    report: Callable[[Exception], Exception],
 ) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_HEADERS)
+    """`report` hears of a failure, and returns the error that the client is to see."""
+    response = web.StreamResponse(headers={**_HEADERS, REQUEST_ID: request_id})
     if request.version < HttpVersion11:  # Without chunks, only closing the connection marks the end.
         response.force_close()
     try:
@@ -37,7 +44,7 @@ async def send_events(
             except ConnectionError:
                 raise
             except Exception as error:
-                events = _escape_line_breaks(api_request.serialize_error(for_client(error)))
+                events = _escape_line_breaks(api_request.serialize_error(report(error)))
                 break
             if events:
                 await response.write(events)

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_chat
-from aserve.api.parsing.sampling_params import MAX_SAMPLES, read_prompts
+from aserve.api.parsing.sampling_params import read_prompts
 from aserve.api.served_model import ServedModel
 from aserve.errors import RequestError
 from aserve.messages import EngineInfo
@@ -15,7 +16,7 @@ def tokenize(engine: EngineInfo, body: Fields, served: ServedModel) -> object:
     is_chat = body.get("messages") is not None
     if is_chat == (body.get("prompt") is not None):
         raise RequestError("The request needs either prompt or messages.")
-    texts = [served.apply_chat_template(read_chat(body)[0])] if is_chat else body.strings("prompt", MAX_SAMPLES)
+    texts = [served.apply_chat_template(read_chat(body)[0])] if is_chat else body.strings("prompt", MAX_ENTRIES)
     add_special_tokens = body.flag("add_special_tokens", True) and not is_chat
     tokens = [np.asarray(ids) for ids in tokenizer.encode_whole(texts, add_special_tokens)]
     if isinstance(body.get("prompt"), list):

@@ -2,13 +2,16 @@
 
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from aserve.api.budgets import RequestMemory
 from aserve.api.types import SpecDecodeStats
 from aserve.messages import Load
 
@@ -26,8 +29,19 @@ class Histogram:
         self.seconds += seconds
 
 
+class _Mark(NamedTuple):
+    time: float
+    tokens: int
+    busy_seconds: float
+
+
 class Metrics(Collector):
-    def __init__(self, model_name: str, pool_tokens: int) -> None:
+    def __init__(
+        self, model_name: str, pool_tokens: int, memory: RequestMemory, refusals: Counter[tuple[str, int]]
+    ) -> None:
+        """`refusals` are by route and status. They are counted from before the model has loaded."""
+        self._memory = memory
+        self._refusals = refusals
         self._model_name = model_name
         self.pool_tokens = pool_tokens
         self.load = Load()
@@ -55,15 +69,29 @@ class Metrics(Collector):
     def hit_rate(self) -> float:
         return self.cached_tokens / max(self.prompt_tokens, 1)
 
-    def open_window(self) -> None:
-        self._window = time.monotonic(), self.generated_tokens, self.load.busy_seconds
+    def record_step(self, now: float, busy_seconds: float) -> None:
+        self._last_step = _Mark(now, self.generated_tokens, busy_seconds)
 
-    def close_window(self) -> None:
-        """Set the rates from what happened since the window opened."""
-        opened, tokens, busy_seconds = self._window
-        seconds = max(time.monotonic() - opened, 1e-9)
-        self.tokens_per_second = (self.generated_tokens - tokens) / seconds
-        self.idle_share = max(1 - (self.load.busy_seconds - busy_seconds) / seconds, 0.0)
+    def open_window(self) -> None:
+        self._window = self._last_step = _Mark(time.monotonic(), self.generated_tokens, self.load.busy_seconds)
+        self._window_seconds = 0.0
+
+    def update_rates(self, step_seconds: float) -> None:
+        """While requests run, a window ends where a step did; one that cut through long steps would flicker.
+
+        `step_seconds` is how long the current step has lasted.
+        """
+        start, now = self._window, time.monotonic()
+        end = self._last_step if self.live else self._last_step._replace(time=now)
+        if end.time > start.time:
+            seconds = self._window_seconds = end.time - start.time
+            self.tokens_per_second = (end.tokens - start.tokens) / seconds
+            self.idle_share = max(1 - (end.busy_seconds - start.busy_seconds) / seconds, 0.0)
+            self._window = self._last_step = end
+        elif step_seconds:
+            self.idle_share = max(1 - step_seconds / (now - start.time), 0.0)
+            if step_seconds > 2 * self._window_seconds:  # The last rate no longer says anything.
+                self.tokens_per_second = 0.0
 
     def summary(self) -> str:
         return (
@@ -91,6 +119,8 @@ class Metrics(Collector):
                 self.spec_stats.accept_length,
             ),
             (gauge, "aserve:device_idle_ratio", "Share of the last second without a step.", self.idle_share),
+            (gauge, "aserve:request_memory_bytes", "Host memory charged to live requests.", self._memory.used),
+            (gauge, "aserve:request_memory_limit_bytes", "Host memory for requests.", self._memory.size),
             (counter, "aserve:device_busy_seconds", "Time spent executing steps.", self.load.busy_seconds),
             (counter, "sglang:prompt_tokens", "Prompt tokens served.", self.prompt_tokens),
             (counter, "sglang:generation_tokens", "Tokens generated.", self.generated_tokens),
@@ -101,6 +131,11 @@ class Metrics(Collector):
             family = kind(name, meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)
             yield family
+        labels = ["model_name", "route", "status"]
+        refused = counter("aserve:refused_requests", "Requests that were answered with an error.", labels=labels)
+        for (route, status), count in self._refusals.items():
+            refused.add_metric([self._model_name, route, str(status)], count)
+        yield refused
         for name, meaning, histogram in (
             ("sglang:time_to_first_token_seconds", "From arrival to the first token.", self.first_token),
             ("sglang:inter_token_latency_seconds", "From one token to the next.", self.inter_token),

@@ -37,6 +37,8 @@ class Sequence:
 
         self.arrived_at = time.monotonic()
         self.queue_seconds = 0.0
+        self.uncached_tokens: int | None = None  # Of its prompt, when it was last looked up while it waited.
+        self.last_chunk = 0  # A number that orders the prompts under way by their last turn.
         self.cached_tokens = 0
         self.retractions = 0
 

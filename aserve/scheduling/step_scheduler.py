@@ -1,7 +1,8 @@
 """Decides each step: who decodes, who gets prompt chunks, who is admitted and who is retracted (preempted)."""
 
+import itertools
 import time
-from collections import OrderedDict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,15 @@ import numpy as np
 from aserve.scheduling.cache.manager import CacheManager, Hit
 from aserve.scheduling.common_prefix import sort_by_common_prefix
 from aserve.scheduling.draft_length import DraftLengthPolicy
+from aserve.scheduling.request_queue import RequestQueue
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
 
 _HEADROOM_TOKENS = 64  # Admission leaves each running request this much to grow, so that it is not undone at once.
+_LONG_PROMPT_STEPS = 2  # A prompt with more steps than this to go may be overtaken.
+# These bound a step's search for requests that may overtake. A first lookup in the cache hashes the whole prompt.
+_MAX_CANDIDATES = 128
+_MAX_LOOKUPS = 2
 
 
 class Scheduled(NamedTuple):
@@ -21,7 +27,11 @@ class Scheduled(NamedTuple):
 
 
 class StepScheduler:
-    """First come, first served. So at most one running request is still in its prompt, and it is the youngest."""
+    """Admits in the queue's order, and each prompt gets the whole budget until it is through.
+
+    Only a long prompt shares the budget, and only with much shorter or more urgent ones. Prompts of like length gain
+    nothing by that: all would end later, and none could reuse another's prefix.
+    """
 
     def __init__(
         self,
@@ -36,7 +46,7 @@ class StepScheduler:
     ) -> None:
         """`mixed_tokens` bounds a step that holds decodes, and so how long prompts can hold up a stream."""
         self.cache = cache
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.waiting = RequestQueue()
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self._free_rows = list(range(max_requests, 0, -1))
         self._prefill_budget = prefill_budget
@@ -46,6 +56,8 @@ class StepScheduler:
         self._draft_policy = draft_policy
         self._lookahead = draft_policy.max_drafts if draft_policy else 0  # Drafting writes KV past a step's own tokens.
         self._num_drafts = 0  # How many the last step made.
+        self._chunk_numbers = itertools.count(1)
+        self._is_prefill_owed = False  # The last step gave the prompt whose turn it was less than half of the budget.
         self._last_chunked: list[Sequence] = []
         self._last_decodes: list[Sequence] = []
         self._last_order: tuple[list[Sequence], list[tuple[int, int, int]]] = ([], [])
@@ -55,7 +67,7 @@ class StepScheduler:
         return not (self.running or self.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.request.key] = sequence
+        self.waiting.add(sequence)
 
     def find(self, key: int) -> Sequence | None:
         return self.running.get(key) or self.waiting.get(key)
@@ -65,7 +77,7 @@ class StepScheduler:
         if sequence.row:
             self._release(sequence)
         else:
-            del self.waiting[sequence.request.key]
+            self.waiting.remove(sequence)
 
     def reset_prefix_cache(self) -> None:
         """Running requests keep their pages, but publish none from now on."""
@@ -85,19 +97,21 @@ class StepScheduler:
             self._num_drafts = 0
 
         scheduled = step, sequences = Scheduled(Step(), [])
-        decodes, prefill = self._make_room_for_running()
+        decodes, prefills = self._make_room_for_running()
         (self._add_verifying if self._num_drafts else self._add_decodes)(scheduled, decodes)
         step.num_decodes = step.num_sampled = len(decodes)
 
         budget = self._prefill_budget
         if decodes and self._mixed_tokens:
             budget = min(budget, max(self._mixed_tokens - step.num_tokens, self._mixed_tokens // 2))
-        if prefill:
-            budget = self._add_chunk(scheduled, prefill, budget)
-        if self.waiting and self._free_rows:
-            self._admit(scheduled, budget)
+        if prefills:
+            budget = self._continue_prefills(scheduled, prefills, budget)
+        if budget and self.waiting and self._free_rows:
+            self._admit(scheduled, budget, self._in_turn())
         self._last_chunked = sequences[step.num_decodes :]
         if not sequences:
+            if len(prefills) == len(self.running) > 1:  # They hold the room for each other's windows.
+                self._retract_youngest()
             return None
 
         step.page_edits = self.cache.take_page_edits()
@@ -110,32 +124,35 @@ class StepScheduler:
             return policy.drafts_for(len(self.running))
         return 0
 
-    def _make_room_for_running(self) -> tuple[list[Sequence], Sequence | None]:
-        """Returns those that decode, now with room for their next tokens, and the one that is still in its prompt."""
-        decodes, prefill = [], None
+    def _make_room_for_running(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns those that decode, now with room for their next tokens, and those still in their prompts."""
+        decodes, prefills = [], []
         ahead = 1 + self._num_drafts + self._lookahead
         for sequence in list(self.running.values()):
             if not sequence.row or len(sequence.tokens) + sequence.in_flight >= sequence.max_length:
                 continue  # It has just been retracted, or the step in flight may finish it.
             end = sequence.num_computed + ahead
             if not sequence.decoding:
-                prefill = sequence
+                prefills.append(sequence)
             elif end <= sequence.num_allocated or self._grow(sequence, end):
                 decodes.append(sequence)
-        return decodes, prefill
+        return decodes, prefills
 
     def _grow(self, sequence: Sequence, end: int) -> bool:
         """Retracts the youngest until there is room. The oldest always advances, since it fits the pool alone."""
         self.cache.trim(sequence)
         while not self.cache.allocate(sequence, end):
-            youngest = next(reversed(self.running.values()))
-            self._release(youngest)
-            youngest.retractions += 1
-            self.add(youngest)
-            self.waiting.move_to_end(youngest.request.key, last=False)
-            if youngest is sequence:
+            if self._retract_youngest() is sequence:
                 return False
         return True
+
+    def _retract_youngest(self) -> Sequence:
+        youngest = next(reversed(self.running.values()))
+        self._release(youngest)
+        youngest.retractions += 1
+        youngest.uncached_tokens = None
+        self.add(youngest)
+        return youngest
 
     def _add_decodes(self, scheduled: Scheduled, decodes: list[Sequence]) -> None:
         if decodes != self._last_decodes:
@@ -164,22 +181,64 @@ class StepScheduler:
             sequence.in_flight += count
             offset += count
 
-    def _admit(self, scheduled: Scheduled, budget: int) -> None:
-        """Nothing passes a request that does not fit yet, so none starves."""
+    def _continue_prefills(self, scheduled: Scheduled, prefills: list[Sequence], budget: int) -> int:
+        """The prompts under way take turns at the budget. Returns what they leave."""
+        prefills.sort(key=lambda sequence: sequence.last_chunk)
+        first, full_budget = prefills[0], budget
+        may_admit = self.waiting and self._free_rows and not self._is_prefill_owed
+        if may_admit and (overtakers := self._find_overtakers(prefills, budget)):
+            budget = self._admit(scheduled, budget, iter(overtakers))
+        start = first.num_computed
+        for sequence in prefills:
+            if budget and scheduled.step.num_chunks < MAX_CHUNKS:
+                budget = self._add_chunk(scheduled, sequence, budget)
+        self._is_prefill_owed = not first.decoding and 2 * (first.num_computed - start) < full_budget
+        return budget
+
+    def _find_overtakers(self, prefills: list[Sequence], budget: int) -> list[Sequence]:
+        """The waiting requests that outrank the prompts under way, or have at most half as much to compute."""
+        if not prefills[0].request.shares:
+            return []
+        priority = min(sequence.request.shares[0].priority for sequence in prefills)
+        shortest = min(len(sequence.tokens) - sequence.num_computed for sequence in prefills)
+        if shortest <= _LONG_PROMPT_STEPS * budget:
+            return []
+        overtakers, lookups = [], 0
+        for sequence in itertools.islice(self.waiting.upcoming(), _MAX_CANDIDATES):
+            own_priority, length = sequence.request.shares[0].priority, len(sequence.tokens)
+            if own_priority > priority:
+                break
+            if sequence.uncached_tokens is None and 2 * length > shortest and lookups < _MAX_LOOKUPS:
+                lookups += 1
+                sequence.uncached_tokens = length - self._find_hit(sequence).length
+            if own_priority < priority or 2 * (sequence.uncached_tokens or length) <= shortest:
+                overtakers.append(sequence)
+        return overtakers
+
+    def _in_turn(self) -> Iterator[Sequence]:
+        while self.waiting:
+            yield self.waiting.peek()
+
+    def _admit(self, scheduled: Scheduled, budget: int, candidates: Iterator[Sequence]) -> int:
+        """Stops at a request that does not fit yet, so that none starves. Returns the budget that is left."""
         headroom = sum(self._headroom(sequence, sequence.num_allocated) for sequence in self.running.values())
-        while self.waiting and self._free_rows and budget and scheduled.step.num_chunks < MAX_CHUNKS:
-            sequence = next(iter(self.waiting.values()))
+        for sequence in candidates:
+            if not (self._free_rows and budget and scheduled.step.num_chunks < MAX_CHUNKS):
+                break
             if sequence.in_flight:  # It was retracted, and its last token has yet to land.
-                return
-            length = len(sequence.tokens)
-            hit = self.cache.find_hit(sequence, min(length - 1, sequence.next_prompt_logprob))
+                break
+            length, hit = len(sequence.tokens), self._find_hit(sequence)
             headroom += self._headroom(sequence, length + self._lookahead)
             if self.running and not self.cache.can_admit(sequence, hit, length + self._lookahead, headroom):
-                return
+                break
             if not self._split_prompts and length - hit.length > budget:
-                return
+                break
             self._start(scheduled.step, sequence, hit)
             budget = self._add_chunk(scheduled, sequence, budget)
+        return budget
+
+    def _find_hit(self, sequence: Sequence) -> Hit:
+        return self.cache.find_hit(sequence, min(len(sequence.tokens) - 1, sequence.next_prompt_logprob))
 
     def _headroom(self, sequence: Sequence, allocated: int) -> int:
         """The pages, in each cache group, that its next tokens will take."""
@@ -188,7 +247,8 @@ class StepScheduler:
 
     def _start(self, step: Step, sequence: Sequence, hit: Hit) -> None:
         request, sampling = sequence.request, sequence.request.sampling
-        self.running[request.key] = self.waiting.pop(request.key)
+        self.waiting.start(sequence)
+        self.running[request.key] = sequence
         sequence.row = self._free_rows.pop()
         sequence.num_computed, sequence.decoding = hit.length, False
         self.cache.attach(sequence, hit)
@@ -211,15 +271,15 @@ class StepScheduler:
         step.admitted.append(row_init)
 
     def _add_chunk(self, scheduled: Scheduled, sequence: Sequence, budget: int) -> int:
-        """Returns the budget that is left for younger requests."""
+        """Returns the budget that is left for other requests."""
         step, start = scheduled.step, sequence.num_computed
         end = min(len(sequence.tokens), start + budget)
         if not self.cache.allocate(sequence, end + self._lookahead):
-            return 0  # Older requests have taken the room for this chunk's window, and will give it back.
+            return 0  # Other requests have taken the room for this chunk's window, and will give it back.
         self._ask_for_prompt_logprobs(step, sequence, start, end)
         self._add_entry(scheduled, sequence, end - start)
         step.prompt_tokens += sequence.tokens[start:end]
-        sequence.decoding = end == len(sequence.tokens)
+        sequence.decoding, sequence.last_chunk = end == len(sequence.tokens), next(self._chunk_numbers)
         if sequence.decoding:
             step.num_sampled += 1
             sequence.in_flight += 1
@@ -247,6 +307,7 @@ class StepScheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.free(sequence)
+        self.waiting.release(sequence)
         self._free_rows.append(sequence.row)
         del self.running[sequence.request.key]
         sequence.row = 0

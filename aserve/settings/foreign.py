@@ -45,7 +45,6 @@ UNSUPPORTED = (
     Unsupported("server-wide sampling parameters", ("preferred_sampling_params",), ("{}",)),
     Unsupported("custom logit processors", ("enable_custom_logit_processor",)),
     Unsupported("returning hidden states", ("enable_return_hidden_states",)),
-    Unsupported("request priorities", ("enable_priority_scheduling",)),
     Unsupported("separate prefill and decode servers", ("disaggregation_mode",), ("null",)),
     Unsupported("offloading weights to the CPU", ("cpu_offload_gb",), ("0",)),
     Unsupported("this way of picking a GPU (use --device cuda:N)", ("base_gpu_id",), ("0",)),

@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from aserve.errors import StartError
 from aserve.settings.engine import EngineSettings
 from aserve.settings.option import option
 
 SECRETS = ("api_key", "admin_api_key")
+_TRACING_PACKAGES = (
+    "opentelemetry-sdk",
+    "opentelemetry-exporter-otlp-proto-grpc",
+    "opentelemetry-exporter-otlp-proto-http",
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -45,10 +52,27 @@ class Settings(EngineSettings):
     admin_api_key: str | None = option("Separate key for /flush_cache and /abort_request.", None)
     allowed_origins: tuple[str, ...] = option("Origins whose web pages may call the API, or *.", ())
     max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
+    request_memory_size: int | None = option(
+        "Host memory for all requests in progress, in bytes; a quarter of what there is, up to 16 GiB.",
+        None,
+        minimum=2**20,
+    )
     response_store_size: int = option(
         "Memory for stored /v1/responses, in bytes; the least recently used go first.", 256 * 2**20, minimum=0
     )
     max_queued_requests: int = option("Most requests that wait for a place in the batch.", 32768, minimum=0)
+    scheduling_policy: str = option(
+        "fair lets callers take turns; priority first orders them by priority, lowest first; fcfs does neither.",
+        "fair",
+        choices=["fair", "priority", "fcfs"],
+    )
+    enable_priority_scheduling: bool = option("Order all callers' requests by priority, the highest first.", False)
+    schedule_low_priority_values_first: bool = option("The lowest priority value goes first.", False)
+    default_priority_value: int = option("Priority of a request that states none.", 0)
+    abort_on_priority_when_disabled: bool = option("Refuse a priority that would order only one caller's.", False)
+    request_timeout: float | None = option(
+        "Seconds within which a request without a timeout of its own must finish.", None, minimum=0.001
+    )
     shutdown_timeout: float = option("Seconds that live requests get to finish at shutdown.", 30.0, minimum=0.0)
     slow_client_timeout: float = option(
         "Seconds after which a client that has stopped reading or sending is cut.", 60.0, minimum=0.0
@@ -56,13 +80,32 @@ class Settings(EngineSettings):
     grammar_timeout: float = option("Seconds that a schema or grammar may take to compile.", 30.0, minimum=0.0)
 
     log_level: str = option("Least level logged.", "info", choices=["debug", "info", "warning", "error", "critical"])
-    log_requests: bool = option("Log each request as it starts and ends.", False)
+    log_requests: bool = option("Log each request as it starts and ends, or is refused.", False)
     log_requests_level: int = option(
         "What --log-requests shows: 0 counts, 1 also parameters, 2 also shortened text, 3 all text.",
         2,
         minimum=0,
         maximum=3,
     )
+    log_requests_format: str = option("Form of the lines of --log-requests.", "text", choices=["text", "json"])
+    enable_trace: bool = option("Send OpenTelemetry traces, to where the OTEL_ variables say.", False)
+    otlp_traces_endpoint: str | None = option(
+        "Send OpenTelemetry traces here: HOST:PORT for gRPC, or a URL that ends in /v1/traces.", None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scheduling_policy == "fcfs" and self.enable_priority_scheduling:
+            raise StartError("--scheduling-policy fcfs and --enable-priority-scheduling contradict each other.")
+        try:
+            for package in _TRACING_PACKAGES if self.is_tracing else ():
+                version(package)
+        except PackageNotFoundError:
+            raise StartError(f"Traces need OpenTelemetry: pip install {' '.join(_TRACING_PACKAGES)}.") from None
+
+    @property
+    def is_tracing(self) -> bool:
+        return self.enable_trace or self.otlp_traces_endpoint is not None
 
     def shown(self) -> dict[str, object]:
         """Every value, with the secrets hidden."""

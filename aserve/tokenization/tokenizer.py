@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers.decoders import ByteLevel
 
 from aserve.errors import RequestError, StartError
+from aserve.tokenization.cancellation import raise_if_cancelled
 from aserve.tokenization.windowed_encoding import WINDOW_CHARS, encode_in_windows
 
 MAX_TOKENIZED = 1 << 23
@@ -74,6 +75,7 @@ class Tokenizer:
             return array("i", self._encode(text, add_special_tokens))
         ids = array("i")
         for part in encode_in_windows(self._backend, text, add_special_tokens):
+            raise_if_cancelled()
             ids.fromlist(part)
             if len(ids) > limit:
                 break
@@ -90,6 +92,7 @@ class Tokenizer:
         return encoded
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        raise_if_cancelled()
         if self._backend is None:
             return self.hf.encode(text, add_special_tokens=add_special_tokens)
         # Unlike `encode`, this releases the GIL.

@@ -59,7 +59,9 @@ class TrackingDevice:
                 assert self.slots[self.slot(group, row, key)] == (group, self.inits[row].seed, context[: key + 1])
         full_groups = [group for group, window in enumerate(self.windows) if window is None]
         for (first, end, shared), group in itertools.product(step.common_prefixes, full_groups):
-            assert len({tuple(self.slot(group, row, p) for p in range(shared)) for row, _, _ in fed[first:end]}) == 1
+            prefixes = {tuple(self.slot(group, row, p) for p in range(shared)) for row, _, _ in fed[first:end]}
+            # Groups evict apart, so beyond the first, by whose pages prefixes are found, the same KV may be in copies.
+            assert len({tuple(map(self.slots.get, prefix)) for prefix in prefixes} if group else prefixes) == 1
             assert all(shared <= position for _, position, _ in fed[first:end])
 
         samples = iter([fed[index] for index in logits_indices(step)])

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from aserve.engine.loop import StepLoop
-from aserve.messages import Abort, Control, ControlDone, FlushCache, Request, SamplingParams, Submit
+from aserve.messages import Abort, Control, ControlDone, FlushCache, Request, SamplingParams, Share, Submit
 from aserve.scheduling.cache.recurrent import RecurrentGroup
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from tests.scheduling.device import (
@@ -31,8 +31,8 @@ CHUNKINGS = [
 CACHES = [(FULL, 0), ((None, 9), 0), ((None, None, 13, 4, 4), 0), ((11, 6), 0), (FULL, 3), ((None, 9), 2)]
 
 
-def audit(scheduler, capacity):
-    """Each page is held by exactly those that list it, and nobody has passed an older request."""
+def audit(scheduler, capacity, in_order=True):
+    """Each page is held by exactly those that list it, and without shares nobody has passed an older request."""
     pool, holders = scheduler.cache.pool, collections.Counter()
     for group in scheduler.cache.groups:
         own = collections.Counter(page for one in scheduler.running.values() for page in group.pages_of(one) if page)
@@ -42,7 +42,7 @@ def audit(scheduler, capacity):
     assert {page: count for page, count in enumerate(pool.holders) if count} == holders
     assert pool.available == pool.size - len(holders)
     keys = [*scheduler.running, *scheduler.waiting]
-    assert keys == sorted(keys)
+    assert keys == sorted(keys) or not in_order
 
 
 @pytest.mark.parametrize(("windows", "state_pages"), CACHES, ids=str)
@@ -59,7 +59,8 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, state
         if speculating
         else None
     )
-    chunking = rng.choice(CHUNKINGS)
+    is_fair = seed >= 24
+    chunking = rng.choice(CHUNKINGS[::2] if seed >= 32 else CHUNKINGS)  # Small budgets make long prompts.
     options = {"max_requests": rows, "draft_policy": draft_policy, "reuse_prefixes": seed != 7, **chunking}
     scheduler = make_scheduler(
         pages, windows, state_pages=state_pages, requests_in_windows=rng.choice([1, rows]), **options
@@ -73,7 +74,9 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, state
         budget = rng.choice([0, 1, rng.randint(2, 36), 20 * PAGE - len(prompt)])
         adapter = rng.choice([0, 0, 0, 1])
         sampling, extra_keys = SamplingParams(budget, seed=adapter, stop_token_ids=stops), ((0, b"adapter"),) * adapter
-        request = requests[len(requests)] = Request(len(requests), prompt, sampling, extra_keys=extra_keys)
+        shares = (Share(rng.choice([0, 0, 0, -1]), rng.randrange(3)), Share(0, rng.randrange(2))) if is_fair else ()
+        request = Request(len(requests), prompt, sampling, shares=shares, extra_keys=extra_keys)
+        requests[request.key] = request
         outputs[request.key] = []
         texts.append(prompt + expected_output(request))  # Later prompts continue earlier outputs.
         commands.put(Submit((request,)))
@@ -83,7 +86,7 @@ def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, state
             assert event.error is None
             commands.put(None)
             return
-        audit(scheduler, pages)
+        audit(scheduler, pages, in_order=not is_fair)
         for output in event.outputs:
             assert output.key not in finishes
             outputs[output.key] += output.tokens

@@ -6,6 +6,7 @@ from typing import Any
 
 from orjson import dumps
 
+from aserve.api.dialects.json_pieces import json_list
 from aserve.api.dialects.openai import OpenAIRequest, finish_fields
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_chat
@@ -102,13 +103,13 @@ class ChatCompletionRequest(OpenAIRequest):
         return []
 
     def _logprobs(self, logprobs: Sequence[TokenLogprobs]) -> dict[str, Any]:
-        content = [
+        content = json_list(
             {
                 **self._logprob_entry(entry.token, entry.logprob),
                 "top_logprobs": [self._logprob_entry(*pair) for pair in entry.top],
             }
             for entry in logprobs
-        ]
+        )
         return {"content": content}
 
     def _logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:

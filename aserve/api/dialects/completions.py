@@ -1,11 +1,13 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from orjson import dumps
 
+from aserve.api.dialects.json_pieces import json_list
 from aserve.api.dialects.openai import OpenAIRequest
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import UNSUPPORTED_OUTSIDE_CHATS, read_options, read_prompts, read_top_logprobs
@@ -28,7 +30,7 @@ class _LogprobColumns:
         self._detokenizer = IncrementalDetokenizer(tokenizer, sample.input.options.detokenize)
         self._offset = 0
 
-    def for_prompt(self, sample: Sample, echoed: str) -> dict[str, list[Any]]:
+    def for_prompt(self, sample: Sample, echoed: str) -> dict[str, Iterable[Any]]:
         tokenizer, params = self._tokenizer, sample.input.options.detokenize
         # A special token counts towards the offsets only if the echoed text spells it out.
         spelled = {
@@ -44,15 +46,15 @@ class _LogprobColumns:
         self._offset = len(echoed)
         return columns
 
-    def for_tokens(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs | None]) -> dict[str, list[Any]]:
+    def for_tokens(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs | None]) -> dict[str, Iterable[Any]]:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.step(token))
         return {
-            "tokens": [self._token_name(token) for token in tokens],
+            "tokens": map(self._token_name, tokens),
             "token_logprobs": [entry.logprob if entry else None for entry in logprobs],
-            "top_logprobs": [self._alternatives(entry) if entry else None for entry in logprobs],
+            "top_logprobs": (self._alternatives(entry) if entry else None for entry in logprobs),
             "text_offset": offsets,
         }
 
@@ -126,7 +128,9 @@ class CompletionRequest(OpenAIRequest):
             columns = self._columns[sample.index]
             before = columns.for_prompt(sample, echoed) if echoes else {}
             after = columns.for_tokens(delta.tokens, delta.logprobs)
-            choice["logprobs"] = {name: before.get(name, []) + column for name, column in after.items()}
+            choice["logprobs"] = {
+                name: json_list(chain(before.get(name, ()), column)) for name, column in after.items()
+            }
         return choice
 
     def _prompt_text(self, sample: Sample) -> str:

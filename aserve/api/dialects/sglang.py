@@ -1,17 +1,21 @@
 """SGLang's /generate."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import orjson
 
+from aserve.api.budgets import MAX_ENTRIES
+from aserve.api.dialects.json_pieces import enclosed, extend_json
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import (
     UNSUPPORTED_OUTSIDE_CHATS,
     read_options,
     read_prompts,
     read_rid,
+    read_scheduling,
     read_top_logprobs,
 )
 from aserve.api.replies.chat_turn import ReasoningTokenCounter
@@ -21,9 +25,9 @@ from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs
 from aserve.tokenization.stop_regex import StopRegexCompiler
 
-MAX_LOGPROB_TOKEN_IDS = 1024
 _DEFAULT_MAX_TOKENS = 128
 _PER_PROMPT = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num")
+_SALTS = ("cache_salt", "extra_key")
 
 
 @dataclass(slots=True)
@@ -37,12 +41,10 @@ class _CumulativeOutput:
         self.text += orjson.dumps(text)[1:-1]
         return orjson.Fragment(b"".join((b'"', self.text, b'"')))
 
-    def extend(self, name: str, items: Sequence[object]) -> orjson.Fragment:
+    def extend(self, name: str, items: Iterable[object]) -> orjson.Fragment:
         cumulative = self.lists.setdefault(name, bytearray())
-        if cumulative and items:
-            cumulative += b","
-        cumulative += orjson.dumps(items)[1:-1]
-        return orjson.Fragment(b"".join((b"[", cumulative, b"]")))
+        extend_json(cumulative, items)
+        return enclosed(cumulative)
 
 
 class GenerateRequest(ApiRequest):
@@ -80,10 +82,13 @@ class GenerateRequest(ApiRequest):
             start = body.integer("logprob_start_len", -1, low=-1)
             logprob_params = LogprobParams(
                 top=read_top_logprobs(body, "top_logprobs_num", self._served),
-                token_ids=tuple(body.ids("token_ids_logprob", self._served.vocab_size, MAX_LOGPROB_TOKEN_IDS)),
+                token_ids=tuple(body.ids("token_ids_logprob", self._served.vocab_size, MAX_ENTRIES)),
                 prompt_start=None if start < 0 else start,
             )
-        return GenerateInput(read_rid(body), prompt, self._options[identity], logprob_params)
+        options = self._options[identity]
+        if (scheduling := read_scheduling(body, options.scheduling)) != options.scheduling:
+            options = replace(options, scheduling=scheduling)
+        return GenerateInput(read_rid(body), prompt, options, logprob_params)
 
     def _read_options(self, parameters: Fields) -> GenerationOptions:
         # An explicit null asks for the rest of the context, whereas an absent field gets the default.
@@ -106,9 +111,9 @@ class GenerateRequest(ApiRequest):
 
     def _reply(self, delta: Delta) -> dict[str, Any]:
         sample, finish = delta.sample, delta.finish
-        cumulative = self._outputs.get(sample.index)
-        if cumulative is None or not self._is_cumulative:
-            cumulative = self._outputs[sample.index] = _CumulativeOutput()
+        cumulative = self._outputs.pop(sample.index, None) or _CumulativeOutput()
+        if self._is_cumulative and not finish:
+            self._outputs[sample.index] = cumulative
         meta: dict[str, Any] = {
             "id": sample.rid,
             "finish_reason": finish and _finish_reason(finish, delta.completion_tokens),
@@ -141,23 +146,25 @@ class GenerateRequest(ApiRequest):
             self._reasoning[sample.index] = ReasoningTokenCounter(served.reply_format, served.tokenizer, sample.prompt)
         return self._reasoning[sample.index].count(delta)
 
-    def _input_logprobs(self, sample: Sample, logprob_params: LogprobParams, is_first: bool) -> dict[str, list[Any]]:
+    def _input_logprobs(
+        self, sample: Sample, logprob_params: LogprobParams, is_first: bool
+    ) -> dict[str, Iterable[Any]]:
         start = logprob_params.prompt_start
         if not is_first or start is None or start >= len(sample.prompt):
             return self._logprobs("input", (), logprob_params)
         lists = self._logprobs("input", sample.prefill.logprobs, logprob_params)
-        for name, items in lists.items():  # SGLang lists the first position too, without a logprob.
-            items.insert(0, self._triple(sample.prompt[start], None) if name == "input_token_logprobs" else None)
-        return lists
+        first = self._triple(sample.prompt[start], None)  # SGLang lists the first position too, without a logprob.
+        return {name: chain([first if name == "input_token_logprobs" else None], rest) for name, rest in lists.items()}
 
     def _logprobs(
         self, side: str, logprobs: Sequence[TokenLogprobs], logprob_params: LogprobParams
-    ) -> dict[str, list[Any]]:
-        lists: dict[str, list[Any]] = {f"{side}_token_logprobs": [self._triple(s.token, s.logprob) for s in logprobs]}
+    ) -> dict[str, Iterable[Any]]:
+        lists: dict[str, Iterable[Any]] = {}
+        lists[f"{side}_token_logprobs"] = (self._triple(entry.token, entry.logprob) for entry in logprobs)
         if logprob_params.top:
-            lists[f"{side}_top_logprobs"] = [self._triples(entry.top) for entry in logprobs]
+            lists[f"{side}_top_logprobs"] = (self._triples(entry.top) for entry in logprobs)
         if logprob_params.token_ids:
-            lists[f"{side}_token_ids_logprobs"] = [self._triples(entry.requested) for entry in logprobs]
+            lists[f"{side}_token_ids_logprobs"] = (self._triples(entry.requested) for entry in logprobs)
         return lists
 
     def _triples(self, pairs: Iterable[tuple[int, float]]) -> list[object]:
@@ -170,11 +177,13 @@ class GenerateRequest(ApiRequest):
 
 def _fields_of_prompt(body: Fields, index: int, count: int) -> Fields:
     """One prompt's view of a batch's fields."""
-    values = {name: body.get(name) for name in (*_PER_PROMPT, "token_ids_logprob")}
+    values = {
+        name: body.get(name) for name in (*_PER_PROMPT, *_SALTS, "token_ids_logprob", "priority", "timeout", "user")
+    }
     for name, value in values.items():
         # One prompt's token_ids_logprob is itself a list, so only a list of lists has an entry for each prompt.
         is_nested = isinstance(value, list) and bool(value) and isinstance(value[0], list | None)
-        if is_nested or (isinstance(value, list) and name in _PER_PROMPT):
+        if is_nested or (isinstance(value, list) and name in _PER_PROMPT + _SALTS):
             if len(value) != count:
                 raise RequestError(f"{name} has {len(value)} entries for {count} prompts.")
             values[name] = value[index]

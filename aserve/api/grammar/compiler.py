@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
-from aserve.api.grammar.deep_stack import DeepStack
+from aserve.api.grammar.deep_stack import run_on_deep_stack
 from aserve.api.grammar.spec import MAX_GRAMMAR_CHARACTERS, GrammarSpec
 from aserve.api.grammar.translator import GrammarTranslator
 from aserve.api.grammar.vocabulary import Vocabulary
@@ -18,6 +18,9 @@ from aserve.errors import EngineError, RequestError
 from aserve.messages import Grammar
 
 _CACHED_GRAMMARS = 128
+
+CANNOT_FOLLOW = "The grammar could not be followed"
+"""Opens the error of a grammar that proves too complex, or leads nowhere, only in mid-generation."""
 
 
 class CompiledGrammar:
@@ -37,8 +40,7 @@ class GrammarCompiler:
         self._source = (hf_tokenizer, vocab_size, eos_token_ids)
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
-        stack = DeepStack()
-        self._cached = lru_cache(_CACHED_GRAMMARS)(lambda spec: stack.run(lambda: self._compile(spec)))
+        self._cached = lru_cache(_CACHED_GRAMMARS)(lambda spec: run_on_deep_stack(lambda: self._compile(spec)))
         self._kept: WeakValueDictionary[GrammarSpec, CompiledGrammar] = WeakValueDictionary()
 
     def is_cached(self, spec: GrammarSpec) -> bool:
@@ -90,7 +92,7 @@ class _GrammarMatcher:
         else:
             np.bitwise_and(np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(known)), known, out=mask)
             if not mask.any():
-                raise EngineError("The grammar needs a token that the model lacks.")
+                raise EngineError(f"{CANNOT_FOLLOW}: it needs a token that the model lacks.")
         if self._matcher.is_error():
             raise self._failure()
 
@@ -103,7 +105,7 @@ class _GrammarMatcher:
             raise self._failure()
 
     def _failure(self) -> EngineError:
-        return EngineError(f"The grammar could not be followed: {_one_line(self._matcher.get_error())}.")
+        return EngineError(f"{CANNOT_FOLLOW}: {_one_line(self._matcher.get_error())}.")
 
 
 def _one_line(message: str) -> str:

@@ -57,7 +57,7 @@ def _read_response_format(response_format: Fields) -> GrammarSpec | None:
     if kind == "structural_tag":
         return GrammarSpec("structural_tag", to_json("response_format", response_format.values))
     if kind == "json_schema":
-        is_nested = "json_schema" in response_format.values
+        is_nested = response_format.get("json_schema") is not None
         return _read_schema(response_format.child("json_schema") if is_nested else response_format)
     if kind == "regex":
         response_format.require("value")

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import orjson
 
+from aserve.api.budgets import MAX_CONTAINERS
 from aserve.errors import RequestError
 
 _FLOAT32_MAX = 3.4e38
-_MAX_CONTAINERS = 1_000_000  # The JSON parser holds the GIL, and more would stall every stream for seconds.
+_KEYWORD_FIELDS = frozenset({"type", "role", "mode", "status", "tool_choice", "effort", "reasoning_effort"})
 _NUMBER = re.compile(r"-?[0-9]{1,32}(\.[0-9]{1,32})?([eE][-+]?[0-9]{1,3})?")
 
 
 def parse_body(body: bytes) -> "Fields":
-    if len(body) > _MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
-        raise RequestError(f"The body holds more than the limit of {_MAX_CONTAINERS} opening brackets and braces.")
+    if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        raise RequestError(f"The body holds more than the limit of {MAX_CONTAINERS} opening brackets and braces.")
     try:
         encoding = json.detect_encoding(body)
         values = orjson.loads(body if encoding == "utf-8" else body.decode(encoding))
@@ -56,8 +57,12 @@ def to_json(name: str, value: object) -> str:
         raise RequestError(f"{name} cannot be written as JSON: {error}.") from None
 
 
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
 class Fields:
-    """A JSON object. A null field counts as absent."""
+    """A JSON object. A null field counts as absent, and the letter case of names and keywords does not matter."""
 
     def __init__(self, values: object, path: str = "") -> None:
         if not isinstance(values, dict):
@@ -65,19 +70,27 @@ class Fields:
         self.values: dict[str, Any] = values
         self._prefix = f"{path}." if path else ""
         self._read: set[str] = set()
+        # Names such as Max_Tokens or maxTokens. One is renamed only when it is asked for, as the rest may be data.
+        self._respelled = {_folded(key): key for key in values if type(key) is str and key != key.lower()}
+        if self._respelled:
+            self.values = dict(values)
 
     def path(self, name: str) -> str:
         return f"{self._prefix}{name}"  # Python callers key logit_bias by integers.
 
     def get(self, name: str, default: Any = None) -> Any:
         self._read.add(name)
+        if self._respelled and name not in self.values and (key := self._respelled.pop(_folded(name), None)):
+            self.values = {name if other == key else other: value for other, value in self.values.items()}
         value = self.values.get(name)
-        return default if value is None else value
+        if value is None:
+            return default
+        return value.lower() if name in _KEYWORD_FIELDS and isinstance(value, str) else value
 
     def resolve_alias(self, *names: str) -> str:
         """Of a field's names, the first that the request uses; or the first of all if it uses none."""
         self._read.update(names)
-        return next((name for name in names if self.values.get(name) is not None), names[0])
+        return next((name for name in names if self.get(name) is not None), names[0])
 
     def require(self, *names: str) -> None:
         for name in names:
@@ -163,8 +176,8 @@ class Fields:
     def refuse(self, features: Mapping[str, str]) -> None:
         """Refuse the fields that ask for a feature which aserve lacks."""
         self._read.update(features)
-        for name in features.keys() & self.values.keys():
-            value = self.values[name]
+        for name in features.keys() if self._respelled else features.keys() & self.values.keys():
+            value = self.get(name)
             # A list of nulls asks for nothing, but an integer always asks for something: `prompt_logprobs: 0` does.
             if any(item or type(item) is int for item in (value if isinstance(value, list) else [value])):
                 raise RequestError(f"{self.path(name)} is refused, because aserve does not support {features[name]}.")

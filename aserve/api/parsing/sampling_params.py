@@ -4,25 +4,18 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from aserve.api.budgets import MAX_CHARS, MAX_ENTRIES, MAX_STOPS, MAX_TOP_LOGPROBS
 from aserve.api.parsing.constraints import read_grammar
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
 from aserve.api.served_model import ServedModel
-from aserve.api.types import GenerationOptions
+from aserve.api.types import GenerationOptions, SchedulingParams
 from aserve.errors import RequestError
 from aserve.messages import SamplingParams
 from aserve.tokenization.detokenize import DetokenizeParams
 from aserve.tokenization.stop_regex import StopRegexCompiler
 
-MAX_N = 128
-MAX_SAMPLES = 4096  # Prompts times n, in one request.
-MAX_STOPS = 32
-MAX_STOP_CHARS = 1024
-MAX_STOP_IDS = 1024
-MAX_BIASES = 4096
-MAX_TOP_LOGPROBS = 256
-MAX_RID_CHARS = 256
-MAX_MODEL_CHARS = 4096
 _GREEDY_BELOW = 1e-6
+_LONGEST_TIMEOUT = 1e9
 _SMALLEST_FACTOR = 1e-6  # Keeps a quotient finite, and a product above zero, in float32.
 _LARGEST_BIAS = 1e9  # Outweighs any logit, yet stays finite when divided by the smallest temperature.
 
@@ -34,8 +27,6 @@ UNSUPPORTED = {
     "audio": "audio",
     "input_embeds": "embeddings as input",
     "prompt_embeds": "embeddings as input",
-    "cache_salt": "separate prefix caches",
-    "extra_key": "separate prefix caches",
     "session_params": "sessions",
     "return_hidden_states": "returning hidden states",
     "return_routed_experts": "returning expert routes",
@@ -69,8 +60,28 @@ def read_options(
         sampling=_read_sampling(fields, served, defaults or {}),
         detokenize=_read_detokenize_params(fields, served, regex_compiler or StopRegexCompiler()),
         grammar=read_grammar(fields, served),
-        n=fields.integer("n", 1, low=1, high=MAX_N),
+        n=fields.integer("n", 1, low=1, high=MAX_ENTRIES),
+        scheduling=read_scheduling(fields, SchedulingParams()),
     )
+
+
+def read_scheduling(fields: Fields, defaults: SchedulingParams) -> SchedulingParams:
+    timeout = fields.number("timeout", 0.0, low=0.0, high=_LONGEST_TIMEOUT)
+    return SchedulingParams(
+        user=_read_user(fields) or defaults.user,
+        priority=fields.integer("priority", defaults.priority),
+        timeout=timeout or defaults.timeout,
+        cache_salt=_read_label(fields, "cache_salt") or defaults.cache_salt,
+        extra_key=_read_label(fields, "extra_key") or defaults.extra_key,
+    )
+
+
+def _read_user(fields: Fields) -> str:
+    """OpenAI's fields, or Anthropic's. Clients put numbers and objects there too, and any of them tells users apart."""
+    user = fields.get(fields.resolve_alias("user", "safety_identifier"))
+    if user is None and isinstance(fields.get("metadata"), dict):
+        user = fields.child("metadata").get("user_id")
+    return "" if user is None else str(user)[:MAX_CHARS]
 
 
 def read_chat_options(fields: Fields, served: ServedModel) -> GenerationOptions:
@@ -84,18 +95,18 @@ def read_top_logprobs(fields: Fields, name: str, served: ServedModel) -> int:
 
 
 def read_rid(fields: Fields, prefix: str = "") -> str:
-    return _read_label(fields, "rid", MAX_RID_CHARS) or prefix + os.urandom(16).hex()
+    return _read_label(fields, "rid") or prefix + os.urandom(16).hex()
 
 
 def read_model_name(fields: Fields) -> str | None:
-    return _read_label(fields, "model", MAX_MODEL_CHARS)
+    return _read_label(fields, "model")
 
 
-def _read_label(fields: Fields, name: str, max_chars: int) -> str | None:
-    """Every streamed event repeats this string, so its length is bounded."""
+def _read_label(fields: Fields, name: str) -> str | None:
+    """Every streamed event or sample repeats this string, so its length is bounded."""
     label = fields.string(name)
-    if label and len(label) > max_chars:
-        raise fields.invalid(name, f"at most {max_chars} characters long")
+    if label and len(label) > MAX_CHARS:
+        raise fields.invalid(name, f"at most {MAX_CHARS} characters long")
     return label
 
 
@@ -103,7 +114,7 @@ def read_prompts(fields: Fields, name: str, served: ServedModel) -> tuple[list[s
     """The prompts in a field that holds a text, a list of ids or a batch of these, and whether it was a batch."""
     value = fields.get(name)
     is_batch = isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
-    prompts = fields.items(name, MAX_SAMPLES) if is_batch else [value]
+    prompts = fields.items(name, MAX_ENTRIES) if is_batch else [value]
     if not all(isinstance(prompt, str | list) for prompt in prompts):
         raise fields.invalid(name, "a string, a list of token ids, or a list of either")
     return [p if isinstance(p, str) else pack_ids(name, p, served.vocab_size) for p in prompts], is_batch
@@ -118,7 +129,7 @@ def _read_sampling(fields: Fields, served: ServedModel, defaults: Mapping[str, f
         raise fields.invalid("top_p", "above 0")
     if repetition_penalty == 0:
         raise fields.invalid("repetition_penalty", "above 0")
-    stop_ids = fields.ids("stop_token_ids", served.vocab_size, MAX_STOP_IDS)
+    stop_ids = fields.ids("stop_token_ids", served.vocab_size, MAX_ENTRIES)
     return SamplingParams(
         max_new_tokens=0,
         min_new_tokens=fields.integer(fields.resolve_alias("min_tokens", "min_new_tokens"), 0, low=0),
@@ -136,8 +147,8 @@ def _read_sampling(fields: Fields, served: ServedModel, defaults: Mapping[str, f
 
 
 def _read_bias(biases: Fields, vocab_size: int) -> tuple[tuple[int, float], ...]:
-    if len(biases.values) > MAX_BIASES:
-        raise RequestError(f"logit_bias has {len(biases.values)} entries, and the limit is {MAX_BIASES}.")
+    if len(biases.values) > MAX_ENTRIES:
+        raise RequestError(f"logit_bias has {len(biases.values)} entries, and the limit is {MAX_ENTRIES}.")
     by_token = {}
     for key in biases.values:
         digits = str(key).strip()
@@ -163,6 +174,6 @@ def _read_stops(fields: Fields, name: str, served: ServedModel) -> tuple[str, ..
     stops = tuple(filter(None, fields.strings(name, MAX_STOPS)))
     if stops:
         served.require_tokenizer(fields.path(name))
-        if max(map(len, stops)) > MAX_STOP_CHARS:
-            raise RequestError(f"Each entry of {fields.path(name)} may have at most {MAX_STOP_CHARS} characters.")
+        if max(map(len, stops)) > MAX_CHARS:
+            raise RequestError(f"Each entry of {fields.path(name)} may have at most {MAX_CHARS} characters.")
     return stops

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.parsing.fields import Fields
 from aserve.api.replies.parsers import Tool, ToolOptions
 
-MAX_TOOLS = 1024
+MAX_TOOLS = MAX_ENTRIES
 TOOL_TYPES = ("function", "custom")
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -50,7 +51,7 @@ def read_tool_choice(body: Fields) -> ToolOptions:
 
 
 def details_of(holder: Fields, kind: str) -> Fields:
-    return holder.child(kind) if kind in holder.values else holder
+    return holder if holder.get(kind) is None else holder.child(kind)
 
 
 def read_name(fields: Fields) -> str:
