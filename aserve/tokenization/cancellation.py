@@ -1,9 +1,12 @@
 """Lets long work in a thread end early once nobody waits for it. Python cannot interrupt a thread from outside."""
 
 import asyncio
+import contextlib
+import sys
 import threading
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from types import FrameType
 
 cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 """Set by whoever starts the work, in that work's own context."""
@@ -14,13 +17,17 @@ def raise_if_cancelled() -> None:
         raise asyncio.CancelledError  # No Exception, so nothing takes it for a fault of the request.
 
 
-class CancellableMessage(dict[str, Any]):
-    """A chat template's loops, which may be quadratic, have no other place at which to stop them."""
+@contextlib.contextmanager
+def cancellable_templates() -> Iterator[None]:
+    """Stops a Jinja template, whose loops may be quadratic, at its next call. Tracing slows this thread down."""
+    event, previous = cancelled.get(), sys.gettrace()
 
-    def __getitem__(self, key: str) -> Any:
-        raise_if_cancelled()
-        return super().__getitem__(key)
+    def on_call(frame: FrameType, *_: object) -> None:
+        if event and event.is_set() and frame.f_back and frame.f_back.f_code.co_filename == "<template>":
+            raise asyncio.CancelledError
 
-    def get(self, key: str, default: Any = None) -> Any:
-        raise_if_cancelled()
-        return super().get(key, default)
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

@@ -4,14 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
 from aserve.errors import RequestError, StartError
 from aserve.settings.files import read_text
 from aserve.tokenization import rewrites
-from aserve.tokenization.cancellation import CancellableMessage
+from aserve.tokenization.cancellation import cancellable_templates
 from aserve.tokenization.conversation import Conversation, Message
 from aserve.tokenization.probes import apply_rewrites, find_rewrites
 from aserve.tokenization.rewrites import Rewrite
@@ -26,7 +26,7 @@ _RESERVED = frozenset(
 _TOOL_PROMPT = "You can call these functions:\n{listing}\n\n"
 _PLAIN_CALL_PROMPT = "To call one, reply with only JSON: {example}\n\n"
 _CALL_PROMPT = "To call one, write:\n{example}\n\n"
-_MANY_MESSAGES = 256  # Fewer are rendered before it is worth stopping.
+_MANY_MESSAGES = 1024  # Fewer are rendered before it is worth stopping.
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _REASONING_KEYS = ("reasoning", "thinking", "thought")  # Other templates' names for `reasoning_content`.
 _QUESTION = {"role": "user", "content": "?"}
@@ -102,10 +102,9 @@ class ChatTemplate:
 
         template = self._hf.get_chat_template(self._override, arguments.get("tools"))
         conversations: Any = [list(map(self._with_reasoning_keys, messages))]
-        if len(messages) > _MANY_MESSAGES:
-            conversations[0] = list(map(CancellableMessage, conversations[0]))
         template_kwargs = self._hf.special_tokens_map | self._default_kwargs | arguments
-        return render_jinja_template(conversations, chat_template=template, **template_kwargs)[0][0]
+        with cancellable_templates() if len(messages) > _MANY_MESSAGES else nullcontext():
+            return render_jinja_template(conversations, chat_template=template, **template_kwargs)[0][0]
 
     def _with_reasoning_keys(self, message: Message) -> Message:
         if "reasoning_content" not in message or "reasoning_content" in self._identifiers:

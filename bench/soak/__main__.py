@@ -1,4 +1,4 @@
-"""Soak a server that has a small KV pool in mixed traffic, and check for crashes, hangs, leaks and wrong answers.
+"""Soak a server that has a small KV pool in mixed traffic, and check for crashes, waits, leaks and wrong answers.
 
     python -m bench.soak --model $(python -m bench.soak.model tiny)
     python -m bench.soak --model $(python -m bench.soak.model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
@@ -22,6 +22,7 @@ import aiohttp
 import uvloop
 
 from bench.server import BenchError, Server, gpu_mebibytes, is_healthy, launch, parse_arguments
+from bench.soak.greedy import GreedyClients
 from bench.soak.probes import Probes
 from bench.soak.slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
 from bench.soak.traffic import Traffic, check
@@ -40,10 +41,11 @@ class Soak:
         self._server = server
         self._session = session
         traffic = self._traffic = Traffic(session, args.seed, args.longest_prompt)
-        self._probes = Probes(traffic, args.pool)
+        self._probes = Probes(traffic, args.pool, args.probe_seconds)
+        self._greedy = GreedyClients(traffic, session, server.port)
         self._slow = SlowClients(traffic, narrow)
         self._percentages = {
-            traffic.whole: 20,
+            traffic.whole: 19,
             traffic.streamed: 25,
             traffic.grammar: 12,
             traffic.logprobs: 8,
@@ -53,22 +55,32 @@ class Soak:
             traffic.abort: 3,
             self._slow.slow_reader: 1.2,
             self._slow.stalled_reader: 0.3,
+            self._greedy.stalled_connection: 0.5,
+            self._greedy.oversized: 0.5,
             self._probes.probe: 4,
         }
         self._numbers = iter(range(args.requests))
         self._done: Counter[str] = Counter()
         self._memory: list[dict[str, int]] = []
+        self._cap_mib = self._host_mebibytes("VmRSS") + args.memory_cap
         self._started = time.monotonic()
 
     async def run(self) -> None:
         info = await self._get("/server_info")
         await self._probes.calibrate(info["dtype"] == "float32", self._args.tolerance)
         self._started, cpu_started = time.monotonic(), time.process_time()
+        Path(f"/proc/{self._server.process.pid}/clear_refs").write_text("5")  # Forgets the peak of the start.
+        batches = asyncio.create_task(self._greedy.send_batches(random.Random(self._args.seed)))
         await asyncio.gather(*(self._client() for _ in range(self._args.concurrency)))
+        if not batches.cancel():
+            batches.result()
         share = (time.process_time() - cpu_started) / (time.monotonic() - self._started)
         print(", ".join(f"{kind} {count}" for kind, count in self._done.most_common()))
         print(f"The client took {share:.0%} of a core. Stalled readers: {dict(self._slow.outcomes)}")
         print(self._probes.summary())
+        print(f"The batch caller got {self._greedy.batch_samples} samples.")
+        print(f"The server's memory peaked at {self._host_mebibytes('VmHWM')} MiB, under a cap of {self._cap_mib}.")
+        check(self._greedy.batch_samples, "the batch caller starved", 0)
         check(self._done.total() == self._args.requests, "stopped early, after", self._done.total())
         check(await is_healthy(self._session), "the server is unhealthy", self._server.process.poll())
         if length := (await self._get("/server_info"))["internal_states"][0].get("avg_spec_accept_length"):
@@ -93,6 +105,8 @@ class Soak:
                 self.failures.append(f"request {number}, {kind.__name__}: {error!r}")
                 print(self.failures[-1], flush=True)
             self._done[kind.__name__] += 1
+            peak = self._host_mebibytes("VmHWM")  # A container's limit applies to this, and ulimit's does not.
+            check(peak <= self._cap_mib, f"the server went over its cap of {self._cap_mib} MiB", peak)
             if (done := self._done.total()) % max(args.requests // 10, 1) == 0:
                 self._memory.append(await asyncio.to_thread(self._memory_in_use))
                 print(f"{done:7} requests {time.monotonic() - self._started:6.0f} s  {self._memory[-1]}", flush=True)
@@ -123,15 +137,18 @@ class Soak:
                 print(self.failures[-1])
 
     def _memory_in_use(self) -> dict[str, int]:
-        pid = self._server.process.pid
-        status = Path(f"/proc/{pid}/status")
-        resident = re.search(r"VmRSS:\s*(\d+)", status.read_text() if status.exists() else "")
-        gpu = gpu_mebibytes(pid)
-        return {"host MiB": int(resident[1]) // 1024 if resident else 0} | ({"GPU MiB": gpu} if gpu else {})
+        gpu = gpu_mebibytes(self._server.process.pid)
+        return {"host MiB": self._host_mebibytes("VmRSS")} | ({"GPU MiB": gpu} if gpu else {})
+
+    def _host_mebibytes(self, field: str) -> int:
+        status = Path(f"/proc/{self._server.process.pid}/status")
+        found = re.search(rf"{field}:\s*(\d+)", status.read_text() if status.exists() else "")
+        return int(found[1]) // 1024 if found else 0
 
 
 async def soak(args: argparse.Namespace) -> bool:
     flags = ["--model", args.model, "--max-total-tokens", args.pool, "--slow-client-timeout", PATIENCE_SECONDS]
+    flags += ["--request-memory-size", args.memory_cap * 2**20 // 4]
     async with (
         launch([*map(str, flags), *args.server_flags], args.server_log) as server,
         # Connections are kept, as real clients keep them; a new one for each request could use up the ports.
@@ -163,6 +180,10 @@ def main() -> int:
     add("--tolerance", type=float, help="for probes; unset, 0.001 in float32 and otherwise half a wrong page's effect")
     add("--seed", type=int, default=0, help="picks the traffic")
     add("--timeout", type=float, default=120, help="seconds after which a request counts as hung")
+    add("--probe-seconds", type=float, default=20, help="the longest that a probe may wait for its answer")
+    add(
+        "--memory-cap", type=int, default=1024, help="MiB of host memory that the server may add to what it starts with"
+    )
     add("--minutes", type=float, default=60, help="stop and fail after this long")
     return 0 if uvloop.run(soak(parse_arguments(parser))) else 1
 

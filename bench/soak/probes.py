@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections import Counter
 from typing import NamedTuple
 
@@ -24,7 +25,9 @@ class Position(NamedTuple):
 
 
 class Probes:
-    def __init__(self, traffic: Traffic, pool: int) -> None:
+    def __init__(self, traffic: Traffic, pool: int, allowed_seconds: float) -> None:
+        self._allowed_seconds = allowed_seconds
+        self._longest_wait = 0.0
         self._traffic = traffic
         self._pool = pool
         self._expected: list[tuple[list[int], list[Position]]] = []
@@ -48,7 +51,11 @@ class Probes:
     async def probe(self, rng: random.Random) -> None:
         """A fixed prompt gets the idle server's answer, up to the first near-tie that goes the other way."""
         prompt, expected = rng.choice(self._expected)
-        for got, wanted in zip(await self._answer(prompt), expected, strict=True):
+        began = time.monotonic()
+        answer = await self._answer(prompt)
+        self._longest_wait = max(self._longest_wait, wait := time.monotonic() - began)
+        check(wait <= self._allowed_seconds, "a probe waited too long", f"{wait:.1f} s")
+        for got, wanted in zip(answer, expected, strict=True):
             self._compare(got, wanted)
             if got.token != wanted.token:
                 self._counts["near-ties"] += 1
@@ -69,7 +76,8 @@ class Probes:
     def summary(self) -> str:
         return (
             f"Probes' logprobs were off by at most {self._largest:.2g}; {self._tolerance:.2g} is allowed, and a wrong "
-            f"page moves them by {self._effect:.2g}. Counted: {dict(self._counts)}"
+            f"page moves them by {self._effect:.2g}. The slowest took {self._longest_wait:.1f} s. "
+            f"Counted: {dict(self._counts)}"
         )
 
     @property
@@ -92,7 +100,8 @@ class Probes:
     async def _generate(self, prompt: list[int], sampling: Body, **fields: int) -> list[Body]:
         """The `meta_info` of each sample."""
         body = {"input_ids": [prompt], "sampling_params": {"ignore_eos": True, **sampling}, **fields}
-        replies = await self._traffic.post("/generate", body | {"return_logprob": True, "token_ids_logprob": _WATCHED})
+        body |= {"return_logprob": True, "token_ids_logprob": _WATCHED, "user": "probes"}
+        replies = await self._traffic.post("/generate", body)
         return [reply["meta_info"] for reply in replies]
 
 

@@ -27,11 +27,12 @@ async def test_a_client_that_leaves_ends_all_its_samples(scripted, stream):
 
 async def test_a_client_that_leaves_while_its_grammar_compiles(scripted, monkeypatch):
     gate = Gate(monkeypatch, GrammarCompiler, "compile")
-    async with aborting(scripted, 1):
+    async with aborting(scripted, 0):  # It never reaches the engine.
         request = asyncio.create_task(scripted.send("/v1/completions", {**ENDLESS, "regex": "a{50000}"}))
         await gate.reached()
         request.cancel()
         assert await scripted.text(prompt="<story>") == (STORY, "stop")
+        await scripted.until_memory_is_free()
         gate.open()
 
 
@@ -50,7 +51,7 @@ async def test_a_client_that_leaves_while_it_is_retracted(strict, monkeypatch):
         older = asyncio.create_task(strict.open_stream({**ENDLESS, "max_tokens": POOL - 8}))
         await gate.reached()
         younger = asyncio.create_task(strict.open_stream({**ENDLESS, "prompt": [79] * (POOL - 192), "max_tokens": 192}))
-        await strict.until_load(0, waiting=2)
+        await strict.until_load(1, waiting=1)
         gate.open()
         decoding = await younger
         await strict.until_load(1, waiting=1)

@@ -29,7 +29,9 @@ def scripted_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def random_url(random_folder, oracle):
-    with serving_in_thread(random_folder, served_model_name="org/tiny", chunked_prefill_size=32) as url:
+    with serving_in_thread(
+        random_folder, served_model_name="org/tiny", chunked_prefill_size=32, request_memory_size=2**30
+    ) as url:
         yield url
 
 

@@ -147,6 +147,12 @@ class Client:
 
         await eventually(reached)
 
+    async def until_memory_is_free(self):
+        async def is_free():
+            return (await self.metrics())["aserve:request_memory_bytes"] == 0
+
+        await eventually(is_free)
+
 
 @contextlib.asynccontextmanager
 async def aborting(client, count):

@@ -50,14 +50,18 @@ BAD_COMPLETIONS = [
     *[({"max_tokens": bad}, "max_tokens") for bad in (-1, 1.5, "eight")],
     ({"max_tokens": 10**20}, "maximum context length is 512 tokens"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
-    *[({"n": bad}, "n must be") for bad in (0, 129)],
+    *[({"n": bad}, "n must be") for bad in (0, 4097)],
     ({"prompt": ["a"] * 100, "n": 100}, "limit is 4096"),
     ({"logprobs": 10**6}, "logprobs"),
     ({"prompt": [5] * 400, "echo": True, "logprobs": 200, "n": 100}, "prompt logprobs"),
+    ({"n": 4096, "json_schema": {"title": "a" * 9999}}, "its samples"),
+    *[({"timeout": bad}, "timeout") for bad in (-1, "soon")],
+    ({"priority": "high"}, "priority"),
+    ({"cache_salt": 7}, "cache_salt"),
     ({"max_tokens": 400, "logprobs": 256, "n": 128}, "output logprobs"),
     ({"stop": [1]}, "stop"),
     ({"stop": ["a"] * 33}, "limit is 32"),
-    ({"stop": "a" * 2000}, "1024 characters"),
+    ({"stop": "a" * 5000}, "4096 characters"),
     ({"stop_regex": "("}, "stop_regex"),
     ({"stop_regex": "a*"}, "empty text"),
     ({"stop_regex": "(a{9999}){9999}"}, "repeat counts"),
@@ -76,7 +80,7 @@ BAD_COMPLETIONS = [
     ({"model": "org/tiny:adapter"}, "LoRA"),
     ({"suffix": "x"}, "suffix"),
     ({"echo": "yes"}, "echo"),
-    ({"rid": "x" * 1000}, "rid"),
+    ({"rid": "x" * 5000}, "rid"),
     ({"model": "x" * 5000}, "model must be at most"),
     ({"ignored": "[" * 1_000_001}, "opening brackets"),
 ]
@@ -253,10 +257,59 @@ async def test_a_batch_compiles_its_shared_stop_pattern_once_and_off_the_loop(sc
     assert len(compiled) == 1
 
 
-async def test_a_reply_repeats_only_so_much_of_its_prompts(scripted):
-    body = {"prompt": [[5] * 40_000] * 4, "n": 128, "max_tokens": 0}
-    for field in ("echo", "return_token_ids"):
-        assert "repeat 20480000 prompt tokens" in await scripted.refusal("/v1/completions", {**body, field: True})
+@pytest.mark.parametrize("depth", [300, 1000, 5000])
+async def test_deep_nesting_is_served_or_refused_but_never_fails_the_server(scripted, depth):
+    nested, schema = '{"a":' * depth + "1" + "}" * depth, '{"items":' * depth + "{}" + "}" * depth
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": "NESTED"}]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": "SCHEMA"}}}}
+    for path, body in (
+        ("/v1/chat/completions", {"messages": with_call(nested)}),
+        ("/v1/chat/completions", {"messages": with_call(nested[:-1])}),
+        ("/v1/chat/completions", {"messages": with_call("NESTED")}),
+        ("/v1/chat/completions", {"messages": USER, "tools": [tool], "tool_choice": "required"}),
+        ("/v1/chat/completions", {"messages": USER, "user": "NESTED", "json_schema": schema}),
+        ("/v1/messages", {"messages": [*USER, use]}),
+        ("/v1/messages/count_tokens", {"messages": [*USER, use]}),
+        ("/v1/responses", {"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": nested}]}),
+    ):
+        data = json.dumps({"model": "m", "max_tokens": 1, **body})
+        status, text = await scripted.send(path, data=data.replace('"NESTED"', nested).replace('"SCHEMA"', schema))
+        assert status in (200, 400), (path, text[:300])
+
+
+async def test_a_regex_that_proves_too_complex_in_mid_generation_is_the_clients_fault(tiny):
+    letter = str(TOKENIZER.token_to_id("a"))
+    body = {"prompt": "Hi", "regex": r"(\w+\s?){50,400}", "max_tokens": 450, "logit_bias": {letter: 100}}
+    assert "grammar could not be followed" in await tiny.refusal("/v1/completions", body)
+
+
+async def test_the_letter_case_of_names_and_keywords_changes_nothing(scripted):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"Type": {"const": "A"}}}}}
+    clean = {
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
+        "chat_template_kwargs": {"cue": "story"},
+        "tools": [tool],
+        "tool_choice": "auto",
+        "reasoning_effort": "none",
+        "max_tokens": 3,
+        "top_k": 1,
+        "return_token_ids": True,
+    }
+    respelled = {
+        "Messages": [{"Role": "User", "Content": [{"TYPE": "Text", "Text": "Hi"}]}],
+        "chatTemplateKwargs": {"cue": "story"},
+        "Tools": [{"Type": "Function", "Function": {"Name": "f", "Parameters": tool["function"]["parameters"]}}],
+        "tool_choice": "Auto",
+        "reasoning_effort": "None",
+        "MAX_TOKENS": 3,
+        "topK": 1,
+        "Return_Token_Ids": True,
+    }
+    saved = ("\ufeff\n" + json.dumps(respelled, indent=2) + "\n\n").replace("\n", "\r\n").encode()
+    status, text = await scripted.send("/v1/chat/completions", data=saved)
+    assert status == 200, text
+    assert json.loads(text)["choices"] == (await scripted.json("/v1/chat/completions", clean))["choices"]
+    assert "lora_path" in await scripted.refusal("/generate", {"Text": "Hi", "Lora_Path": "x"})
 
 
 async def test_messages_take_only_one_constraint(scripted):

@@ -1,9 +1,14 @@
 """Slow work runs in threads, and holds up neither the event loop nor other requests."""
 
 import asyncio
+import queue
+import threading
 import time
 
+import pytest
+
 from aserve.api.grammar import GrammarCompiler
+from aserve.tokenization.chat_template import ChatTemplate
 from aserve.tokenization.tokenizer import Tokenizer
 from tests.api.gate import Gate
 from tests.api.models import STORY, TOKENIZER
@@ -56,3 +61,39 @@ async def test_chats_go_on_while_many_huge_texts_are_tokenized_whole(scripted, m
         assert reply["choices"][0]["message"]["content"] == STORY
     gate.open()
     assert [reply["count"] for reply in await counts] == [70_001] * 8
+
+
+@pytest.mark.parametrize("size", [10, 100_000])
+async def test_chats_go_on_while_larger_ones_take_all_their_threads(scripted, monkeypatch, size):
+    def chat(chars):
+        return {"messages": [{"role": "user", "content": "Hi"}], "padding": "a" * chars, "max_tokens": 1}
+
+    gate = Gate(monkeypatch, ChatTemplate, "render", lambda template, given, *rest: "slow" in given.template_kwargs)
+    slow = {**chat(2**20), "chat_template_kwargs": {"slow": True}}
+    large = asyncio.gather(*(scripted.status("/v1/chat/completions", slow) for _ in range(6)))
+    await gate.reached()
+    for _ in range(3):  # By the last, all the large ones have arrived.
+        assert await asyncio.wait_for(scripted.status("/v1/chat/completions", chat(size)), 60) == 200
+    gate.open()
+    assert await large == [200] * 6
+
+
+async def test_a_template_stops_rendering_when_its_client_leaves(scripted_folder, monkeypatch):
+    began, ended, render = threading.Event(), queue.SimpleQueue(), ChatTemplate.render
+
+    def watched(*arguments):
+        began.set()
+        try:
+            return render(*arguments)
+        except BaseException as error:
+            ended.put(type(error))
+            raise
+
+    monkeypatch.setattr(ChatTemplate, "render", watched)
+    template = "{% for m in messages %}{% for n in messages %}{{ n.role[:0] }}{% endfor %}{{ m.content }}{% endfor %}"
+    messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant")] * 4000  # Minutes of work.
+    async with serving(scripted_folder, chat_template=template) as client:
+        request = asyncio.create_task(client.send("/v1/chat/completions", {"messages": messages}))
+        assert await asyncio.to_thread(began.wait, 60)
+        request.cancel()
+        assert await asyncio.to_thread(ended.get, timeout=60) is asyncio.CancelledError

@@ -48,6 +48,15 @@ async def test_a_body_that_stops_coming_gets_408(strict):
         assert (await reader.readuntil(b"--slow-client-timeout")).startswith(b"HTTP/1.1 408")
 
 
+async def test_a_body_that_only_drips_gets_408(strict):
+    async def drip():
+        for _ in range(300):
+            yield b" "
+            await asyncio.sleep(0.1)
+
+    assert "fell behind" in await strict.refusal("/generate", data=drip(), status=408)
+
+
 async def test_a_client_that_stops_reading_a_stream_is_cut_and_harms_nobody(strict):
     body = {**ENDLESS, "max_tokens": 900, "stream": True, "n": 8, "logprobs": 200}
     async with aborting(strict, 8):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aserve.api.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarSpec
+from aserve.api.grammar.deep_stack import run_on_deep_stack
 from aserve.errors import EngineError, RequestError
 from tests.api.grammar.vocabulary import Vocabulary
 
@@ -178,3 +179,10 @@ def test_threads_share_a_bounded_cache():
     assert vocabulary.compiler.compile(specs[-1]) is compiled[-1]
     assert vocabulary.compiler.compile(specs[0]) is not compiled[0]
     assert vocabulary.accepts(specs[7], "a7")
+
+
+def test_compiling_never_changes_the_stack_size_of_other_threads(monkeypatch):
+    monkeypatch.delattr("threading.stack_size")
+    assert run_on_deep_stack(lambda: 7) == 7
+    with pytest.raises(ZeroDivisionError):
+        run_on_deep_stack(lambda: 1 / 0)
