@@ -36,13 +36,16 @@ async def measure(session: aiohttp.ClientSession, workload: Workload) -> dict[st
             "stream_options": {"include_usage": True},
             **workload.options,
         }
+        return await _complete(session, body)
+
+    async def converse(first: int) -> list[Timing]:
         async with slots:
-            return await _complete(session, body)
+            return [await one(*request) for request in workload.requests[first : first + workload.turns]]
 
     start = time.perf_counter()
-    tasks = [asyncio.create_task(one(*request)) for request in workload.requests]
+    tasks = [asyncio.create_task(converse(first)) for first in range(0, len(workload.requests), workload.turns)]
     try:
-        timings = await asyncio.gather(*tasks)
+        timings = [timing for turns in await asyncio.gather(*tasks) for timing in turns]
         seconds = time.perf_counter() - start
     finally:
         for task in tasks:

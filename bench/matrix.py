@@ -64,7 +64,7 @@ class Oracle:
             transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).to(DEVICE)
             for dtype in (torch.float32, torch.bfloat16)
         ]
-        self._routed = hasattr(self._models[0].config, "num_experts_per_tok")
+        self._routed = any("experts" in name for name, _ in self._models[0].named_parameters())
         self._known: dict[tuple[int, ...], torch.Tensor] = {}
 
     def judge(self, replies: list[Reply]) -> tuple[float, str]:

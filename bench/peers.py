@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+LATENCY_WORKLOADS = ("prefill", "long")
 
 
 def peer_rows(model: str, workload: str) -> list[Row]:
-    """The peers that were measured on this, the better one first."""
+    """The peers that were measured on this, the best one first."""
     lines = Path(__file__).with_name("peers.csv").read_text().splitlines()
     rows = [
         {key: value if key in ("engine", "model", "workload") else float(value) for key, value in row.items() if value}
@@ -22,7 +23,7 @@ def headline(row: Row) -> tuple[float, str]:
     """The one figure by which a workload is judged, and its unit."""
     if row["workload"].endswith("start"):
         return row["seconds"], "s"
-    return (row["ttft_ms"], "ms") if row["workload"] in ("prefill", "long") else (row["output_tok_s"], "tok/s")
+    return (row["ttft_ms"], "ms") if row["workload"] in LATENCY_WORKLOADS else (row["output_tok_s"], "tok/s")
 
 
 def speedup(row: Row, other: Row) -> float:

@@ -5,12 +5,12 @@ import json
 from html import escape
 from pathlib import Path
 
-from bench.peers import Row, headline, peer_rows, speedup
+from bench.peers import LATENCY_WORKLOADS, Row, headline, peer_rows, speedup
 from bench.shapes import SHAPES
 from bench.workloads import EXTRA, STANDARD
 
 Results = dict[tuple[str, str], Row]
-_COLOURS = {"aserve": "#0b6bcb", "SGLang": "#e08a1e", "vLLM": "#8a939e"}
+_COLOURS = {"aserve": "#0b6bcb", "aserve, where it loses": "#d1242f", "Best of SGLang and vLLM": "#8a939e"}
 
 
 def read_results(path: Path) -> Results:
@@ -21,49 +21,50 @@ def read_results(path: Path) -> Results:
 
 def table(results: Results) -> str:
     lines = [
-        "| Model | Workload | aserve | SGLang | vLLM | Speed against the better peer | First token, ms | Stall, ms |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
+        "| Model | Workload | aserve | Best peer | Speed against it | First token, ms | Stall, ms | Commit |",
+        "|---|---|--:|---|--:|--:|--:|---|",
     ]
     for model in SHAPES:
         for workload in (*STANDARD, *EXTRA, "start", "cold-start"):
             if not (row := results.get((model, workload))):
                 continue
-            peers = peer_rows(model, workload)
-            by_engine = {peer["engine"]: _figure(peer) for peer in peers}
-            cells = [model, f"{workload}, {headline(row)[1]}", _figure(row)]
-            cells += [by_engine.get("SGLang", ""), by_engine.get("vLLM", "")]
-            cells.append(f"{speedup(row, peers[0]):.2f}" if peers else "")
+            peer = next(iter(peer_rows(model, workload)), None)
+            cells = [model, f"{workload}, {headline(row)[1]}", _figure(row), "", ""]
+            if peer:
+                ratio = speedup(row, peer)
+                cells[3:] = f"{_figure(peer)}, {peer['engine']}", f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
             for key in ("ttft_ms", "stall_ms"):
                 shown = headline(row)[1] == "tok/s"
-                cells.append(f"{row[key]:,.0f}" + (f" ({peers[0][key]:,.0f})" if peers else "") if shown else "")
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", f"The better peer's latencies are in brackets. aserve ran on: {_hardware(results)}."])
+                cells.append(f"{row[key]:,.0f}" + (f" ({peer[key]:,.0f})" if peer else "") if shown else "")
+            lines.append(f"| {' | '.join([*cells, row.get('commit', '')])} |")
+    return "\n".join(lines)
 
 
 def chart(results: Results) -> str:
-    """A panel for each workload and a row for each model. Bars are speeds relative to the better peer."""
+    """A panel for each workload and a row for each model. Bars are speeds relative to the best peer."""
     cells = {key: row for key, row in results.items() if key[1] in STANDARD and peer_rows(*key)}
     models = [model for model in SHAPES if any(key[0] == model for key in cells)]
     longest = max([1.0, *(speedup(row, peer_rows(*key)[0]) for key, row in cells.items())])
-    left, top, panel, band, bar = 124, 78, 160, 54, 13
+    left, top, panel, band, bar = 124, 78, 124, 38, 13
     width, height = left + panel * len(STANDARD), top + band * len(models)
 
     shapes = [f'<rect width="{width}" height="{height}" rx="6" fill="white"/>']
-    shapes.append(_text(12, 22, f"Speed through HTTP on {_hardware(cells)}. Longer is faster.", size=14))
-    for i, (engine, colour) in enumerate(_COLOURS.items()):
-        shapes.append(f'<rect x="{12 + 80 * i}" y="33" width="11" height="11" fill="{colour}"/>')
-        shapes.append(_text(28 + 80 * i, 43, engine))
+    title = f"Speed through HTTP on {_hardware(cells)}. Longer is faster. * may understate the peer."
+    shapes.append(_text(12, 22, title, size=14))
+    for i, (name, colour) in enumerate(_COLOURS.items()):
+        shapes.append(f'<rect x="{12 + 160 * i}" y="33" width="11" height="11" fill="{colour}"/>')
+        shapes.append(_text(28 + 160 * i, 43, name))
     for column, workload in enumerate(STANDARD):
-        unit = "ms" if workload == "prefill" else "tok/s"
+        unit = "ms" if workload in LATENCY_WORKLOADS else "tok/s"
         shapes.append(_text(left + panel * column, top - 9, f"{workload} ({unit})"))
-    shapes += [_text(12, top + band * i + 25, model) for i, model in enumerate(models)]
+    shapes += [_text(12, top + band * i + 18, model) for i, model in enumerate(models)]
+    winning, losing, of_peer = _COLOURS.values()
     for (model, workload), row in cells.items():
-        peers = peer_rows(model, workload)
-        for entry in [{**row, "engine": "aserve"}, *peers]:
-            x = left + panel * STANDARD.index(workload)
-            y = top + band * models.index(model) + (bar + 1) * list(_COLOURS).index(entry["engine"])
-            length = round((panel - 48) * speedup(entry, peers[0]) / longest)
-            shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="{bar}" fill="{_COLOURS[entry["engine"]]}"/>')
+        peer = peer_rows(model, workload)[0]
+        for i, (entry, colour) in enumerate([(row, winning if speedup(row, peer) >= 1 else losing), (peer, of_peer)]):
+            x, y = left + panel * STANDARD.index(workload), top + band * models.index(model) + (bar + 1) * i
+            length = round((panel - 48) * speedup(entry, peer) / longest)
+            shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="{bar}" fill="{colour}"/>')
             shapes.append(_text(x + length + 4, y + bar - 3, _figure(entry), size=10))
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif">'
     return "\n".join([opening, *shapes, "</svg>\n"])
@@ -75,7 +76,7 @@ def _text(x: int, y: int, text: str, size: int = 12) -> str:
 
 def _figure(row: Row) -> str:
     value = headline(row)[0]
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") + "*" * ("doubtful" in row)
 
 
 def _hardware(results: Results) -> str:

@@ -66,7 +66,48 @@ _MINICPM = _factors(
     "1.0591 1.1242 1.2597 1.538 2.094 3.1447 4.938 7.5245 10.4755 13.062 14.8553 15.906 16.462 16.7403 16.8758 16.9409 "
 )
 
+_GEMMA4_ROPE = {
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+
+
 # fmt: off
+def _qwen3_5(architecture: str, model_type: str, layers: int, value_heads: int, **sizes: Any) -> dict[str, Any]:
+    return _shape(
+        architecture, model_type, layers=layers, vocab=248320, context=262144, eps=1e-6, bos=248044, eos=248044,
+        tie_word_embeddings=False, head_dim=256, linear_conv_kernel_dim=4, linear_key_head_dim=128,
+        linear_value_head_dim=128, linear_num_key_heads=16, linear_num_value_heads=value_heads,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * (layers // 4), mtp_num_hidden_layers=1,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+                         "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        **sizes,
+    )
+
+
+def _gemma4(layers: int, **sizes: Any) -> dict[str, Any]:
+    return _shape(
+        "Gemma4", "gemma4_text", layers=layers, vocab=262144, context=262144, eps=1e-6, bos=2, eos=[1, 106],
+        pad_token_id=0, tie_word_embeddings=True, head_dim=256, global_head_dim=512, attention_k_eq_v=True,
+        hidden_activation="gelu_pytorch_tanh", hidden_size_per_layer_input=0, final_logit_softcapping=30.0,
+        layer_types=(["sliding_attention"] * 5 + ["full_attention"]) * (layers // 6), sliding_window=1024,
+        rope_parameters=_GEMMA4_ROPE, **sizes,
+    )
+
+
+def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
+    return _shape(
+        "GptOss", "gpt_oss", layers=layers, hidden=2880, mlp=2880, heads=(64, 8), vocab=201088, context=131072,
+        eps=1e-5, bos=199998, eos=200002, pad_token_id=199999, tie_word_embeddings=False, head_dim=64,
+        attention_bias=True, num_local_experts=experts, num_experts_per_tok=4, swiglu_limit=7.0, sliding_window=128,
+        layer_types=["sliding_attention", "full_attention"] * (layers // 2), rope_theta=150000,
+        rope_scaling={"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False,
+                      "original_max_position_embeddings": 4096},
+        quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": [
+            "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]},
+    )
+
+
 SHAPES = {
     "llama-3.1-8b": _shape(
         "Llama", "llama", layers=32, hidden=4096, mlp=14336, heads=(32, 8), vocab=128256, context=131072,
@@ -113,6 +154,19 @@ SHAPES = {
         moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
         decoder_sparse_step=1, mlp_only_layers=[],
     ),
+    "qwen3.5-9b": _qwen3_5("Qwen3_5", "qwen3_5_text", 32, 32, hidden=4096, mlp=12288, heads=(16, 4)),
+    "qwen3.5-27b": _qwen3_5("Qwen3_5", "qwen3_5_text", 64, 48, hidden=5120, mlp=17408, heads=(24, 4)),
+    "qwen3.5-35b-a3b": _qwen3_5(
+        "Qwen3_5Moe", "qwen3_5_moe_text", 40, 32, hidden=2048, mlp=512, heads=(16, 2), num_experts=256,
+        num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512,
+    ),
+    "gemma-4-26b-a4b": _gemma4(
+        30, hidden=2816, mlp=2112, heads=(16, 8), num_global_key_value_heads=2, enable_moe_block=True,
+        num_experts=128, top_k_experts=8, moe_intermediate_size=704,
+    ),
+    "gemma-4-31b": _gemma4(60, hidden=5376, mlp=21504, heads=(32, 16), num_global_key_value_heads=4),
+    "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
+    "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
 }
 DRAFT_SHAPES = {
     "llama-3.1-8b-eagle3": _shape(
@@ -140,6 +194,8 @@ def made_up_tokenizer(size: int) -> Tokenizer:
 def model_folder(name: str, layers: int | None = None) -> Path:
     """A folder with the model's config and a tokenizer of its size, written once into the temporary directory."""
     config = (SHAPES | DRAFT_SHAPES)[name] | ({"num_hidden_layers": layers} if layers else {})
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][:layers]
     text = json.dumps(config, indent=1)
     cache = Path(tempfile.gettempdir(), f"aserve-bench-{os.getuid()}")
     folder = cache / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

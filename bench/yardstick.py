@@ -47,7 +47,7 @@ class Yardstick:
                 workload = self._workloads[name]
                 try:
                     async with asyncio.timeout(self.args.timeout):
-                        if workload.options:  # The first grammar also prepares the vocabulary, once per server.
+                        if "response_format" in workload.options:  # The first grammar prepares the vocabulary.
                             await measure(session, Workload(1, [([1000], 4)], workload.options))
                         figures = await measure(session, workload)
                 except (BenchError, aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -66,7 +66,9 @@ class Yardstick:
         row = self._rows[model, workload] = {"model": model, "workload": workload, **figures}
         row["hardware"] = self._hardware
         cuts = {"layers": args.layers, "shrink": args.shrink if args.shrink > 1 else None}
-        row |= {key: value for key, value in {**cuts, "flags": args.server_flags, "label": args.label}.items() if value}
+        row |= {
+            key: value for key, value in {**cuts, "flags": args.server_flags, "commit": args.commit}.items() if value
+        }
 
         value, unit = headline(row)
         peers = [] if any(cuts.values()) else peer_rows(model, workload)
@@ -103,7 +105,7 @@ def main() -> int:
     add("--models", required=True, type=_names_among(SHAPES), help=f"comma-separated, of: {', '.join(SHAPES)}")
     add("--only", type=_names_among(known), help=f"of: {', '.join(known)} (default: those the peers were measured on)")
     add("--append", type=Path, metavar="FILE", help="JSON Lines file that receives the figures")
-    add("--label", help="a note to record with the figures")
+    add("--commit", help="the commit that is measured, to record with the figures")
     add("--port", type=int, help="drive the server that runs on this loopback port, instead of launching one")
     add("--seed", type=int, default=0, help="change it to repeat a run on a warm prefix cache")
     add("--cold", action="store_true", help="you emptied the kernel caches: record the start as cold-start")
