@@ -68,11 +68,6 @@ class Request:
     # Whatever decides the KV beside the tokens, such as an adapter or an image, with the position from which it counts.
     extra_keys: tuple[tuple[int, bytes], ...] = ()
 
-    @property
-    def has_logits_processors(self) -> bool:
-        sampling = self.sampling
-        return bool(self.grammar or sampling.logit_bias or sampling.min_new_tokens or sampling.has_penalties)
-
 
 @dataclass(frozen=True, slots=True)
 class Submit:

@@ -1,7 +1,7 @@
 """Picks the back end for one kind of attention layer, and proves it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from aserve.attention.base import AttentionSpec, Backend, Limits
@@ -10,6 +10,7 @@ from aserve.attention.flashinfer.builds import Library, build_libraries, device_
 from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
 from aserve.attention.triton import TritonBackend
+from aserve.kernels.launch import compile_only
 from aserve.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -80,20 +81,32 @@ def _first_built(spec: AttentionSpec, limits: Limits, generations: Sequence[str]
     return next((one for one in generations if Library.of(spec, one).is_built(capability)), None)
 
 
-def proven_backend(choice: BackendChoice, spec: AttentionSpec, limits: Limits, chunk_slots: int) -> BackendChoice:
+def prepare_self_checks(
+    choices: Mapping[AttentionSpec, BackendChoice], limits: Limits, chunk_slots: int
+) -> dict[AttentionSpec, SelfCheck]:
+    """One for each choice that needs it. Their Triton kernels are asked for, so that they can compile meanwhile."""
+    checks = {}
+    for spec, choice in choices.items():
+        if choice.backend is not TorchBackend:
+            check = checks[spec] = SelfCheck(spec, limits, chunk_slots)
+        if choice.backend is TritonBackend and limits.device.type == "cuda":
+            with compile_only():
+                list(check.outputs(choice.create(spec, check.limits)))
+    return checks
+
+
+def proven_backend(choice: BackendChoice, check: SelfCheck) -> BackendChoice:
     """`choice` if it agrees with the torch back end on this shape, or else the fastest one that does."""
-    if choice.backend is TorchBackend:
-        return choice
-    check = SelfCheck(spec, limits, chunk_slots)
+    spec, limits = check.spec, check.limits
     if issubclass(choice.backend, FlashInferBackend):
         try:
             build_libraries(choice.libraries(spec), [device_capability(limits.device)])
-            fault = check.fault(choice.create(spec, check.limits))
+            fault = check.fault(choice.create(spec, limits))
         except Exception as error:  # Its import, nvcc and its launches each fail in their own way.
             logger.debug("FlashInfer failed.", exc_info=True)
             fault = f"it failed with {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
         if fault is None:
             return choice
         choice = BackendChoice(TritonBackend, f"not flashinfer, because {fault}")
-    fault = check.fault(choice.create(spec, check.limits))
+    fault = check.fault(choice.create(spec, limits))
     return BackendChoice(TorchBackend, f"not {choice.backend.name}, because {fault}") if fault else choice

@@ -1,5 +1,6 @@
 """Compares a back end with the torch one on a model's own head shape. That a kernel runs proves nothing."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
@@ -24,7 +25,7 @@ class SelfCheck:
 
     def __init__(self, spec: AttentionSpec, limits: Limits, chunk_slots: int) -> None:
         """With serving's `chunk_slots`, the kernels are the very variants that serving compiles."""
-        self._spec, self._chunk_slots = spec, chunk_slots
+        self.spec, self._chunk_slots = spec, chunk_slots
         edge = spec.window or 0
         far = max(edge, _SHARED_TOKENS, limits.page_size) + 37
         self._starts = [far, far + 19, 0, 16, edge, 0, max(edge - 9, 45)]
@@ -47,6 +48,16 @@ class SelfCheck:
 
     def fault(self, backend: Backend) -> str | None:
         """What is wrong with a back end that was made with `self.limits`, as a clause."""
+        for out in self.outputs(backend):
+            expected = self._expected[: len(out)]
+            errors = (out.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+            for part, of_part in (("decodes", errors[: self._decodes]), ("prompts", errors[self._decodes :])):
+                if not (of_part <= TOLERANCE[self.spec.dtype]).all():
+                    return f"its {part} differ from the reference by {of_part.max():.0%}"
+        return None
+
+    def outputs(self, backend: Backend) -> Iterator[Tensor]:
+        """For each kind of step that the back end serves."""
         device, everything = self.limits.device, len(self._starts)
         cache, batches = self._cache.to(device), [self._batch(everything, False, device)]
         if backend.captures_decode:
@@ -54,21 +65,16 @@ class SelfCheck:
         if backend.captures_prefill:
             batches.append(self._batch(everything, True, device))
             if device.type == "cuda":
-                batches.append(self._batch(everything, True, device, _LONG_STEP_ROWS // self._spec.heads))
+                batches.append(self._batch(everything, True, device, _LONG_STEP_ROWS // self.spec.heads))
         for batch in batches:
             backend.build_metadata(batch)
             queries = pad(self._queries.to(device), (0, 0, 0, 0, 0, len(batch.rows) - len(self._queries)))
             out = backend.bind(batch)(queries, cache, None if self._sinks is None else self._sinks.to(device))
-            expected = self._expected[: sum(batch.layout.counts)]
-            errors = (out[: len(expected)].cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-            for part, of_part in (("decodes", errors[: self._decodes]), ("prompts", errors[self._decodes :])):
-                if not (of_part <= TOLERANCE[self._spec.dtype]).all():
-                    return f"its {part} differ from the reference by {of_part.max():.0%}"
-        return None
+            yield out[: sum(batch.layout.counts)]
 
     def _draw_queries(self, random: torch.Generator) -> Tensor:
         """Every other head seeks the keys on both sides of each edge, so that one key too many or too few shows."""
-        spec, positions = self._spec, torch.tensor(self._positions, device="cpu")
+        spec, positions = self.spec, torch.tensor(self._positions, device="cpu")
         keys = self._cache.float()[self._pages, 0].transpose(1, 2).flatten(0, 1)
         edges = [positions, positions + 1]
         if spec.window:

@@ -80,6 +80,7 @@ class InputBuffers:
         largest = PaddedShape(plan.max_step_tokens, plan.max_samples, 0, False)
         self.size = self._origin + _Offsets.of(largest).page_edits + 1 + 3 * _MAX_EDITS
         self._block = torch.zeros(self.size, dtype=torch.int32, device=limits.device)
+        self.tokens = self._block[self._origin + _Offsets.of(largest).tokens :]  # They begin here in every step.
         rows = limits.max_requests + 1
         columns = max(cdiv(limits.context_length, limits.page_size), plan.kv_layout.state_columns)
         table_shape = (plan.kv_layout.num_groups, rows, _aligned(columns))

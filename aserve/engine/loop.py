@@ -6,8 +6,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Literal, NamedTuple, Protocol, assert_never
 
+from aserve.engine.grammar_masks import apply_grammar_masks
 from aserve.engine.in_flight import InFlightStep
-from aserve.engine.logits_processors import apply_logits_processors
 from aserve.messages import (
     LOWEST_LOGPROB,
     Abort,
@@ -89,12 +89,10 @@ class StepLoop:
         scheduled = self._scheduler.schedule()
         launched = scheduled and _Launched(self._executor.launch(scheduled.step), scheduled.sequences, {})
         self._collect_uncollected()
-        if (
-            launched and launched.in_flight.logits is not None
-        ):  # Its logits processors needed the tokens just collected.
+        if launched and launched.in_flight.logits is not None:  # Its grammars needed the tokens just collected.
             in_flight, sequences, errors = launched
             counts = in_flight.step.sample_counts
-            errors.update(apply_logits_processors(launched.in_flight.logits, sequences[: len(counts)], counts))
+            errors.update(apply_grammar_masks(launched.in_flight.logits, sequences[: len(counts)], counts))
             self._executor.sample_deferred(in_flight)
         self._uncollected = launched
         if not self._overlap:

@@ -16,8 +16,10 @@ from aserve.engine.in_flight import HostBuffers, InFlightStep
 from aserve.engine.input_buffers import InputBuffers, PaddedShape, upload
 from aserve.engine.kv_pool import allocate_pool, distinct_caches
 from aserve.engine.logprobs import SLICE_ROWS, PendingLogprobs, wants_top_logprobs
+from aserve.engine.penalties import PenaltyTables
 from aserve.engine.plan import Plan
 from aserve.engine.weight_update import update_weights
+from aserve.kernels.penalties import apply_penalties, record_tokens
 from aserve.kernels.sampling import ROW, sample
 from aserve.messages import Control, FlushCache, LogprobParams, UpdateWeights
 from aserve.models.decoder import Decoder
@@ -25,6 +27,8 @@ from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
 
 Capture = tuple[CudaGraphs, int, Callable[[], None]]
 """Where a graph belongs, its size, and the work to record."""
+
+_LARGEST_DISTINCT_STEP = 4096  # Longer steps take the same kernels.
 
 
 class ModelRunner:
@@ -52,10 +56,12 @@ class ModelRunner:
         self._hidden = torch.zeros((plan.max_step_tokens, model.hidden_size), dtype=plan.dtype, device=device)
         self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=device)
         self._state_lengths: Tensor | None = None  # For `Batch`, with drafts.
-        self._decode_graphs, self._prefill_graphs, self._sample_graphs = CudaGraphs(), CudaGraphs(), CudaGraphs()
+        self._penalties = PenaltyTables(plan.limits.max_requests + 1, model.lm_head.vocab_size, device)
+        self._decode_graphs, self._prefill_graphs = CudaGraphs(), CudaGraphs()
+        self._sample_graphs = {False: CudaGraphs(), True: CudaGraphs()}  # By whether any request has penalties.
         self._captured_batches: dict[PaddedShape, Batch] = {}
         self._row_inits: dict[int, RowInit] = {}
-        self._deferring_rows: set[int] = set()  # Their requests need more than the captured sampler does.
+        self._deferring_rows: set[int] = set()  # Their requests have a grammar, or want top logprobs.
 
     def allocate_cache(self, pages: int) -> None:
         plan = self._plan
@@ -69,11 +75,12 @@ class ModelRunner:
         )
 
     def launch(self, step: Step) -> InFlightStep:
-        """If the result has `logits`, process them once the step before is committed, and call `sample_deferred`."""
+        """If the result has `logits`, mask them once the step before is committed, and call `sample_deferred`."""
         self._init_rows(step)
         defers = not self._deferring_rows.isdisjoint(step.rows)
         num_samples = sum(step.sample_counts)
-        sample_graph = self._sample_graphs.fit(num_samples) if num_samples and not defers else None
+        penalized = self._is_penalized(step)
+        sample_graph = self._sample_graphs[penalized].fit(num_samples) if num_samples and not defers else None
         shape, graphs = self._padded_shape(step)
 
         host = next(self._host_buffers)
@@ -90,16 +97,16 @@ class ModelRunner:
             in_flight.logits = self._compute_logits(num_samples)
             return in_flight
         if sample_graph:
-            self._sample_graphs.replay(sample_graph)
+            self._sample_graphs[penalized].replay(sample_graph)
         elif num_samples:
-            self._logits_and_sample(num_samples)
+            self._logits_and_sample(num_samples, penalized)
         self._finish_step(in_flight)
         return in_flight
 
     def sample_deferred(self, in_flight: InFlightStep) -> None:
         logits, in_flight.logits = in_flight.logits, None
         assert logits is not None
-        self._sample(logits)
+        self._sample(logits, self._is_penalized(in_flight.step))
         self._start_top_logprobs(in_flight, logits)
         self._finish_step(in_flight)
 
@@ -112,6 +119,18 @@ class ModelRunner:
                 return update_weights(self._model, control.op, self._exchange)
             case _:
                 assert_never(control.op)
+
+    def request_kernels(self) -> None:
+        """Under `compile_only`, goes through enough sizes of step to ask for nearly all of serving's kernels."""
+        plan = self._plan
+        for size in _powers_of_two(plan.max_samples):
+            self._forward(self._dummy_batch(shape := PaddedShape(size, size, 0, True)), shape)
+            self._logits_and_sample(size, penalized=True)
+        for size in _powers_of_two(min(plan.prefill_budget, _LARGEST_DISTINCT_STEP)):
+            shape = self._prefill_shape(max(size, 16))
+            if shape.tokens <= plan.max_step_tokens:
+                self._forward(self._dummy_batch(shape), shape)
+        self._captured_batches.clear()
 
     def dummy_run(self, decode_tokens: int, prompt_tokens: int, top_logprobs: bool = False) -> None:
         """Runs a step on the scratch page, to compile its kernels and to claim the memory that it needs."""
@@ -150,12 +169,17 @@ class ModelRunner:
         for size in reversed(decode_sizes(self._plan.decode_graph_size)):
             shape = PaddedShape(size, size, 0, True)
             yield self._decode_graphs, size, partial(self._forward, self._dummy_batch(shape), shape)
-            yield self._sample_graphs, size, partial(self._logits_and_sample, size)
+            for penalized, graphs in self._sample_graphs.items():
+                yield graphs, size, partial(self._logits_and_sample, size, penalized)
+
+    def _is_penalized(self, step: Step) -> bool:
+        return not self._penalties.rows.isdisjoint(step.rows)
 
     def _init_rows(self, step: Step) -> None:
+        self._penalties.admit(step.admitted)
         for init in step.admitted:
             self._row_inits[init.row] = init
-            if init.has_logits_processors or wants_top_logprobs(init.logprob_params):
+            if init.has_grammar or wants_top_logprobs(init.logprob_params):
                 self._deferring_rows.add(init.row)
             else:
                 self._deferring_rows.discard(init.row)
@@ -197,17 +221,21 @@ class ModelRunner:
         indices, _ = self._inputs.samples(num_samples)
         return self._model.compute_logits(self._hidden.index_select(0, indices))
 
-    def _logits_and_sample(self, num_samples: int) -> None:
-        self._sample(self._compute_logits(num_samples))
+    def _logits_and_sample(self, num_samples: int, penalized: bool) -> None:
+        self._sample(self._compute_logits(num_samples), penalized)
 
-    def _sample(self, logits: Tensor) -> None:
+    def _sample(self, logits: Tensor, penalized: bool) -> None:
         _, records = self._inputs.samples(len(logits))
+        if penalized:
+            apply_penalties(logits, self._penalties.state, records, self._inputs.tokens)
         sample(self._results, self._inputs.last_tokens, logits, records)
         tp_group = self._plan.tp_group
-        if tp_group.communicator:  # Only rank 0 runs the logits processors, so its tokens count.
+        if tp_group.communicator:  # Only rank 0 applies grammars, so its tokens count.
             tp_group.communicator.broadcast(results := self._results[: len(logits)])
             if tp_group.rank:
                 self._inputs.last_tokens[records[:, ROW]] = results[:, 0]
+        if penalized:
+            record_tokens(self._penalties.state, self._results, records, self._inputs.tokens)
 
     def _start_top_logprobs(self, in_flight: InFlightStep, logits: Tensor) -> None:
         step = in_flight.step
@@ -264,3 +292,7 @@ class ModelRunner:
             admitted=[RowInit(row=0, max_length=1, logprob_params=LogprobParams(top=1) if top_logprobs else None)],
             num_drafts=speculation.steps if speculation and num_sampled <= speculation.max_requests else 0,
         )
+
+
+def _powers_of_two(largest: int) -> list[int]:
+    return [1 << power for power in range(largest.bit_length())]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import cdiv, custom_op, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import cdiv, custom_op, launchable, pdl_launch_dependents, pdl_options, pdl_wait
 
 SWIGLU_ALPHA, SWIGLU_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)
 _BLOCK = 1024
@@ -71,6 +71,7 @@ def act_and_mul(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.
         return gate * tl.sigmoid(gate * SWIGLU_ALPHA) * (tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1.0)
 
 
+@launchable
 @triton.jit
 def _act_and_mul(
     out: tl.tensor,

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.launch import launchable
+
 _BLOCK = 1024
 
 
@@ -37,6 +39,7 @@ def triton_begin_step(tokens: Tensor, rows: Tensor, last_tokens: Tensor, page_ta
 
 
 # No PDL here: the kernels after this one read the page table before their `pdl_wait`.
+@launchable
 @triton.jit(do_not_specialize=["num_tokens", "table_stride"])
 def _begin_step(
     tokens: tl.tensor,

@@ -1,7 +1,9 @@
 """What every kernel launch shares: GPU properties, programmatic dependent launch (PDL) and torch custom ops."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec
 
 import torch
@@ -10,6 +12,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 P = ParamSpec("P")
+
+_compiles_only = ContextVar("compiles_only", default=False)
 
 
 class Chip(NamedTuple):
@@ -29,6 +33,29 @@ def chip(device: torch.device) -> Chip:
     driver = triton.runtime.driver.active
     properties = driver.utils.get_device_properties(device.index or 0)
     return Chip(driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+class launchable:  # Lowercase, as decorators are.
+    """Marks a kernel that Python launches, so that `compile_only` can hold its launches back."""
+
+    def __init__(self, kernel: triton.KernelInterface) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
+        return functools.partial(self._kernel.warmup, grid=grid) if _compiles_only.get() else self._kernel[grid]
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """On this thread, launches compile their kernels and run nothing, so their outputs hold garbage.
+
+    Within Triton's `AsyncCompileMode` they do not wait for the compiler either.
+    """
+    token = _compiles_only.set(True)
+    try:
+        yield
+    finally:
+        _compiles_only.reset(token)
 
 
 def pdl_options(device: torch.device) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import next_power_of_2
+from aserve.kernels.launch import launchable, next_power_of_2
 
 _MAX_NGRAM = 6
 _BLOCK = 2048
@@ -61,6 +61,7 @@ def _token_at(history: tl.tensor, pages: tl.tensor, position: tl.tensor, PAGE_SI
     return tl.load(history + tl.load(pages + position // PAGE_SIZE) * PAGE_SIZE + position % PAGE_SIZE)
 
 
+@launchable
 @triton.jit(do_not_specialize=["table_stride"])
 def _ngram_lookup(
     drafts: tl.tensor,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import custom_op, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def rms_norm(
@@ -48,6 +48,7 @@ def triton_rms_norm(
     )
 
 
+@launchable
 @triton.jit
 def _rms_norm(
     out: tl.tensor,
@@ -107,6 +108,7 @@ def triton_rms_norm_of_two(
     )
 
 
+@launchable
 @triton.jit
 def _rms_norm_of_two(
     out: tl.tensor,

@@ -17,7 +17,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aserve.kernels.launch import cdiv, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import cdiv, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 # Each row of logits has a record of int32 fields: row, position, temperature, top_k, top_p, min_p, and the seed's low
 # and high halves. The first two change with the step; `encode_settings` gives the rest.
@@ -136,6 +136,7 @@ def _argmax(scores: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF))
 
 
+@launchable
 @triton.jit
 def _sample_blocks(
     block_stats: tl.tensor,
@@ -169,6 +170,7 @@ def _sample_blocks(
     tl.store(stats + 3 * num_blocks, tl.minimum(winner, VOCAB_SIZE - 1).to(tl.float32))
 
 
+@launchable
 @triton.jit
 def _sample_rows(
     results: tl.tensor,
@@ -205,6 +207,12 @@ def _sample_rows(
     winner_logit = tl.load(logits + winner)
 
     may_reject = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)) & (sum_exp > 0)
+    if may_reject & (top_k > 0) & (top_k <= num_blocks):
+        # At least top_k tokens reach the top_k-th largest of the blocks' maxima, so the search may start from there.
+        reached_by = tl.sum((block_maxes[None, :] >= block_maxes[:, None]).to(tl.int32), 1)
+        floor = tl.max(tl.where(reached_by >= top_k, block_maxes, -1e32))
+        if winner_logit < floor:
+            winner, winner_logit = tl.full((), VOCAB_SIZE, tl.int32), floor
     while may_reject:
         count_ahead = tl.zeros((BLOCK,), tl.int32)
         mass_ahead = tl.zeros((BLOCK,), tl.float32)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels import sampling
-from aserve.kernels.launch import cdiv, next_power_of_2
+from aserve.kernels.launch import cdiv, launchable, next_power_of_2
 
 # A request's record: its row, the index of its first sample, its number of samples, the index in the step of the token
 # that gives the first sample, and one integer for the caller.
@@ -51,6 +51,7 @@ def triton_place_drafts(
     )
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _place_drafts(
     tokens: tl.tensor,
@@ -129,6 +130,7 @@ def triton_accept(requests: Tensor, step: Sampled, out: Accepted) -> None:
     )
 
 
+@launchable
 @triton.jit
 def _accept(
     requests: tl.tensor,

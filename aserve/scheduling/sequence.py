@@ -1,11 +1,8 @@
 import time
 from array import array
-from functools import cached_property
-
-import numpy as np
-from numpy.typing import NDArray
 
 from aserve.messages import Request, TokenLogprobs
+from aserve.scheduling.step import Penalties
 
 
 class Sequence:
@@ -57,8 +54,18 @@ class Sequence:
     def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    @cached_property
-    def logit_bias(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The request's tokens and biases, in the form that every step needs."""
-        biases = dict(self.request.sampling.logit_bias)
-        return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float64)
+    def penalties(self) -> Penalties | None:
+        sampling = self.request.sampling
+        # A grammar may have no way on but to stop, so its masks keep the minimum length themselves.
+        min_new_tokens = 0 if self.request.grammar else sampling.min_new_tokens
+        if not (sampling.has_penalties or sampling.logit_bias or min_new_tokens):
+            return None
+        return Penalties(
+            repetition=sampling.repetition_penalty,
+            presence=sampling.presence_penalty,
+            frequency=sampling.frequency_penalty,
+            logit_bias=sampling.logit_bias,
+            min_length=self.prompt_length + min_new_tokens,
+            stop_token_ids=sampling.stop_token_ids if min_new_tokens else frozenset(),
+            output=self.tokens[self.prompt_length :].tolist(),
+        )

@@ -8,6 +8,18 @@ MAX_CHUNKS = 64
 """Prompt chunks in one step."""
 
 
+class Penalties(Struct, frozen=True, array_like=True):
+    """What changes a request's logits on the device."""
+
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_length: int = 0  # Counting the prompt. Before it, `stop_token_ids` are banned.
+    stop_token_ids: frozenset[int] = frozenset()
+    output: list[int] = []  # So far, if the request was retracted.
+
+
 class RowInit(Struct, frozen=True, array_like=True):
     """What the runner keeps about a request for as long as it has its row."""
 
@@ -19,7 +31,8 @@ class RowInit(Struct, frozen=True, array_like=True):
     min_p: float = 0.0
     seed: int = 0
     logprob_params: LogprobParams | None = None
-    has_logits_processors: bool = False
+    penalties: Penalties | None = None
+    has_grammar: bool = False
 
 
 class PromptLogprobs(Struct, frozen=True, array_like=True):

@@ -206,7 +206,8 @@ class StepScheduler:
             min_p=sampling.min_p,
             seed=sequence.seed % (1 << 64),
             logprob_params=request.logprob_params,
-            has_logits_processors=request.has_logits_processors,
+            penalties=sequence.penalties(),
+            has_grammar=request.grammar is not None,
         )
         step.admitted.append(row_init)
 

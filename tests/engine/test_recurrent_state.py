@@ -92,7 +92,7 @@ def test_a_page_that_holds_no_row_of_state_is_refused(tmp_path):
 def pressure(engine):
     """Retractions, a batch that shrinks, an abort in flight, and then hits on what all those left."""
     prompts = random_prompts(100, 3, 130, 70)
-    replies = engine.run([engine.request(prompt, 100 + 10 * index) for index, prompt in enumerate(prompts)])
+    replies = engine.run([engine.request(prompt, 130 + 10 * index) for index, prompt in enumerate(prompts)])
     assert any(reply.finish.retractions for reply in replies)
     aborted = engine.request(prompts[2] * 2, 50)
     engine.send_when(lambda step: step.outputs, Abort((aborted.key,)))

@@ -69,8 +69,11 @@ def launch_the_rest(capability):
     """What plain steps lack: the kernels for drafts, an 8-bit cache, and what is particular to newer families."""
     from aserve.attention.base import AttentionSpec, Batch, Limits
     from aserve.attention.triton import TritonBackend
-    from aserve.kernels import ngram, verify
+    from aserve.kernels import ngram, penalties, verify
     from aserve.kernels.attention import mla_tail, rope
+    from aserve.kernels.gated_delta import state
+    from aserve.kernels.gated_delta.mixer import gated_delta
+    from aserve.kernels.moe.mxfp4 import triton_mxfp4_experts
 
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -84,11 +87,12 @@ def launch_the_rest(capability):
     mla_tail.attend_recent(
         real(4, 8, 512), lse=floats, seen=row, queries=real(4, 8, 576), keys=latents, scale=0.1, **step
     )
-    from aserve.kernels.gated_delta import state
-    from aserve.kernels.gated_delta.mixer import gated_delta
-    from aserve.kernels.moe.mxfp4 import triton_mxfp4_experts
 
     wide = partial(empty, dtype=torch.float32)
+    bitmasks = empty(4, 64, dtype=torch.uint8)
+    penalty_state = penalties.PenaltyState(wide(4, 512), bitmasks, bitmasks, wide(4, 3), row)
+    penalties.triton_apply_penalties(wide(4, 512), penalty_state, table, row)
+    penalties.triton_record_tokens(penalty_state, table, table, row)
     weights = state.GatedDeltaWeights(wide(4, 8192), wide(32), wide(32), wide(128))
     paged, indices = (
         state.PagedState(wide(4, 1 << 14), empty(4, 4, 36), table),

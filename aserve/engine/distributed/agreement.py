@@ -7,6 +7,7 @@ from typing import Any
 from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import BackendChoice, proven_backend
 from aserve.attention.reference import TorchBackend
+from aserve.attention.selfcheck import SelfCheck
 from aserve.attention.triton import TritonBackend
 from aserve.engine.startup.memory import MemoryBudget
 from aserve.scheduling.step import MAX_CHUNKS
@@ -26,7 +27,9 @@ def common_backend(choice: BackendChoice, spec: AttentionSpec, limits: Limits, e
         if all(other == first for other in others):
             break
         note = choice.note or f"not {choice.backend.name}, because another rank cannot use it"
-        choice = proven_backend(BackendChoice(fallback, note), spec, limits, MAX_CHUNKS)
+        choice = BackendChoice(fallback, note)
+        if fallback is not TorchBackend:
+            choice = proven_backend(choice, SelfCheck(spec, limits, MAX_CHUNKS))
     return choice
 
 

@@ -80,12 +80,12 @@ class SpeculativeModelRunner(ModelRunner):
             torch.index_select(self._state_lengths_by_row, 0, batch.rows, out=self._state_lengths[: shape.tokens])
         super()._forward(batch, shape)
 
-    def _sample(self, logits: Tensor) -> None:
+    def _sample(self, logits: Tensor, penalized: bool) -> None:
         """A position seeds the sampler's noise, and only the device knows it."""
         indices, records = self._inputs.samples(len(logits))
         torch.add(self._positions[indices], 1, out=records[:, sampling.POSITION])
         self._records[: len(logits)] = records
-        super()._sample(logits)
+        super()._sample(logits, penalized)
 
     def _finish_step(self, in_flight: InFlightStep) -> None:
         step, batch = in_flight.step, in_flight.batch

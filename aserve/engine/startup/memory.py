@@ -53,10 +53,10 @@ def check_weights_fit(plan: Plan, free: int) -> None:
         )
 
 
-def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int) -> MemoryBudget:
-    """`peak` is what the largest step took on top of the weights."""
+def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int, buffers: int = 0) -> MemoryBudget:
+    """`peak` is what the largest step took on top of the weights and the runner's own `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
-    steps = peak
+    steps = buffers + peak
     if plan.decode_graph_size or plan.prefill_graph_size:
         # Graphs cannot share the memory of eager steps.
         steps += int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + _GRAPH_BYTES

@@ -6,17 +6,20 @@ from collections.abc import Callable
 
 import torch
 
-from aserve.attention.choice import proven_backend
-from aserve.attention.selfcheck import TOLERANCE
+from aserve.attention.base import AttentionSpec
+from aserve.attention.choice import prepare_self_checks, proven_backend
+from aserve.attention.selfcheck import TOLERANCE, SelfCheck
 from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.agreement import Exchange, alone, common_backend, common_budget
 from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.plan import Plan, describe_layers
 from aserve.engine.runner import ModelRunner
 from aserve.engine.speculation.runner import SpeculativeModelRunner
+from aserve.engine.startup.compiler_pool import compiler_pool
 from aserve.engine.startup.device import naming_triton_cache
 from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, free_bytes
 from aserve.errors import StartError
+from aserve.kernels.launch import compile_only
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.base import DraftModel
 from aserve.models.drafts.loader import load_draft
@@ -44,27 +47,32 @@ def start_runner(
     for line in plan.lines():
         logger.info("%s", line)
     check_weights_fit(plan, _free_after_collecting(device, settings))
-    _prove_attention(plan, exchange)
     began = time.monotonic()
-    free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
-    model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
-    loaded = time.monotonic()
-    weights, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0
     try:
-        if plan.speculation:
-            runner: ModelRunner = SpeculativeModelRunner(plan, model, draft, exchange)
-        else:
-            runner = ModelRunner(plan, model, exchange)
+        with compiler_pool(device):
+            self_checks = prepare_self_checks(plan.attention, plan.limits, MAX_CHUNKS)
+            free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
+            model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
+            loaded = time.monotonic()
+            weights, buffers, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0
+            _prove_attention(plan, self_checks, exchange)
+            if plan.speculation:
+                runner: ModelRunner = SpeculativeModelRunner(plan, model, draft, exchange)
+            else:
+                runner = ModelRunner(plan, model, exchange)
+            if device.type == "cuda":
+                runner.allocate_cache(0)
+                with compile_only():
+                    runner.request_kernels()
+                _prove_kernels(model, plan)
         if device.type == "cuda":
-            runner.allocate_cache(0)
-            _prove_kernels(model, plan)
-            torch.cuda.empty_cache()
+            buffers = max(_held_after_collecting(device) - held - weights, 0)
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
             runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
-            peak = max(torch.cuda.memory_reserved(device) - held - weights, 0)
+            peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
             # Read again, since other processes may have taken or returned memory meanwhile.
-            free = free_bytes(device, settings.ranks_per_node) + weights + peak
-        budget = common_budget(divide_memory(settings, plan, free, weights, peak), exchange)
+            free = free_bytes(device, settings.ranks_per_node) + weights + buffers + peak
+        budget = common_budget(divide_memory(settings, plan, free, weights, peak, buffers), exchange)
         runner.allocate_cache(budget.pages)
         runner.compile_layers(check_cancelled)
         runner.capture_graphs(check_cancelled)
@@ -121,10 +129,10 @@ def _load_weights(
         ) from None
 
 
-def _prove_attention(plan: Plan, exchange: Exchange) -> None:
-    """Before the weights load, because a fallback changes which steps are captured, and so the memory budget."""
+def _prove_attention(plan: Plan, self_checks: dict[AttentionSpec, SelfCheck], exchange: Exchange) -> None:
+    """Before the runner is made, because a fallback changes which steps are captured, and so the memory budget."""
     for spec, choice in plan.attention.items():
-        proven = proven_backend(choice, spec, plan.limits, MAX_CHUNKS)
+        proven = proven_backend(choice, self_checks[spec]) if spec in self_checks else choice
         proven = plan.attention[spec] = common_backend(proven, spec, plan.limits, exchange)
         if proven != choice:
             logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
@@ -143,7 +151,7 @@ def _prove_kernels(model: Decoder, plan: Plan) -> None:
 def _warm_eager_steps(runner: ModelRunner, plan: Plan, check_cancelled: Callable[[], None]) -> None:
     """Sizes that no graph covers may use kernel variants of their own, and none may compile once traffic flows."""
     if plan.limits.device.type == "cpu":
-        runner.dummy_run(1, 2)
+        runner.dummy_run(1, min(2, plan.prefill_budget))
         return
     runner.dummy_run_logprobs()
     for size in decode_sizes(plan.max_samples):

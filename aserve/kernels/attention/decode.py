@@ -39,6 +39,7 @@ from aserve.kernels.launch import (
     Chip,
     cdiv,
     chip,
+    launchable,
     next_power_of_2,
     pdl_launch_dependents,
     pdl_options,
@@ -219,6 +220,7 @@ class DecodeAttention:
         )
 
 
+@launchable
 @triton.jit(do_not_specialize=["prefixes_stride"])
 def _schedule_splits(
     segments: tl.tensor,
@@ -293,6 +295,7 @@ def _store_record(record_ptrs: tl.tensor, fields: tl.tuple, mask: tl.tensor) -> 
         tl.store(record_ptrs + index, fields[index], mask)
 
 
+@launchable
 @triton.jit(do_not_specialize=["table_stride"])
 def _decode_split_kv(
     partial_out: tl.tensor,
@@ -401,6 +404,7 @@ def _decode_split_kv(
     pdl_wait(PDL)  # Even a program with no work waits, or the next kernel could overtake the one before this.
 
 
+@launchable
 @triton.jit
 def _merge_splits(
     out: tl.tensor,

@@ -10,7 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.attention.rope import page_gap, reference_store
-from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import (
+    cdiv,
+    custom_op,
+    launchable,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+)
 from aserve.kernels.norm import reference_rms_norm
 
 _MAX_TRITON_TOKENS = 64  # With more tokens, the per-head matmuls go to cuBLAS.
@@ -226,6 +234,7 @@ def _per_head_matmul(
     tl.store(out + token * out_token_stride + head * out_head_stride + offs_n, acc, (token < num_tokens) & (offs_n < N))
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _expand_values(
     out: tl.tensor,
@@ -277,6 +286,7 @@ def _rotate(
     tl.store(out_ptrs + HALF_ROPE + pair, x2 * cos + x1 * sin, mask)
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens", "table_stride"])
 def _mla_rope_and_cache(
     queries: tl.tensor,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.attention.online_softmax import attend_block, head_shape, load_page_ids, load_rows
-from aserve.kernels.launch import cdiv
+from aserve.kernels.launch import cdiv, launchable
 
 _BLOCK_H = tl.constexpr(16)
 _BLOCK_N = tl.constexpr(16)
@@ -58,6 +58,7 @@ def attend_recent(
     )
 
 
+@launchable
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_recent(
     out: tl.tensor,

@@ -20,7 +20,16 @@ from aserve.kernels.attention.online_softmax import (
     load_rows,
     sink_state,
 )
-from aserve.kernels.launch import Chip, cdiv, chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import (
+    Chip,
+    cdiv,
+    chip,
+    launchable,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+)
 
 
 class Tiling(NamedTuple):
@@ -134,6 +143,7 @@ def prefill_attention(
     )
 
 
+@launchable
 @triton.jit(do_not_specialize=["table_stride"])
 def _prefill_attention(
     out: tl.tensor,

@@ -5,7 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import (
+    cdiv,
+    custom_op,
+    launchable,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+)
 from aserve.kernels.norm import reference_rms_norm
 
 _BLOCK_ELEMENTS = 2048
@@ -130,6 +138,7 @@ def triton_rope_and_cache(
     )
 
 
+@launchable
 @triton.jit(do_not_specialize=["table_stride"])
 def _rope_and_cache(
     queries: tl.tensor,

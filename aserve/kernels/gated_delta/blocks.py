@@ -24,7 +24,7 @@ from aserve.kernels.gated_delta.state import (
     log_decay,
     state_pointers,
 )
-from aserve.kernels.launch import cdiv, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import cdiv, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 BLOCK = tl.constexpr(64)
 _BLOCK_BITS = tl.constexpr(6)
@@ -123,6 +123,7 @@ def _find_block(block: tl.tensor, counts: tl.tensor, positions: tl.tensor, chunk
     return first, start, token.to(tl.int64), (token >= first) & (token < end)
 
 
+@launchable
 @triton.jit(do_not_specialize=["page_table", "slot_positions", "table_stride", "slot_stride"])
 def _causal_conv(
     qkv: tl.tensor,
@@ -189,6 +190,7 @@ def _causal_conv(
         tl.store(qkv + token[:, None] * CONV_CHANNELS + channels[None, :], acc, is_token[:, None] & mask_d[None, :])
 
 
+@launchable
 @triton.jit
 def _solve_blocks(
     log_decays: tl.tensor,

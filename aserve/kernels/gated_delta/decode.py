@@ -15,9 +15,19 @@ from aserve.kernels.gated_delta.state import (
     log_decay,
     state_pointers,
 )
-from aserve.kernels.launch import cdiv, chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import (
+    cdiv,
+    chip,
+    launchable,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+    prefetch_rows,
+)
 
 _PROGRAMS_PER_SM = 32  # Beyond this, each program loops over several tokens.
+_NUM_WARPS, _MAX_REGISTERS = 8, 128  # So that a second program loads its state while the first one computes.
 
 
 def gated_delta_decode(
@@ -63,13 +73,14 @@ def gated_delta_decode(
         COMMITS=commits,
         BLOCK_K=next_power_of_2(shape.head_k_dim),
         BLOCK_V=next_power_of_2(shape.head_v_dim),
-        num_warps=8,
+        num_warps=_NUM_WARPS,
         num_stages=1,
-        maxnreg=128,  # So that a second program loads its state while the first one computes.
+        maxnreg=_MAX_REGISTERS,
         **pdl_options(out.device),
     )
 
 
+@launchable
 @triton.jit(do_not_specialize=["live_pages", "table_stride"])
 def _gated_delta_decode(
     out: tl.tensor,
@@ -111,20 +122,23 @@ def _gated_delta_decode(
     head = tl.program_id(0)
     offs_k, offs_v = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
     mask_k, mask_v = offs_k < K_DIM, offs_v < V_DIM
-    q_channels = head // (NUM_V_HEADS // NUM_K_HEADS) * K_DIM + offs_k
-    k_channels = NUM_K_HEADS * K_DIM + q_channels
+    # q and k go together: Triton would repeat the loads of a vector shorter than the block in every lane that uses it.
+    qk_heads = head // (NUM_V_HEADS // NUM_K_HEADS) + tl.arange(0, 2) * NUM_K_HEADS
+    qk_channels = qk_heads[None, :] * K_DIM + offs_k[:, None]
+    mask_qk = tl.broadcast_to(mask_k[:, None], qk_channels.shape)
     v_channels = 2 * NUM_K_HEADS * K_DIM + head * V_DIM + offs_v
     ba_channels = head + tl.arange(0, 2) * NUM_V_HEADS
 
     num_decodes = tl.load(chunk_bounds)
-    for first in range(tl.program_id(1), num_decodes, tl.num_programs(1)):
+    for first in tl.range(tl.program_id(1), num_decodes, tl.num_programs(1), disable_licm=True):
         row = tl.load(rows + first)
         if (row != 0) & (row != tl.load(rows + first - 1, first > 0, 0)):
             start = tl.load(positions + first)
             pages = live_pages + row * table_stride
-            row_ptrs = state_pointers(storage, pages, (head * K_DIM + offs_k) * V_DIM, mask_k, PAGE_SIZE, PAGE_STRIDE)
-            state_ptrs, state_mask = row_ptrs[:, None] + offs_v[None, :], mask_k[:, None] & mask_v[None, :]
-            state = tl.load(state_ptrs, state_mask, 0.0)  # An earlier step wrote it, so it may load before the wait.
+            state_rows, state_mask = (head * K_DIM + offs_k) * V_DIM, mask_k[:, None] & mask_v[None, :]
+            if PDL:  # The state goes only as far as L2 for now, since the convolution needs the registers.
+                prefetch_rows(state_pointers(storage, pages, state_rows, mask_k, PAGE_SIZE, PAGE_STRIDE), V_DIM)
+            state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
             covered, count = start, 1
             if state_lengths is not None:
                 covered = tl.load(state_lengths + first)
@@ -133,34 +147,35 @@ def _gated_delta_decode(
 
             pdl_wait(PDL)
             ring = (storage, pages, PAGE_SIZE, PAGE_STRIDE, RING_START, RING_SIZE, RING_CHANNELS)
-            for step in range(1 if state_lengths is None else start + count - covered):
+            for step in tl.range(1 if state_lengths is None else start + count - covered, disable_licm=True):
                 position = covered + step
                 token_index = first + position - start
                 x = qkvz + token_index * QKVZ_STRIDE
                 conv = (conv_weight, CONV_CHANNELS, QKVZ_STRIDE)
-                q = _convolve(x, conv, ring, q_channels, mask_k, position, start, CONV_SIZE)
-                k = _convolve(x, conv, ring, k_channels, mask_k, position, start, CONV_SIZE)
+                qk = _convolve(x, conv, ring, qk_channels, mask_qk, position, start, CONV_SIZE)
                 v = _convolve(x, conv, ring, v_channels, mask_v, position, start, CONV_SIZE)
                 ba_ptrs = ba + token_index * BA_STRIDE + ba_channels
                 gates = _input(ba_ptrs, ring, CONV_CHANNELS + ba_channels, ba_channels >= 0, position, start)
                 b, a = tl.split(gates)
-                q *= tl.rsqrt(tl.sum(q * q) + L2_EPS) * K_DIM**-0.5
-                k *= tl.rsqrt(tl.sum(k * k) + L2_EPS)
+                q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + L2_EPS))
 
+                if step == 0:
+                    source_ptrs = state_pointers(storage, pages, state_rows, mask_k, PAGE_SIZE, PAGE_STRIDE)
+                    state = tl.load(source_ptrs[:, None] + offs_v[None, :], state_mask, 0.0)
                 state *= tl.exp(log_decay(a, tl.load(A_log + head), tl.load(dt_bias + head)))
                 u = tl.sigmoid(b) * (v - tl.sum(state * k[:, None], 0))
                 state += k[:, None] * u[None, :]
-                if COMMITS:
-                    tl.store(state_ptrs, state, state_mask & (position == start))
+                if COMMITS and position == start:  # The pointers are found again, since registers are scarce.
+                    target_ptrs = state_pointers(storage, pages, state_rows, mask_k, PAGE_SIZE, PAGE_STRIDE)
+                    tl.store(target_ptrs[:, None] + offs_v[None, :], state, state_mask)
                 if position >= start:
-                    y = tl.sum(state * q[:, None], 0)
+                    y = tl.sum(state * q[:, None], 0) * K_DIM**-0.5
                     y *= tl.rsqrt(tl.sum(y * y) / V_DIM + eps) * tl.load(norm_weight + offs_v, mask_v, 0.0)
                     z = tl.load(x + NUM_V_HEADS * V_DIM + v_channels, mask_v, 0.0).to(tl.float32)
                     out_ptrs = out + (token_index * NUM_V_HEADS + head) * V_DIM + offs_v
                     tl.store(out_ptrs, act_and_mul(z, y, GATE_ACTIVATION), mask_v)
                     # Heads that share a key head all write the same q and k.
-                    _remember(x + q_channels, ring, q_channels, mask_k, position)
-                    _remember(x + k_channels, ring, k_channels, mask_k, position)
+                    _remember(x + qk_channels, ring, qk_channels, mask_qk, position)
                     _remember(x + v_channels, ring, v_channels, mask_v, position)
                     _remember(ba_ptrs, ring, CONV_CHANNELS + ba_channels, ba_channels >= 0, position)
     pdl_wait(PDL)  # Even a program with no work waits, or the next kernel could overtake the one before this.

@@ -19,7 +19,7 @@ from aserve.kernels.gated_delta.state import (
     initial_slot,
     state_pointers,
 )
-from aserve.kernels.launch import cdiv, chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 _BLOCK_V = 32  # A state's columns are independent, so several programs share a head.
 _CHUNK_PROGRAMS = 4  # Each loops over further chunks.
@@ -114,6 +114,7 @@ def _stop_for(slot: tl.tensor, slot_positions: tl.tensor, end: tl.tensor) -> tl.
     return tl.where(slot == LIVE, end, tl.load(slot_positions + slot))
 
 
+@launchable
 @triton.jit(do_not_specialize=["page_table", "slot_positions", "table_stride", "slot_stride"])
 def _save_conv_state(
     qkvz: tl.tensor,
@@ -162,6 +163,7 @@ def _save_conv_state(
                 tl.debug_barrier()  # The next slot may be the source.
 
 
+@launchable
 @triton.jit(do_not_specialize=["page_table", "slot_positions", "table_stride", "slot_stride"])
 def _scan(
     out: tl.tensor,
@@ -234,6 +236,7 @@ def _scan(
                 done = stop
 
 
+@launchable
 @triton.jit
 def _gated_norm(
     out: tl.tensor,

@@ -16,6 +16,7 @@ from aserve.kernels.launch import (
     cdiv,
     chip,
     custom_op,
+    launchable,
     next_power_of_2,
     pdl_launch_dependents,
     pdl_options,
@@ -231,6 +232,7 @@ def _sum_within_thread(x: tl.tensor) -> tl.tensor:
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
 
 
+@launchable
 @triton.jit
 def _gemv(
     out: tl.tensor,
@@ -290,6 +292,7 @@ def _gemv(
     tl.store(out + offs_n, y * scale + residual, offs_n < N)
 
 
+@launchable
 @triton.jit(do_not_specialize=["M"])
 def _gemm(
     out: tl.tensor,
@@ -351,6 +354,7 @@ def _gemm(
         store_result(out + offs_out, y * scale, mask_out, ACCUMULATE)
 
 
+@launchable
 @triton.jit
 def _reduce_split_k(
     out: tl.tensor,

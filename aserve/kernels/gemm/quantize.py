@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, reference_gate
-from aserve.kernels.launch import chip, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import chip, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
 SCALE_BLOCK = 128
@@ -125,6 +125,7 @@ def _round_to_code(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return value.to(dtype)
 
 
+@launchable
 @triton.jit
 def _quantize(
     codes: tl.tensor,

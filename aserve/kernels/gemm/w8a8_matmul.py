@@ -15,6 +15,7 @@ from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.launch import (
     cdiv,
     interpreting,
+    launchable,
     next_power_of_2,
     pdl_launch_dependents,
     pdl_options,
@@ -181,6 +182,7 @@ def _dot4(w_words: tl.tensor, x_words: tl.tensor, INT8: tl.constexpr, USE_PTX: t
     return total
 
 
+@launchable
 @triton.jit
 def _w8a8_gemv(
     out: tl.tensor,
@@ -318,6 +320,7 @@ def _w8a8_dot(
     return y
 
 
+@launchable
 @triton.jit(do_not_specialize=["M"])
 def _w8a8_gemm(
     out: tl.tensor,
@@ -377,6 +380,7 @@ def _w8a8_gemm(
         store_result(out + offs_out, y * scale, mask_out, ACCUMULATE)
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _w8a8_grouped_gemm(
     out: tl.tensor,

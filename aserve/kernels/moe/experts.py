@@ -24,6 +24,7 @@ from aserve.kernels.launch import (
     cdiv,
     chip,
     custom_op,
+    launchable,
     next_power_of_2,
     pdl_launch_dependents,
     pdl_options,
@@ -242,6 +243,7 @@ def moe_sum(out: Tensor, expert_out: Tensor, topk_weights: Tensor, accumulate: b
     )
 
 
+@launchable
 @triton.jit
 def _gate_up_gemv(
     intermediate: tl.tensor,
@@ -282,6 +284,7 @@ def _gate_up_gemv(
     tl.store(intermediate + slot * N + offs_n, act_and_mul(gate, up, ACTIVATION) * topk_weight, offs_n < N)
 
 
+@launchable
 @triton.jit
 def _down_gemv(
     out: tl.tensor,
@@ -321,6 +324,7 @@ def _down_gemv(
     store_result(out + offs_n, tl.sum(acc, 1) * scale, offs_n < N, ACCUMULATE)
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _sort_by_expert(
     expert_pairs: tl.tensor,
@@ -364,6 +368,7 @@ def find_expert_tile(
     return expert, tile * BLOCK_M + tl.arange(0, BLOCK_M)
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_gemm(
     out: tl.tensor,
@@ -417,6 +422,7 @@ def _grouped_gemm(
     tl.store(out_ptrs, acc, mask_m[:, None] & (offs_n < N)[None, :])
 
 
+@launchable
 @triton.jit
 def _moe_sum(
     out: tl.tensor,

@@ -24,6 +24,7 @@ from aserve.kernels.launch import (
     cdiv,
     chip,
     custom_op,
+    launchable,
     next_power_of_2,
     pdl_launch_dependents,
     pdl_options,
@@ -52,7 +53,7 @@ def pack(codes: Tensor, scales: Tensor, blocks: Tensor, exponents: Tensor) -> No
     codes.zero_()
     for group, places in enumerate(_BIT_PLACES):
         codes |= _spread(places, codes.device)[by_group[..., group, :].int()]
-    scales.copy_(F.pad(exponents, (0, padding)).contiguous().view(torch.int32))
+    scales.copy_(F.pad(exponents, (0, padding)).flatten().view(torch.int32).view(scales.shape))
 
 
 def _spread(places: tuple[int, ...], device: torch.device) -> Tensor:
@@ -65,7 +66,8 @@ def unpack(codes: Tensor, scales: Tensor, in_features: int) -> Tensor:
     """The float32 matrix."""
     by_group = [sum((codes >> place & 1) << bit for bit, place in enumerate(places)) for places in _BIT_PLACES]
     nibbles = torch.stack(by_group, -2).flatten(-3, -2)  # type: ignore[arg-type]
-    return widen(nibbles, scales.contiguous().view(torch.uint8))[..., :in_features]
+    exponents = torch.stack([scales >> 8 * group & 255 for group in range(4)], -1).flatten(-2)
+    return widen(nibbles, exponents)[..., :in_features]
 
 
 def widen(nibbles: Tensor, exponents: Tensor) -> Tensor:
@@ -204,6 +206,7 @@ def _widen(words: tl.tensor, exponents: tl.tensor, GROUP_INDEX: tl.constexpr, dt
         return (scaled * _EPILOGUE_FACTOR).to(dtype)
 
 
+@launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _mxfp4_grouped_gemm(
     out: tl.tensor,

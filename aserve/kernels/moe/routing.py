@@ -11,7 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.launch import cdiv, custom_op, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import (
+    cdiv,
+    custom_op,
+    launchable,
+    next_power_of_2,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+)
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
 NO_EXPERT = -1  # Fills the `topk_ids` of padding tokens.
@@ -175,6 +183,7 @@ def triton_route(
     )
 
 
+@launchable
 @triton.jit
 def _router_logits(
     logits: tl.tensor,
@@ -208,6 +217,7 @@ def _router_logits(
     tl.store(logits + token * NUM_EXPERTS + expert, tl.sum(products, 1), expert < NUM_EXPERTS)
 
 
+@launchable
 @triton.jit
 def _select_experts(
     topk_ids: tl.tensor,

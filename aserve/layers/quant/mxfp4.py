@@ -64,7 +64,7 @@ class MXFP4Format(WeightFormat):
         """Rounds to the nearest code, with the smallest scale that clips nothing."""
         values = torch.tensor(E2M1, device=weight.device)
         for codes, scales, part in zip(*(t.split(_EXPERTS_AT_ONCE) for t in (*matrix, weight)), strict=True):
-            groups = part.unflatten(-1, (-1, GROUP))
+            groups = part.contiguous().unflatten(-1, (-1, GROUP))
             powers = (groups.abs().amax(-1).float() / E2M1[-1]).log2().ceil().clamp(-127, mxfp4.MAX_EXPONENT - 127)
             magnitudes = torch.bucketize(
                 groups.abs() / powers.exp2()[..., None], (values[1:] + values[:-1]) / 2, out_int32=True
