@@ -62,7 +62,7 @@ class ChatTemplate:
         for name in _RESERVED.intersection(conversation.template_kwargs):
             raise RequestError(f"chat_template_kwargs must not set {name}.")
         messages, tools = rewrites.pair_results(conversation.messages), conversation.tools
-        if "developer" not in self._identifiers or any(m["role"] == "developer" for m in messages[1:]):
+        if not self._shows_developer or any(m["role"] == "developer" for m in messages[1:]):
             messages = rewrites.developer_as_system(messages)
         try:
             if plain_calls:
@@ -118,14 +118,20 @@ class ChatTemplate:
     def _shows_tools(self) -> bool:
         return "probe_tool" in (self._try(tools=[_PROBE_TOOL]) or "")
 
+    @cached_property
+    def _shows_developer(self) -> bool:
+        """A template that merely prints each role would show one that the model has never seen."""
+        messages = [{"role": "developer", "content": "probe_developer"}, _QUESTION]
+        return "developer" in self._identifiers and "probe_developer" in (self._try(messages) or "")
+
     def _nearest_effort(self, effort: str) -> str:
         """The APIs allow more levels than a template may know."""
         by_distance = sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - _EFFORTS.index(effort)))
         return next((other for other in by_distance if self._try(reasoning_effort=other) is not None), effort)
 
-    def _try(self, **arguments: Any) -> str | None:
+    def _try(self, messages: list[Message] | None = None, **arguments: Any) -> str | None:
         try:
-            return self._apply([_QUESTION], add_generation_prompt=True, **arguments)
+            return self._apply(messages or [_QUESTION], add_generation_prompt=True, **arguments)
         except Exception:
             return None
 

@@ -55,6 +55,13 @@ def test_a_lenient_template_gets_the_messages_as_they_are():
     assert render(text, {"messages": [{"role": r, "content": "a"} for r in roles]}) == "".join(f"{r}:a " for r in roles)
 
 
+def test_a_developer_message_keeps_its_role_only_where_the_template_shows_it():
+    messages = [{"role": "developer", "content": "Be brief."}, USER]
+    for condition, role in (("m.role != 'developer'", "system"), ("m.role == 'developer' or m.content", "developer")):
+        text = "{% for m in messages if " + condition + " %}{{ m.role }}:{{ m.content }}{% endfor %}"
+        assert render(text, {"messages": messages}) == f"{role}:Be brief.user:Hi"
+
+
 def test_a_later_turn_extends_the_prompt():
     messages = [{"role": "system", "content": "Be brief."}, USER, calls("a"), result("a")]
     later = [*messages, {"role": "system", "content": "Hurry."}]
