@@ -142,7 +142,8 @@ class Frontend:
         return json_response(await run(lambda: answer(parse_body(body), service.served)))
 
     async def _create_response(self, request: web.Request) -> web.StreamResponse:
-        parse = partial(ResponseRequest, store=self._responses, owner=caller_of(request, self._settings.api_key))
+        owner, limit = caller_of(request, self._settings.api_key), self._service.info.max_request_tokens
+        parse = partial(ResponseRequest, store=self._responses, owner=owner, max_request_tokens=limit)
         return await self._generate(GenerationRoute(["POST"], _RESPONSES, parse, is_slow_to_parse=True), request)
 
     async def _stored_response(self, request: web.Request) -> web.Response:

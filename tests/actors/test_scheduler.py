@@ -73,7 +73,7 @@ async def test_abort_request_returns_the_partial_output(scripted):
     await scripted.until_load(1)
     assert "rid" in await scripted.refusal("/abort_request", {"rid": ""})
     await scripted.send("/abort_request", {"abort_all": True})
-    assert parse_events(await bystander.text())[-1]["choices"][0]["matched_stop"] == "abort"
+    assert parse_events(await bystander.text())[-1]["choices"][0]["finish_reason"] == "abort"
 
 
 async def test_an_aborted_message_does_not_look_complete(scripted):

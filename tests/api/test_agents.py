@@ -1,6 +1,8 @@
 """What keeps an agent's run going: replies as history, every block and value, stops, budgets and loose schemas."""
 
 import json
+import re
+from statistics import fmean
 
 import pytest
 
@@ -99,9 +101,9 @@ async def test_anthropics_max_tokens_may_exceed_the_context(strict):
     assert (reply["content"][0]["text"], reply["stop_reason"]) == ("Once upon", "model_context_window_exceeded")
 
 
-async def test_an_abort_has_a_reason_that_the_sdks_know(scripted):
+async def test_an_abort_reads_as_in_sglang_except_in_anthropics_closed_list_of_reasons(scripted):
     endless = body_of("story", max_tokens=60_000, ignore_eos=True, rid="victim")
-    for path, ending in ((CHAT, '"finish_reason":"length","matched_stop":"abort"'), (MESSAGES, '"max_tokens"')):
+    for path, ending in ((CHAT, '"finish_reason":"abort"'), (MESSAGES, '"max_tokens"')):
         reply = await scripted.open_stream(endless, path)
         await scripted.send("/abort_request", {"rid": "victim"})
         assert ending in await reply.text()
@@ -113,6 +115,32 @@ async def test_allowed_and_custom_tools_in_a_chat(scripted):
     assert (await chat(scripted, "story", tools=TOOLS, tool_choice=allowed))[2] == [["clock", "{}"]]
     reply = await scripted.json(CHAT, body_of("calls", tools=[{"type": "custom", "custom": {"name": "weather"}}]))
     assert reply["choices"][0]["message"]["tool_calls"][0]["custom"] == {"name": "weather", "input": "Oslo"}
+
+
+@pytest.mark.parametrize("pattern", ['Lima "[1-3]"|Rome', r'^(Lima "\d"|Rome)$'])
+async def test_a_custom_tools_regex_binds_its_input(scripted, pattern):
+    def body(syntax, definition):
+        text_format = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
+        tools = [{"type": "custom", "custom": {"name": "weather", "format": text_format}}]
+        return body_of("calls", tools=tools, logit_bias={TOKENIZER.token_to_id("L"): 1})
+
+    async def tool_input(*grammar):
+        reply = await scripted.json(CHAT, body(*grammar))
+        return reply["choices"][0]["message"]["tool_calls"][0]["custom"]["input"]
+
+    assert re.fullmatch(r'Lima "\d"', await tool_input("regex", pattern))
+    assert await tool_input("lark", 'start: "Lima"') == "Oslo"  # It is only shown to the model.
+    assert "regex" in await scripted.refusal(CHAT, body("regex", "a(?=b)"))
+    assert "syntax" in await scripted.refusal(CHAT, body("peg", "a"))
+
+
+async def test_only_hosted_tools_are_dropped(scripted):
+    search = {"type": "web_search_20250305", "name": "web_search"}
+    assert await counted(scripted, messages=USER, tools=[search]) == await counted(scripted, messages=USER)
+    forced = body_of("story", tools=[search], tool_choice={"type": "tool", "name": "web_search"})
+    assert "hosted" in await scripted.refusal(MESSAGES, forced)
+    for path, kind in ((MESSAGES, "bash_20250124"), (RESPONSES, "local_shell")):
+        assert kind in await scripted.refusal(path, body_of("story", input="Hi", tools=[{"type": kind, "name": "sh"}]))
 
 
 async def test_a_strict_tool_binds_a_call_that_the_model_chose(scripted):
@@ -179,6 +207,17 @@ async def test_logprobs_list_the_sampled_token_and_may_name_tokens_by_id(scripte
     assert reply["choices"][0]["logprobs"]["content"][0]["token"] == name
 
 
-@pytest.mark.parametrize("fields", [{"allowed_token_ids": [0]}, {"thinking_token_budget": 0}, {"best_of": 2}])
+async def test_best_of_returns_the_likeliest_samples_of_each_prompt(tiny):
+    body = {"prompt": ["Hi", "Bye"], "temperature": 1, "seed": 0, "max_tokens": 4}
+    every, best = await tiny.complete(**body, n=5, logprobs=0), await tiny.complete(**body, n=2, best_of=5)
+    ranked = sorted(every["choices"], key=lambda c: (c["index"] // 5, -fmean(c["logprobs"]["token_logprobs"])))
+    expected = [(index, choice["text"], None) for index, choice in enumerate(ranked[:2] + ranked[5:7])]
+    assert [(choice["index"], choice["text"], choice["logprobs"]) for choice in best["choices"]] == expected
+    assert best["usage"] == every["usage"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"allowed_token_ids": [0]}, {"thinking_token_budget": 0}, {"best_of": 2, "stream": True}]
+)
 async def test_a_field_that_cannot_be_honoured_is_refused(scripted, fields):
     assert next(iter(fields)) in await scripted.refusal("/v1/completions", {"prompt": "Hi", **fields})

@@ -4,7 +4,7 @@ from typing import Literal
 
 import pytest
 
-from tests.api.models import STORY, cue
+from tests.api.models import STORY, TOKENIZER, cue, script_ids
 
 anthropic = pytest.importorskip("anthropic")
 openai = pytest.importorskip("openai")
@@ -52,12 +52,15 @@ def test_openai_reasoning_whole_and_through_the_stream_helper(gpt):
 
 def test_openai_tool_helpers_and_a_second_turn(gpt):
     tools = [openai.pydantic_function_tool(Place, name="weather"), openai.pydantic_function_tool(Nothing, name="clock")]
-    whole = gpt.chat.completions.parse(**reciting("calls", tools=tools))
-    with gpt.chat.completions.stream(**reciting("calls", tools=tools)) as stream:
+    # The strict tools' grammar takes the model off its script. The bias just beats EOS, and so begins the second call;
+    # the penalty then keeps it from beginning a third.
+    bias = {script_ids("calls")[4]: 40, TOKENIZER.token_to_id("O"): 1}
+    request = reciting("calls", tools=tools, logit_bias=bias, presence_penalty=2)
+    whole = gpt.chat.completions.parse(**request)
+    with gpt.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion()
     for (choice,) in (whole.choices, streamed.choices):
-        # These tools are strict, so a grammar takes over from the script once the first call has begun.
-        assert [type(call.function.parsed_arguments) for call in choice.message.tool_calls] == [Place]
+        assert [call.function.parsed_arguments for call in choice.message.tool_calls] == [Place(city="Oslo"), Nothing()]
         assert (choice.message.content, choice.finish_reason) == ("I will look.", "tool_calls")
     message = whole.choices[0].message
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Snow"} for call in message.tool_calls]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.api.models import STORY, cue
-from tests.api.serving import serving
+from tests.api.serving import POOL, serving
 from tests.api.test_official_clients import Place, openai
 
 PATH = "/v1/responses"
@@ -71,7 +71,11 @@ async def test_custom_namespaced_and_hosted_tools(scripted):
     space = {"type": "namespace", "name": "time", "description": "Clocks.", "tools": [{**TOOLS[1], "parameters": None}]}
     (call,) = await output_of(scripted, "story", tools=[space], tool_choice="required")
     assert (call["namespace"], call["name"]) == ("time", "clock")
-    for choice in ("required", {"type": "file_search"}):
+    for choice in (
+        "required",
+        {"type": "file_search"},
+        {"type": "allowed_tools", "mode": "required", "tools": tools[:1]},
+    ):
         (message,) = await output_of(scripted, "story", tools=tools[:1], tool_choice=choice)
         assert message["content"][0]["text"] == STORY
 
@@ -156,6 +160,27 @@ async def test_the_store_keeps_to_its_limit_and_templates_have_defaults(scripted
         assert [await client.status(f"{PATH}/{r['id']}") for r in (first, second, third)] == [200, 404, 200]
 
 
+async def test_truncation_drops_the_oldest_turns_and_keeps_the_task(strict):
+    async def input_tokens(items, **more):
+        body = body_of("story", input=items, instructions="Be brief.", max_output_tokens=1, **more)
+        return (await strict.json(PATH, body))["usage"]["input_tokens"]
+
+    def exchange(size):
+        call = {"type": "function_call", "call_id": "c", "name": "read", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": "c", "output": "a" * size}]
+
+    earlier, task = ({"role": "user", "content": text} for text in ("Hi", "Read the files."))
+    fitting = [task, *exchange(20), *exchange(300)]
+    too_long = [earlier, task, *exchange(POOL), *fitting[1:]]
+    assert await input_tokens(too_long, truncation="auto") == await input_tokens(fitting)
+    assert await input_tokens([earlier, *fitting], truncation="auto") == await input_tokens([earlier, *fitting])
+    assert "tokens" in await strict.refusal(PATH, body_of("story", input=too_long))
+    assert "tokens" in await strict.refusal(PATH, body_of("story", input=[task, *exchange(POOL)], truncation="auto"))
+    no_room_to_answer = body_of("story", input=[task, *exchange(POOL * 7 // 8), *fitting[1:]], truncation="auto")
+    usage = (await strict.json(PATH, {**no_room_to_answer, "instructions": "Be brief."}))["usage"]
+    assert usage["input_tokens"] == await input_tokens(fitting)
+
+
 async def test_a_failure_ends_the_stream_with_the_response(scripted, monkeypatch):
     monkeypatch.setattr("aserve.tokenization.detokenize.IncrementalDetokenizer.step", lambda *_: 1 / 0)
     events = await events_of(scripted, body_of("story"))
@@ -173,7 +198,7 @@ async def test_a_failure_ends_the_stream_with_the_response(scripted, monkeypatch
         ({"input": [{"type": "function_call"}]}, "input[0].name"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-        *[({name: 2}, name) for name in ("background", "conversation", "prompt", "top_logprobs", "n")],
+        *[({name: 2}, name) for name in ("background", "conversation", "prompt", "top_logprobs", "n", "truncation")],
     ],
 )
 async def test_bad_fields_are_named(scripted, fields, cause):

@@ -24,6 +24,8 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "tool_call": ("input_json_delta", "partial_json"),
 }
+# The types, less their dates, of the tools that run on Anthropic's servers. A request goes on without them.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset", "advisor")
 
 
 class MessagesRequest(ApiRequest):
@@ -142,9 +144,11 @@ def _read_chat(body: Fields) -> tuple[Conversation, ToolOptions]:
         template_kwargs = thinking_kwargs(thinking != "disabled") | template_kwargs
     if effort := body.child("output_config").string("effort"):
         template_kwargs = {"reasoning_effort": effort} | template_kwargs
-    # Anthropic's own tools have other types. They run on its servers, or have schemas that only its models know.
-    tools = [_read_tool(tool) for tool in body.children("tools", MAX_TOOLS) if tool.get("type", "custom") == "custom"]
+    declared = body.children("tools", MAX_TOOLS)
+    tools = [_read_tool(tool) for tool in declared if not _is_hosted(tool)]
     tool_options = _read_tool_choice(body.child("tool_choice"))
+    if tool_options.name and any(_is_hosted(tool) and tool.get("name") == tool_options.name for tool in declared):
+        raise RequestError(f"tool_choice names {tool_options.name!r}, a hosted tool, which aserve cannot run.")
     return make_chat(messages, tools, tool_options, template_kwargs, continue_final_message=True)
 
 
@@ -177,7 +181,13 @@ def _read_message(given: Fields) -> list[Message]:
     return [*results, {**message, "content": "\n".join(texts)}]
 
 
+def _is_hosted(tool: Fields) -> bool:
+    return tool.string("type", "custom").startswith(_HOSTED_TOOLS)
+
+
 def _read_tool(tool: Fields) -> DeclaredTool:
+    if (kind := tool.string("type", "custom")) != "custom":  # Only Anthropic's models know the schema of `bash`, say.
+        raise RequestError(f"{tool.path('type')} is {kind!r}, and aserve supports only tools with an input_schema.")
     tool.require("name", "input_schema")
     function = {
         "name": tool.string("name"),

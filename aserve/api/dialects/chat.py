@@ -6,7 +6,7 @@ from typing import Any
 
 from orjson import dumps
 
-from aserve.api.dialects.openai import OpenAIRequest, finish_fields
+from aserve.api.dialects.openai import OpenAIRequest
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_chat
 from aserve.api.parsing.sampling_params import read_chat_options, read_top_logprobs
@@ -65,7 +65,7 @@ class ChatCompletionRequest(OpenAIRequest):
             **self.common_fields(delta),
             "message": {"role": "assistant", **message, "tool_calls": calls or None},
             "logprobs": self._logprobs(delta.logprobs) if delta.sample.input.logprob_params else None,
-            **finish_fields(delta, self._turn.finish_reason(delta)),
+            "finish_reason": self._turn.finish_reason(delta),
         }
 
     def serialize_delta(self, delta: Delta) -> bytes:
@@ -88,7 +88,7 @@ class ChatCompletionRequest(OpenAIRequest):
         if is_first:
             choices.insert(0, {**plain, "delta": {"role": "assistant", **_message("")}})
         if delta.finish:
-            finish = finish_fields(delta, self._turn.finish_reason(delta))
+            finish = {"finish_reason": self._turn.finish_reason(delta), "matched_stop": delta.finish.matched}
             choices.append({**plain, "delta": _message(None), **finish})
         return b"".join(map(self.chunk, choices))
 

@@ -2,16 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from orjson import dumps
 
 from aserve.api.dialects.openai import OpenAIRequest
 from aserve.api.parsing.fields import Fields
-from aserve.api.parsing.sampling_params import UNSUPPORTED_OUTSIDE_CHATS, read_options, read_prompts, read_top_logprobs
+from aserve.api.parsing.sampling_params import (
+    MAX_N,
+    UNSUPPORTED_OUTSIDE_CHATS,
+    read_options,
+    read_prompts,
+    read_top_logprobs,
+)
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, GenerateInput, Sample
-from aserve.messages import LogprobParams, TokenLogprobs
+from aserve.errors import RequestError
+from aserve.messages import LOWEST_LOGPROB, LogprobParams, TokenLogprobs
 from aserve.tokenization.detokenize import IncrementalDetokenizer
 from aserve.tokenization.tokenizer import Tokenizer
 
@@ -91,6 +99,12 @@ class CompletionRequest(OpenAIRequest):
             logprob_params = LogprobParams(
                 read_top_logprobs(body, "logprobs", served), prompt_start=0 if self._echo else None
             )
+        self._with_logprobs = logprob_params is not None
+        self._n, self._best_of = options.n, max(body.integer("best_of", 1, high=MAX_N), options.n)
+        if self._best_of > self._n:
+            if self.stream:
+                raise RequestError("best_of above n cannot be streamed, since only finished samples can be ranked.")
+            options, logprob_params = replace(options, n=self._best_of), logprob_params or LogprobParams()
         add_special_tokens = body.flag("add_special_tokens", True)
         self.with_token_ids |= served.tokenizer is None
         repeats_prompt = self._echo or self.with_token_ids
@@ -109,6 +123,15 @@ class CompletionRequest(OpenAIRequest):
         self._columns: dict[int, _LogprobColumns] = {}
         self._decoded_prompts: dict[str, str] = {}
 
+    def serialize_response(self, deltas: list[Delta]) -> object:
+        if self._best_of == self._n:
+            return super().serialize_response(deltas)
+        for delta in deltas:  # The usage includes the samples that are not returned.
+            self.count(delta)
+        by_prompt = [deltas[first : first + self._best_of] for first in range(0, len(deltas), self._best_of)]
+        best = [delta for own in by_prompt for delta in sorted(own, key=_mean_logprob, reverse=True)[: self._n]]
+        return self.response([{**self.choice(delta), "index": index} for index, delta in enumerate(best)])
+
     def serialize_delta(self, delta: Delta) -> bytes:
         if self.is_text_only and delta.finish is None:
             return _TEXT_ONLY_CHUNK % (self.chunk_start, delta.sample.index, dumps("".join(delta.token_texts)))
@@ -119,7 +142,7 @@ class CompletionRequest(OpenAIRequest):
         echoes = self._echo and delta.is_first
         echoed = self._prompt_text(sample) if echoes else ""
         choice = {"text": echoed + delta.text, **self.common_fields(delta)}
-        if sample.input.logprob_params:
+        if self._with_logprobs:
             if sample.index not in self._columns:
                 tokenizer = self.served.require_tokenizer("logprobs")
                 self._columns[sample.index] = _LogprobColumns(tokenizer, sample, self.names_tokens_by_id)
@@ -136,3 +159,7 @@ class CompletionRequest(OpenAIRequest):
             skip = sample.input.options.detokenize.skip_special_tokens
             self._decoded_prompts[rid] = self.served.require_tokenizer("echo").decode(sample.prompt, skip)
         return self._decoded_prompts[rid]
+
+
+def _mean_logprob(delta: Delta) -> float:
+    return fmean(entry.logprob for entry in delta.logprobs) if delta.logprobs else LOWEST_LOGPROB

@@ -20,13 +20,6 @@ def read_model(body: Fields, served: ServedModel) -> str:
     return model
 
 
-def finish_fields(delta: Delta, reason: str | None) -> dict[str, Any]:
-    """OpenAI's types have no reason for an abort, and `length` is theirs for an output that was cut."""
-    if reason == "abort":
-        return {"finish_reason": "length", "matched_stop": "abort"}
-    return {"finish_reason": reason, "matched_stop": delta.finish and delta.finish.matched}
-
-
 class OpenAIRequest(ApiRequest):
     id_prefix: str
     response_object: str
@@ -34,8 +27,6 @@ class OpenAIRequest(ApiRequest):
 
     def __init__(self, body: Fields, served: ServedModel) -> None:
         body.refuse(UNSUPPORTED)
-        if body.integer("best_of", 1) > body.integer("n", 1, low=1):
-            raise RequestError("best_of is refused above n, because aserve does not support ranking samples.")
         model = read_model(body, served)
         self.served = served
         self.rid = read_rid(body, self.id_prefix)
@@ -60,7 +51,9 @@ class OpenAIRequest(ApiRequest):
         return 0
 
     def serialize_response(self, deltas: list[Delta]) -> object:
-        choices = [self.choice(delta) for delta in deltas]
+        return self.response([self.choice(delta) for delta in deltas])
+
+    def response(self, choices: list[dict[str, Any]]) -> object:
         return {**self.envelope, "object": self.response_object, "choices": choices, "usage": self._usage()}
 
     def serialize_end(self) -> bytes:
@@ -75,11 +68,12 @@ class OpenAIRequest(ApiRequest):
     def common_fields(self, delta: Delta) -> dict[str, Any]:
         """The fields that choices have on both routes. This also counts the delta towards the usage."""
         sample, finish = delta.sample, delta.finish
-        self._count(delta)
+        self.count(delta)
         fields: dict[str, Any] = {
             "index": sample.index,
             "logprobs": None,
-            **finish_fields(delta, finish.reason if finish else None),
+            "finish_reason": finish and finish.reason,
+            "matched_stop": finish and finish.matched,
         }
         if self.with_token_ids:
             fields["token_ids"] = delta.tokens
@@ -87,7 +81,8 @@ class OpenAIRequest(ApiRequest):
                 fields["prompt_token_ids"] = list(sample.prompt)
         return fields
 
-    def _count(self, delta: Delta) -> None:
+    def count(self, delta: Delta) -> None:
+        """Adds the delta to the usage. Doing so again changes nothing."""
         sample = delta.sample
         if sample.index not in self._counted and sample.is_first_of_prompt:
             self._prompt_tokens += len(sample.prompt)

@@ -26,10 +26,16 @@ def read_tool(given: Fields) -> DeclaredTool:
         function = {key: value for key, value in fields.values.items() if value is not None and key != "type"}
         return DeclaredTool(function, Tool(name, function.get("parameters"), fields.flag("strict")))
     description, grammar = fields.string("description", ""), details_of(fields.child("format"), "grammar")
+    tool = Tool(name, _CUSTOM_PARAMETERS, is_custom=True)
     if definition := grammar.string("definition"):
-        description += f"\nThe input must match this {grammar.string('syntax', 'lark')} grammar:\n{definition}"
+        syntax = grammar.choice("syntax", ("lark", "regex"), "lark")
+        description += f"\nThe input must match this {syntax} grammar:\n{definition}"
+        # llguidance cannot apply Lark inside a JSON string. Refusing it would stop Codex CLI, whose tools have it.
+        if syntax == "regex":
+            text = {"type": "string", "pattern": f"^(?:{definition})$"}
+            tool = replace(tool, parameters={**_CUSTOM_PARAMETERS, "properties": {"input": text}}, strict=True)
     function = {"name": name, "description": description, "parameters": _CUSTOM_PARAMETERS}
-    return DeclaredTool(function, Tool(name, _CUSTOM_PARAMETERS, is_custom=True))
+    return DeclaredTool(function, tool)
 
 
 def read_tool_choice(body: Fields) -> ToolOptions:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from typing import Literal
 
@@ -9,6 +10,8 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from aserve.api.grammar import GrammarSpec
+from aserve.api.parsing.fields import Fields
+from aserve.api.parsing.tools import read_tool
 from aserve.api.replies.parsers import Tool, ToolCallStart, ToolOptions, parse_arguments
 from aserve.errors import RequestError
 from tests.api.grammar.vocabulary import Vocabulary
@@ -139,6 +142,17 @@ def test_strict_tools_bind_calls_that_the_model_chooses(name):
     bad = [family.write(content="Well.", calls=[call]) for call in (("save", {"txet": 5}), ("absent", {}))]
     assert [text for text in good + bad if vocabulary_of(name).accepts(grammar, text)] == good
     assert family.format.for_request("", ToolOptions([Tool("clock")])).grammar is None
+
+
+@every_family
+def test_a_custom_tools_regex_binds_its_input_in_every_format(name):
+    pattern, rng = r'[ab]"\n[0-9]', random.Random(0)
+    _, tool = read_tool(
+        Fields({"type": "custom", "name": "save", "format": {"syntax": "regex", "definition": pattern}})
+    )
+    spec = FAMILIES[name].format.for_request("", ToolOptions([tool], name="save"))
+    [(_, arguments)] = parse(spec, [vocabulary_of(name).sample(spec.grammar, rng)])[2]
+    assert re.fullmatch(pattern, json.loads(arguments)["input"])
 
 
 @every_family

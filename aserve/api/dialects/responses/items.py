@@ -13,6 +13,8 @@ from aserve.tokenization.conversation import Message, merged, tool_result
 
 _MAX_NAMESPACE_CHARS = 256  # The name of each of its tools repeats it.
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
+# Unlike hosted tools, these are the client's to run. Only OpenAI's models know their schemas.
+_BUILT_IN_TOOLS = ("apply_patch", "computer", "computer_use_preview", "local_shell", "shell")
 _WITHOUT_TEXT = ("compaction", "image_generation_call", "computer_call_output")
 
 
@@ -36,6 +38,8 @@ def read_tools(body: Fields, items: list[Fields]) -> tuple[list[DeclaredTool], d
                 for name, declared in _read_namespace(given):
                     tools.append(declared)
                     namespaces[declared.tool.name] = (read_name(given), name)
+            elif given.get("type") in _BUILT_IN_TOOLS:
+                raise given.invalid("type", "function, custom, namespace or that of a hosted tool")
             if len(tools) > MAX_TOOLS:
                 raise RequestError(f"tools has more than the limit of {MAX_TOOLS} entries.")
     return tools, namespaces

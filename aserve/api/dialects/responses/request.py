@@ -14,6 +14,7 @@ from aserve.api.dialects.openai import read_model
 from aserve.api.dialects.responses.items import read_messages, read_tools
 from aserve.api.dialects.responses.output import Event, Item, OutputBuilder, response_id_of
 from aserve.api.dialects.responses.store import ResponseStore, StoredResponse
+from aserve.api.dialects.responses.truncation import truncated
 from aserve.api.errors import NotFound, openai_error
 from aserve.api.parsing.constraints import with_output_format
 from aserve.api.parsing.fields import Fields, to_json
@@ -51,7 +52,9 @@ _ECHOED: dict[str, Any] = {
 
 
 class ResponseRequest(ApiRequest):
-    def __init__(self, body: Fields, served: ServedModel, store: ResponseStore, owner: bytes) -> None:
+    def __init__(
+        self, body: Fields, served: ServedModel, store: ResponseStore, owner: bytes, max_request_tokens: int
+    ) -> None:
         body.refuse(_UNSUPPORTED)
         if body.integer("top_logprobs") or "message.output_text.logprobs" in body.strings("include"):
             raise RequestError("top_logprobs and included logprobs are refused here; use /v1/chat/completions.")
@@ -66,6 +69,8 @@ class ResponseRequest(ApiRequest):
         tool_options = _read_tool_choice(body, has_tools=bool(tools))
         conversation, tool_options = make_chat(messages, tools, tool_options, read_template_kwargs(body))
         options = _read_options(body, served)
+        if body.choice("truncation", ("auto", "disabled"), "disabled") == "auto":
+            conversation = truncated(conversation, served, max_request_tokens, options.max_tokens)
 
         response_id = f"resp_{os.urandom(16).hex()}"
         self._turn = ChatTurn(served, response_id, conversation, tool_options, options)
@@ -157,9 +162,8 @@ class ResponseRequest(ApiRequest):
         status = "completed" if delta.finish.reason == "stop" else "incomplete"
         events += output.close(status)
         if status == "completed" and all(item["type"] == "reasoning" for item in output.items):
-            events += output.add(Span("content")) + output.close(
-                status
-            )  # Without a message, agents ask again for ever.
+            # Without a message, agents ask again for ever.
+            events += output.add(Span("content")) + output.close(status)
         self._response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if delta.finish.reason == "length" else None,
@@ -197,4 +201,6 @@ def _read_tool_choice(body: Fields, has_tools: bool) -> ToolOptions:
     names_hosted = isinstance(choice, dict) and choice.get("type", "function") not in (*TOOL_TYPES, "allowed_tools")
     if names_hosted or (choice == "required" and body.get("tools") and not has_tools):
         return ToolOptions(parallel=body.flag("parallel_tool_calls", True))
-    return read_tool_choice(body)
+    tool_options = read_tool_choice(body)
+    allows_only_hosted = tool_options.allowed == [] and body.child("tool_choice").get("tools")
+    return replace(tool_options, choice="auto") if allows_only_hosted else tool_options
