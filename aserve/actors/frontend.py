@@ -189,10 +189,10 @@ class Frontend:
         return await self._parse_in_worker(lambda fields, served: json_response(answer(fields, served)), body, context)
 
     async def _create_response(self, request: web.Request, context: RequestContext) -> web.StreamResponse:
-        parse = partial(ResponseRequest, store=self._responses, owner=caller_of(request, self._settings.api_key))
-        return await self._generate(
-            GenerationRoute(["POST"], _RESPONSES, parse, is_slow_to_parse=True), request, context
-        )
+        owner, limit = caller_of(request, self._settings.api_key), self._service.info.max_request_tokens
+        parse = partial(ResponseRequest, store=self._responses, owner=owner, max_request_tokens=limit)
+        route = GenerationRoute(["POST"], _RESPONSES, parse, is_slow_to_parse=True)
+        return await self._generate(route, request, context)
 
     async def _stored_response(self, request: web.Request, context: RequestContext) -> web.Response:
         owner, response_id = caller_of(request, self._settings.api_key), request.match_info["id"]

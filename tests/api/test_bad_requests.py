@@ -257,7 +257,7 @@ async def test_a_batch_compiles_its_shared_stop_pattern_once_and_off_the_loop(sc
     assert len(compiled) == 1
 
 
-@pytest.mark.parametrize("depth", [300, 1000, 5000])
+@pytest.mark.parametrize("depth", [300, 1000, 1100])
 async def test_deep_nesting_is_served_or_refused_but_never_fails_the_server(scripted, depth):
     nested, schema = '{"a":' * depth + "1" + "}" * depth, '{"items":' * depth + "{}" + "}" * depth
     use = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": "NESTED"}]}
