@@ -39,7 +39,7 @@ BYTES_PER_SAMPLE = 4096
 BYTES_PER_PROMPT_TOKEN = 8
 BYTES_PER_REPLY_TOKEN = 64
 BYTES_PER_LOGPROB = 200
-BYTES_PER_GRAMMAR_CHAR = 32
+BYTES_PER_GRAMMAR_CHAR = 8
 
 _MOST_DEFAULT_BYTES = 16 << 30
 _SMALL_BYTES = 1 << 20  # The last eighth of the memory is kept for requests that hold less than this.

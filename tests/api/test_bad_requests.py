@@ -54,7 +54,7 @@ BAD_COMPLETIONS = [
     ({"prompt": ["a"] * 100, "n": 100}, "limit is 4096"),
     ({"logprobs": 10**6}, "logprobs"),
     ({"prompt": [5] * 400, "echo": True, "logprobs": 200, "n": 100}, "prompt logprobs"),
-    ({"n": 4096, "json_schema": {"title": "a" * 9999}}, "its samples"),
+    ({"n": 4096, "json_schema": {"title": "a" * 30_000}}, "its samples"),
     *[({"timeout": bad}, "timeout") for bad in (-1, "soon")],
     ({"priority": "high"}, "priority"),
     ({"cache_salt": 7}, "cache_salt"),
@@ -279,7 +279,7 @@ async def test_deep_nesting_is_served_or_refused_but_never_fails_the_server(scri
 
 async def test_a_regex_that_proves_too_complex_in_mid_generation_is_the_clients_fault(tiny):
     letter = str(TOKENIZER.token_to_id("a"))
-    body = {"prompt": "Hi", "regex": r"(\w+\s?){50,400}", "max_tokens": 450, "logit_bias": {letter: 100}}
+    body = {"prompt": "Hi", "regex": r"(\w{1,50}\s?){50,400}", "max_tokens": 450, "logit_bias": {letter: 100}}
     assert "grammar could not be followed" in await tiny.refusal("/v1/completions", body)
 
 

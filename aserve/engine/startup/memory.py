@@ -53,9 +53,7 @@ def check_weights_fit(plan: Plan, free: int) -> None:
         )
 
 
-def divide_memory(
-    settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int, buffers: int = 0
-) -> MemoryBudget:
+def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int, buffers: int = 0) -> MemoryBudget:
     """`peak` is what the largest step took on top of the weights and the runner's own `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
     steps = buffers + peak
