@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from aserve.api.budgets import RequestMemory
+from aserve.api.budgets import BYTES_PER_LOGPROB, RequestMemory
 from aserve.settings import Settings
 from tests.api.models import STORY
 from tests.api.serving import ENDLESS, Client, eventually, parse_events, serving_in_thread
@@ -69,7 +69,7 @@ async def test_large_requests_leave_memory_for_small_ones_and_return_it_when_the
 
 
 async def test_logprobs_are_charged_only_until_they_are_sent(frugal):
-    body = {**ENDLESS, "max_tokens": 150, "logprobs": 256}  # Nearly half of the memory, if all of it is held.
+    body = {**ENDLESS, "max_tokens": 125, "logprobs": 256}  # Nearly half of the memory, if all of it is held.
     streams = await asyncio.gather(*(frugal.send(PATH, {**body, "stream": True}) for _ in range(3)))
     assert [parse_events(text)[-1]["choices"][0]["finish_reason"] for _, text in streams] == ["length"] * 3
     statuses = await asyncio.gather(*(frugal.status(PATH, body) for _ in range(3)))
@@ -109,4 +109,4 @@ async def test_a_reply_takes_no_more_memory_than_its_logprobs_are_charged(script
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 2**16 * 200
+    assert peak < 2**16 * BYTES_PER_LOGPROB

@@ -24,8 +24,9 @@ def read_tool(given: Fields) -> DeclaredTool:
     if kind == "function":
         fields.child("parameters")
         fields.string("description")
+        strict = fields.flag("strict")
         function = {key: value for key, value in fields.values.items() if value is not None and key != "type"}
-        return DeclaredTool(function, Tool(name, function.get("parameters"), fields.flag("strict")))
+        return DeclaredTool(function, Tool(name, function.get("parameters"), strict))
     description, grammar = fields.string("description", ""), details_of(fields.child("format"), "grammar")
     tool = Tool(name, _CUSTOM_PARAMETERS, is_custom=True)
     if definition := grammar.string("definition"):
