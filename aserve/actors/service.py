@@ -26,10 +26,10 @@ from aserve.actors.scheduler import (
 from aserve.api.errors import Unavailable
 from aserve.api.input_processor import InputProcessor
 from aserve.api.output_collector import OutputCollector
-from aserve.api.served_model import ServedModel, load_served_model
+from aserve.api.served_model import ServedModel, check_text_settings, load_served_model
 from aserve.api.types import GenerateInput
 from aserve.api.workers import Workers
-from aserve.errors import StartError
+from aserve.errors import StartError, first_line
 from aserve.messages import EngineFailed, EngineInfo, Event, FlushCache
 from aserve.observability.metrics import Metrics
 from aserve.observability.request_log import log_start
@@ -79,10 +79,13 @@ class Service:
 
     async def _start(self, mailbox: Mailbox[Message]) -> _Running:
         checkpoint, thread = await _in_thread(lambda: _make_engine(self.settings, mailbox.post_from_thread))
+        load = partial(load_served_model, self.settings, checkpoint)
+        # The tokenizer loads beside the weights, but before their download, which a failed start could not cancel.
+        served = await _in_thread(lambda: load() if checkpoint.needs_download else None)
         self._check_not_abandoned()
         self._thread = thread
         thread.start()
-        served = await _in_thread(lambda: load_served_model(self.settings, checkpoint))  # While the weights load.
+        served = served or await _in_thread(load)
         first_event = await mailbox.take()
         self._check_not_abandoned()
         if isinstance(first_event, EngineFailed):
@@ -205,9 +208,10 @@ class Service:
 
 
 def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Checkpoint", "EngineThread"]:
+    check_text_settings(settings)
     from aserve.models.registry import open_checkpoint  # These imports take seconds.
 
-    checkpoint = open_checkpoint(settings.model, settings.revision)
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
     from aserve.engine.thread import EngineThread
 
     return checkpoint, EngineThread(settings, checkpoint, emit)
@@ -223,6 +227,8 @@ def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
             result.set_result(work())
         except Exception as error:
             result.set_exception(error)
+        except BaseException as error:  # A Rust library's panic, which would otherwise leave the caller waiting.
+            result.set_exception(StartError(f"A library has failed: {first_line(error)}"))
 
     threading.Thread(target=run, name="aserve-lifecycle", daemon=True).start()
     return asyncio.wrap_future(result)

@@ -11,7 +11,7 @@ from aserve.api.grammar import GrammarCompiler
 from aserve.api.replies.parsers import ReplyFormat
 from aserve.errors import RequestError, StartError
 from aserve.settings import Settings
-from aserve.tokenization.chat_template import ChatTemplate
+from aserve.tokenization.chat_template import ChatTemplate, read_override
 from aserve.tokenization.conversation import Conversation
 from aserve.tokenization.tokenizer import Tokenizer
 
@@ -39,6 +39,7 @@ class ServedModel:
     vocab_size: int
     eos_token_ids: frozenset[int]
     chat_defaults: Mapping[str, float]
+    sampling_overrides: Mapping[str, float]  # Defaults for every request, which outrank those of chats.
     reply_format: ReplyFormat
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
@@ -57,6 +58,14 @@ class ServedModel:
         return self.template.render(conversation, example, self.reply_format.has_plain_calls)
 
 
+def check_text_settings(settings: Settings) -> None:
+    """Refuses at once what is wrong whatever the model is."""
+    ReplyFormat.choose(None, settings.tool_call_parser, settings.reasoning_parser)
+    _sampling_overrides(settings)
+    if settings.chat_template and not settings.skip_tokenizer_init:
+        read_override(settings.chat_template)
+
+
 def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedModel:
     """Blocks while it reads the tokenizer."""
     tokenizer = template = grammars = None
@@ -69,16 +78,22 @@ def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedMod
     if tokenizer:
         logger.info("%s", reply_format.describe())
         call_ends = tokenizer.special_ids_of(reply_format.tool_format.stop_tokens if reply_format.tool_format else ())
-        eos_ids |= {i for i in (tokenizer.hf.eos_token_id, *call_ends) if i is not None and i < checkpoint.vocab_size}
+        ends = (
+            tokenizer.hf.eos_token_id,
+            *call_ends,
+            *tokenizer.special_ids_of(template.turn_ends if template else ()),
+        )
+        eos_ids |= {i for i in ends if i is not None and i < checkpoint.vocab_size}
         grammars = GrammarCompiler(tokenizer.hf, checkpoint.vocab_size, eos_ids)
     return ServedModel(
         settings=settings,
         checkpoint=checkpoint,
-        name=settings.served_model_name or settings.model,
+        name=settings.model_names[0],
         created=int(time.time()),
         vocab_size=checkpoint.vocab_size,
         eos_token_ids=eos_ids,
         chat_defaults=_chat_defaults(checkpoint) if settings.sampling_defaults == "model" else {},
+        sampling_overrides=_sampling_overrides(settings),
         reply_format=reply_format,
         tokenizer=tokenizer,
         template=template,
@@ -90,10 +105,23 @@ def _tokenizer_folder(settings: Settings, checkpoint: "Checkpoint") -> Path:
     from aserve.checkpoint.folder import find_folder
 
     name = settings.tokenizer_path or settings.model
-    is_own = name == settings.model
-    if settings.trust_remote_code:  # Code is fetched only when it may run.
-        find_folder(name, settings.revision if is_own else None, ["*.py"])
-    return checkpoint.folder if is_own else find_folder(name)
+    folder = checkpoint.folder if name == settings.model else find_folder(name)
+    if settings.trust_remote_code:  # Code is fetched only when it may run, and from the same commit.
+        find_folder(name, folder.name, ["*.py"])
+    return folder
+
+
+def _sampling_overrides(settings: Settings) -> dict[str, float]:
+    overrides = dict(settings.override_generation_config or {})
+    for name, value in overrides.items():
+        if name not in _DEFAULT_RANGES:
+            raise StartError(
+                f"--override-generation-config takes {', '.join(_DEFAULT_RANGES)}; send {name} in requests."
+            )
+        low, high = _DEFAULT_RANGES[name]
+        if type(value) not in (int, float) or not low <= value <= high:
+            raise StartError(f"--override-generation-config has the {name} {value!r}, which no request could have.")
+    return overrides
 
 
 def _chat_defaults(checkpoint: "Checkpoint") -> dict[str, float]:

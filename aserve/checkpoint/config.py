@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from transformers import CONFIG_MAPPING
 
+from aserve.checkpoint.overrides import apply_overrides
 from aserve.errors import StartError
 
 _POSITIVE = (
@@ -72,11 +74,13 @@ _WRAPPER_ENTRIES = (
 )
 
 
-def parse_config(stored: dict[str, Any], path: Path) -> Any:
+def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any] | None = None) -> Any:
     """Of a multimodal wrapper, the result is the text model's config."""
     if f"{stored['model_type']}_text" in CONFIG_MAPPING:
         stored = _text_config(stored, path)
     config_class = CONFIG_MAPPING[stored["model_type"]]
+    if overrides:
+        stored = apply_overrides(stored, overrides, [*dir(config_class), *vars(config_class()), *_POSITIVE])
     stored = {**stored, **_retyped_numbers(stored, config_class)}
     if stored.get("use_sliding_window") is False and not stored.get("sliding_window"):
         stored["sliding_window"] = None

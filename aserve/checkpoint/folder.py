@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from aserve.checkpoint.config import parse_config
 from aserve.errors import StartError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
+_CONFIGS = {"config.json", "generation_config.json", "hf_quant_config.json"}
+_GGUF = "is in the GGUF format, which aserve does not read; name the model that it was converted from"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # As the user gave it.
-    revision: str | None
+    revision: str | None  # The commit that a hub model's name led to, so that all its files are of one. Else None.
     folder: Path
     config: Any  # A transformers config, with its defaults filled in and its spellings unified.
     generation_config: Mapping[str, Any]
@@ -29,17 +31,36 @@ class Checkpoint:
     def vocab_size(self) -> int:
         return self.config.vocab_size
 
+    @property
+    def has_only_configs(self) -> bool:
+        """Such a folder is enough to plan with."""
+        return self.revision is None and {path.name for path in self.folder.glob("[!.]*")} <= _CONFIGS
 
-def read_checkpoint(name: str, revision: str | None, model_types: Collection[str]) -> Checkpoint:
+    @property
+    def needs_download(self) -> bool:
+        """Whether a hub model's weights, or some of them, are still to be fetched."""
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            index = self.folder / f"{name}.index.json"
+            shards = read_json(index).get("weight_map") if self.revision and index.exists() else None
+            files = set(map(str, shards.values())) if isinstance(shards, dict) else {name}
+            if all((self.folder / file).exists() for file in files):
+                return False
+        return self.revision is not None
+
+
+def read_checkpoint(
+    name: str, revision: str | None, model_types: Collection[str], overrides: Mapping[str, Any] | None = None
+) -> Checkpoint:
     """A config of a type outside `model_types` is refused before it is parsed."""
     folder = find_folder(name, revision)
     config_file, generation_file = folder / "config.json", folder / "generation_config.json"
-    config = _read_config(config_file, model_types)
+    config = _read_config(name, config_file, model_types, overrides or {})
     generation_config = read_json(generation_file) if os.path.lexists(generation_file) else {}
     ends = _token_ids(getattr(config, "eos_token_id", None), config_file)
     ends += _token_ids(generation_config.get("eos_token_id"), generation_file)
     known_ends = frozenset(token for token in ends if 0 <= token < config.vocab_size)
-    return Checkpoint(name, revision, folder, config, generation_config, known_ends)
+    commit = None if folder == Path(os.path.expanduser(name)) else folder.name  # The hub's cache names a folder so.
+    return Checkpoint(name, commit, folder, config, generation_config, known_ends)
 
 
 def find_folder(name: str, revision: str | None = None, patterns: list[str] | None = None) -> Path:
@@ -49,6 +70,8 @@ def find_folder(name: str, revision: str | None = None, patterns: list[str] | No
         if path.is_dir():
             os.stat(f"{path}/.")  # This takes the right to enter it.
             return path
+        if name.lower().endswith(".gguf"):
+            raise StartError(f"{name} {_GGUF}.")
         if path.exists():
             raise StartError(f"{name} is a file; name the folder that holds the checkpoint.")
     except OSError as error:
@@ -57,10 +80,23 @@ def find_folder(name: str, revision: str | None = None, patterns: list[str] | No
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns or _SMALL_FILES))
     except HFValidationError:
-        raise StartError(f"The folder {name} does not exist.") from None
+        problem = f"{name} {_GGUF}" if "gguf" in name.lower() else f"The folder {name} does not exist"
+        raise StartError(f"{problem}.") from None
     except Exception as error:  # The hub's HTTP library, and so its errors, differ between releases.
-        cause = str(error).strip().partition("\n")[0]
-        raise StartError(f"{name} is not a folder, and the hub did not provide it: {cause}") from error
+        raise StartError(_hub_refusal(name, revision, error)) from error
+
+
+def _hub_refusal(name: str, revision: str | None, error: BaseException) -> str:
+    for cause in (error, error.__cause__):
+        if isinstance(cause, GatedRepoError):
+            return (
+                f"{name} is gated; accept its terms on its page of the hub, then set HF_TOKEN or run `hf auth login`."
+            )
+        if isinstance(cause, RepositoryNotFoundError):
+            return f"{name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN."
+        if isinstance(cause, RevisionNotFoundError):
+            return f"{name} has no revision {revision!r} on the hub."
+    return f"{name} is not a folder, and the hub did not provide it: " + str(error).strip().partition("\n")[0]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -92,13 +128,22 @@ def _token_ids(stored: Any, path: Path) -> list[int]:
     return list(map(int, ids))
 
 
-def _read_config(path: Path, model_types: Collection[str]) -> Any:
-    if not path.exists() and path.with_name("adapter_config.json").exists():
-        raise StartError(f"{path.parent} holds only an adapter; merge it into its base model first.")
+def _read_config(name: str, path: Path, model_types: Collection[str], overrides: Mapping[str, Any]) -> Any:
+    if not path.exists():
+        if path.with_name("adapter_config.json").exists():
+            raise StartError(f"{path.parent} holds only an adapter; merge it into its base model first.")
+        if any(path.parent.glob("*.gguf")) or name.lower().endswith("-gguf"):
+            raise StartError(f"{name} {_GGUF}.")
+        if path.with_name("params.json").exists():
+            raise StartError(f"{name} has params.json but no config.json; name a copy in the format of transformers.")
     stored = read_json(path)
-    model_type = stored.get("model_type")
+    model_type = stored["model_type"] = overrides.get("model_type", stored.get("model_type"))
     if not isinstance(model_type, str) or model_type not in model_types:
         raise StartError(
             f"The config's model_type {model_type!r} is not supported; aserve runs {', '.join(model_types)}."
         )
-    return parse_config(stored, path)
+    modelopt_file = path.with_name("hf_quant_config.json")
+    if not stored.get("quantization_config") and modelopt_file.exists():
+        modelopt = read_json(modelopt_file).get("quantization")
+        stored["quantization_config"] = {**(modelopt if isinstance(modelopt, dict) else {}), "quant_method": "modelopt"}
+    return parse_config(stored, path, overrides)

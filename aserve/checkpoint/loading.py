@@ -8,14 +8,23 @@ import torch
 from torch import Tensor
 
 from aserve.errors import StartError
+from aserve.layers.quant.w8a8 import scale_factors
 from aserve.layers.weights import Param, Source, Tensors, Weights
 
 _MTP_MARK = "eh_proj.weight"  # Only a multi-token prediction layer has it.
-_UNUSED = re.compile(r"^mtp\.|\.rotary_emb\.|\.(input|k|v|kv)_scale$")  # Activations are always scaled as they come.
+# Activations are always scaled as they come, so their stored scales are among these.
+_UNUSED = re.compile(r"^mtp\.|\.rotary_emb\.|[._](input|output|activation)_scale(_ub)?$|\.(q|k|v|kv|prob)_scale$")
 
 
-def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False) -> tuple[list[Param], Tensors]:
-    """Raises StartError unless `tensors` fit. Returns what is to be loaded, and the tensors under the model's names."""
+def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False) -> None:
+    """Raises the StartError that loading would. It reads every value."""
+    params, tensors = _match(weights, tensors, allow_unused)
+    for param in params:
+        _read_shards(param, tensors)
+
+
+def _match(weights: Weights, tensors: Tensors, allow_unused: bool) -> tuple[list[Param], Tensors]:
+    """Checks names, types and shapes. Returns what is to be loaded, and the tensors under the model's names."""
     for theirs, ours in weights.renames.items():
         tensors = {name.replace(theirs, ours): tensor for name, tensor in tensors.items()}
     params = weights.params(tensors)
@@ -34,15 +43,15 @@ def load_weights(
     allow_unused: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> None:
-    """Nothing is written until everything is checked. `on_progress` hears the bytes read so far, and their total."""
-    params, tensors = check_weights(weights, tensors, allow_unused)
+    """Nothing is written until every shape is checked. `on_progress` hears the bytes read so far, and their total."""
+    params, tensors = _match(weights, tensors, allow_unused)
     sizes = [
         sum(math.prod(source.shard_shape) * tensors[source.name].element_size() for source in param.sources)
         for param in params
     ]
     done, total = 0, sum(sizes)
     for param, size in zip(params, sizes, strict=True):
-        param.write(*(_shard_of(tensors[source.name], source) for source in param.sources))
+        param.write(*_read_shards(param, tensors))
         done += size
         if on_progress:
             on_progress(done, total)
@@ -66,6 +75,26 @@ def _random_tensor(source: Source, generator: torch.Generator) -> Tensor:
     return tensor.uniform_(-1e-3, 1e-3, generator=generator)
 
 
+def _read_shards(param: Param, tensors: Tensors) -> list[Tensor]:
+    shards = [_shard_of(tensors[source.name], source) for source in param.sources]
+    for source, shard in zip(param.sources, shards, strict=True):
+        if shard.is_floating_point() and shard.numel() and not source.is_scale:
+            _check_values(source, shard)
+    return shards
+
+
+def _check_values(source: Source, shard: Tensor) -> None:
+    """One such weight would fail every request. Reductions find it without a temporary copy."""
+    if shard.element_size() == 1:  # torch cannot reduce FP8, whose NaNs are the codes 0x7F and 0xFF.
+        largest = math.nan if shard.view(torch.int8).amax() == 0x7F or shard.view(torch.uint8).amax() == 0xFF else 0.0
+    else:
+        largest = torch.stack(shard.aminmax()).abs().amax().item()
+    if not math.isfinite(largest):
+        raise StartError(f"The tensor {source.name} holds NaN or infinity, so the checkpoint is damaged.")
+    if source.dtype == torch.float16 and largest > torch.finfo(torch.float16).max:
+        raise StartError(f"The tensor {source.name} holds {largest:g}, too much for float16; use --dtype bfloat16.")
+
+
 def _shard_of(stored: Tensor, source: Source) -> Tensor:
     stored = stored.mT if source.transposed else stored.reshape(source.shape)
     return source.shard.select(stored) if source.shard else stored
@@ -81,7 +110,7 @@ def _check_source(source: Source, tensors: Tensors) -> None:
     shape = (*source.shape[:-2], *source.shape[:-3:-1]) if source.transposed else source.shape
     fits = stored.shape == shape
     if source.is_scale:
-        if not stored.isfinite().all():
+        if not scale_factors(stored).isfinite().all():
             raise StartError(f"The scale {name} holds NaN or infinity.")
         fits = stored.squeeze().shape == tuple(size for size in source.shape if size != 1)
     if not fits:

@@ -1,5 +1,6 @@
 """Works out a model's weight formats from its config, the names of its tensors and --quantization."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -8,12 +9,16 @@ from typing import Any, NamedTuple
 from aserve.checkpoint.tensors import usual_name
 from aserve.errors import StartError
 from aserve.kernels.gemm.quantize import SCALE_BLOCK
+from aserve.layers.quant.base import WeightFormat
 from aserve.layers.quant.mxfp4 import MXFP4
 from aserve.layers.quant.scheme import UNQUANTIZED, Quantization
 from aserve.layers.quant.unquantized import FLOAT
 from aserve.layers.quant.w8a8 import BLOCK_FP8, FP8, INT8, W8A8Format
+from aserve.layers.quant.widened import WidenedFP8
 
 _BY_FLAG = {format.name: format for format in (INT8, FP8)}
+_TENSOR_FP8 = replace(FP8, strategy="tensor")
+_MX_BLOCK = (1, 32)
 _KEPT_FLOAT = (
     "lm_head.weight",
     "eh_proj.weight",
@@ -28,24 +33,40 @@ _MXFP4_WEIGHTS = ("experts.gate_up_proj", "experts.down_proj")
 class _Scheme(NamedTuple):
     format: W8A8Format
     applies_to: Callable[[str], bool]  # Takes a weight's name. The other weights stay float.
+    embedding_format: W8A8Format | None = None  # If it is not that of the other weights.
 
     def quantization(self) -> Quantization:
-        return Quantization(self.format.name, lambda name: self.format if self.applies_to(name) else FLOAT)
+        runs_as = self.format.runs_as
+        return Quantization(None if runs_as is FLOAT else runs_as.name, self._format_for)
+
+    def _format_for(self, name: str) -> WeightFormat:
+        if not self.applies_to(name):
+            return FLOAT
+        return self.embedding_format if self.embedding_format and ".embed_tokens" in name else self.format
 
 
 def find_quantization(config: Any, requested: str | None, names: Collection[str]) -> Quantization:
     """`names` are the stored tensors, if they are known. Without them, only the config and the flag decide."""
+    if requested and requested not in _BY_FLAG:  # The flag only names the checkpoint's own method.
+        if str(_method(config)).replace("_", "-") != requested.replace("_", "-"):
+            raise StartError(
+                f"--quantization is {requested}, but the checkpoint is {_method(config) or 'not declared as that'}; "
+                f"drop the flag, or convert float weights with {' or '.join(_BY_FLAG)}."
+            )
+        requested = None
     if _method(config) == "mxfp4":
         if config.model_type != "gpt_oss":
             raise StartError("The checkpoint is quantized (mxfp4), which aserve reads only in the layout of gpt-oss.")
         if any(name.endswith("_blocks") for name in names) or not names:
             return _mxfp4(requested)
         config = None  # A copy in float may have kept the entry.
-    stored = _declared(config) or _detected(names, requested)
+    stored = _declared(config, names) or _detected(names, requested)
     if stored is None:
         return UNQUANTIZED if requested is None else _Scheme(_BY_FLAG[requested], _matching([".*"], [])).quantization()
     if requested and _BY_FLAG[requested].dtype != stored.format.dtype:
         raise StartError(f"--quantization is {requested}, but the checkpoint is {stored.format.name}; drop the flag.")
+    if requested and isinstance(stored.format, WidenedFP8):
+        stored = stored._replace(format=replace(stored.format, target=FP8))
     if not names:
         return stored.quantization()
     scaled = {name.removesuffix("_inv").removesuffix("_scale") for name in names if _is_scale(name)}
@@ -60,7 +81,7 @@ def find_quantization(config: Any, requested: str | None, names: Collection[str]
         """The tensors that are there outrank the config's lists."""
         return name in scaled if name in known else stored.applies_to(name)
 
-    return _Scheme(stored.format, applies_to).quantization()
+    return stored._replace(applies_to=applies_to).quantization()
 
 
 def _mxfp4(requested: str | None) -> Quantization:
@@ -88,39 +109,70 @@ def _stored(config: Any) -> Any:
 
 def _method(config: Any) -> Any:
     stored = _stored(config)
-    return stored.get("quant_method") if isinstance(stored, dict) else stored
+    if not isinstance(stored, dict):
+        return stored
+    return stored.get("quant_method", "modelopt" if "quant_algo" in stored else None)
 
 
-def _declared(config: Any) -> _Scheme | None:
+def _declared(config: Any, names: Collection[str]) -> _Scheme | None:
     stored, method = _stored(config), _method(config)
     if not stored:
         return None
-    readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "compressed_tensors": _compressed_tensors}
+    readers: dict[str, Callable[[dict[str, Any]], _Scheme]] = {
+        "fp8": lambda stored: _fp8(stored, names),
+        "mxfp8": lambda stored: _fp8({"weight_block_size": _MX_BLOCK, **stored}, names),
+        "fbgemm_fp8": lambda stored: _Scheme(FP8, _all_but(stored.get("modules_to_not_convert"))),
+        "modelopt": _modelopt,
+        "compressed-tensors": _compressed_tensors,
+        "compressed_tensors": _compressed_tensors,
+    }
     if not isinstance(method, str) or method not in readers:
         raise StartError(
-            f"The checkpoint is quantized ({method}), which is not supported; aserve reads fp8, compressed-tensors "
-            "W8A8, Channel-INT8 and mxfp4."
+            f"The checkpoint is quantized ({method}), which is not supported; aserve reads fp8, mxfp8, fbgemm_fp8, "
+            "ModelOpt's FP8, compressed-tensors' FP8 and W8A8, Channel-INT8 and mxfp4."
         )
     try:
         return readers[method](stored)
-    except (AttributeError, TypeError, re.error) as error:
+    except (AttributeError, TypeError, ValueError, re.error) as error:
         raise StartError(f"The config's quantization_config is malformed: {error}.") from error
 
 
-def _fp8(stored: dict[str, Any]) -> _Scheme:
-    _require(stored, "", fmt=("e4m3", None), weight_block_size=([SCALE_BLOCK, SCALE_BLOCK], None))
-    _require(stored, "", activation_scheme=("dynamic", "static", None))
-    skipped = stored.get("modules_to_not_convert") or stored.get("ignored_layers") or []
-    applies_to = _matching([".*"], [rf"(.*\.)?{re.escape(usual_name(module))}(\.|$)" for module in skipped])
-    return (
-        _Scheme(BLOCK_FP8, applies_to)
-        if stored.get("weight_block_size")
-        else _Scheme(replace(FP8, strategy="tensor"), applies_to)
-    )
+def _fp8(stored: dict[str, Any], names: Collection[str]) -> _Scheme:
+    _require(stored, "", fmt=("e4m3", None), expert_dtype=("fp8", None), activation_scheme=("dynamic", "static", None))
+    # Where the entry is left out, transformers means its usual blocks, and AutoFP8 one scale for each matrix.
+    usual = [SCALE_BLOCK, SCALE_BLOCK] if any(name.endswith("_scale_inv") for name in names) else None
+    block = stored.get("weight_block_size", usual)
+    applies_to = _all_but(stored.get("modules_to_not_convert") or stored.get("ignored_layers"))
+    return _Scheme(_block_fp8(block) if block else _TENSOR_FP8, applies_to, _TENSOR_FP8)
+
+
+def _block_fp8(block: Any) -> W8A8Format:
+    sizes = tuple(map(int, block.split("x"))) if isinstance(block, str) else tuple(block)
+    if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"a block is two positive numbers, not {block!r}")
+    return BLOCK_FP8 if sizes == (SCALE_BLOCK, SCALE_BLOCK) else WidenedFP8(block=(sizes[0], sizes[1]))
+
+
+def _all_but(modules: list[str] | None) -> Callable[[str], bool]:
+    return _matching([".*"], [rf"(.*\.)?{re.escape(usual_name(module))}(\.|$)" for module in modules or []])
+
+
+def _modelopt(stored: dict[str, Any]) -> _Scheme:
+    formats = {
+        "FP8": _TENSOR_FP8,
+        "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+        "FP8_PB_WO": BLOCK_FP8,
+        "MXFP8": _block_fp8(_MX_BLOCK),
+    }
+    algorithm = {"quant_algo": str(stored.get("quant_algo")).upper()}
+    _require(algorithm, "", quant_algo=tuple(formats))
+    skipped = stored.get("exclude_modules") or stored.get("ignore") or []
+    patterns = [fnmatch.translate(usual_name(module)) for module in skipped]
+    return _Scheme(formats[algorithm["quant_algo"]], _matching([".*"], patterns))
 
 
 def _compressed_tensors(stored: dict[str, Any]) -> _Scheme:
-    _require(stored, "", format=("int-quantized", "float-quantized", "naive-quantized"))
+    _require(stored, "", format=("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"))
     _require(stored.get("sparsity_config") or {}, "sparsity_config.", format=("dense", None))
     if stored.get("transform_config"):
         raise StartError("The checkpoint's quantization has a transform_config, which is not supported.")
@@ -138,15 +190,19 @@ def _format_of(group: dict[str, Any], place: str) -> W8A8Format:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     _require(weights, f"{place}weights.", num_bits=(8,), type=("int", "float"), symmetric=(True, None))
     integer = weights["type"] == "int"
-    _require(weights, f"{place}weights.", strategy=("channel", "tensor") if integer else ("channel", "tensor", "block"))
-    if not inputs:
-        raise StartError(f"The checkpoint's {place}input_activations is empty, but aserve runs only W8A8 schemes.")
-    _require(inputs, f"{place}input_activations.", num_bits=(8,), type=(weights["type"],), symmetric=(True, None))
+    strategies = ("channel", "tensor") if integer else ("channel", "tensor", "block", "group")
+    _require(weights, f"{place}weights.", strategy=strategies)
+    if inputs:
+        _require(inputs, f"{place}input_activations.", num_bits=(8,), type=(weights["type"],), symmetric=(True, None))
+    elif integer:
+        raise StartError(f"The checkpoint's {place}input_activations is empty, but aserve runs int8 only as W8A8.")
+    if weights["strategy"] == "group":
+        return _block_fp8((1, weights.get("group_size")))
     if weights["strategy"] == "block":
-        _require(
-            weights, f"{place}weights.", block_structure=([SCALE_BLOCK, SCALE_BLOCK], f"{SCALE_BLOCK}x{SCALE_BLOCK}")
-        )
-        return BLOCK_FP8
+        format = _block_fp8(weights.get("block_structure"))
+        return WidenedFP8(block=(SCALE_BLOCK, SCALE_BLOCK)) if format is BLOCK_FP8 and not inputs else format
+    if not inputs:  # The activations are meant to stay in 16 bits.
+        return WidenedFP8(block=(1 if weights["strategy"] == "channel" else None, None))
     return replace(INT8 if integer else FP8, strategy=weights["strategy"])
 
 

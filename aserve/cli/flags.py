@@ -1,18 +1,33 @@
 """Turns the settings into flags, and a command line back into settings."""
 
 import argparse
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
 from aserve import __version__
+from aserve.cli.foreign_flags import split_foreign
 from aserve.errors import StartError
 from aserve.settings import Settings, make_settings
 from aserve.settings.files import read_config
-from aserve.settings.foreign import IGNORED_SWITCHES, IGNORED_VALUES, REFUSED
-from aserve.settings.values import Setting, all_settings, flag, settings_by_spelling
+from aserve.settings.option import flag
+from aserve.settings.values import Setting, all_settings
 
 _PREFIX = "setting:"  # Keeps settings apart from a command's own arguments.
+# Each heading of --help, by the first setting under it. The others follow in the order of their fields.
+_HEADINGS = {
+    "model": "model",
+    "mem_fraction_static": "memory and scheduling",
+    "attention_backend": "kernels",
+    "speculative_algorithm": "speculation",
+    "tp_size": "several GPUs",
+    "served_model_name": "text and replies",
+    "host": "server",
+    "log_level": "logs",
+}
+_EPILOG = "The flags of SGLang and vLLM are honoured, accepted with a notice, or refused with aserve's equivalent."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,49 +44,50 @@ def make_parser(command: str, description: str) -> argparse.ArgumentParser:
         prog=command,
         usage="%(prog)s [MODEL] [flags]",
         description=description,
+        epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model.")
     parser.add_argument("--version", action="version", version=f"aserve {__version__}")
     parser.add_argument("--config", metavar="FILE", help="YAML file of settings; flags override it.")
-
-    def add(names: Sequence[str], **details: Any) -> None:
-        parser.add_argument(*map(flag, names), dest=_PREFIX + names[0], default=argparse.SUPPRESS, **details)
-
     for setting in all_settings():
-        add([setting.name, *setting.option.aliases], help=_help(setting), **_shape(setting))
-    for name in (IGNORED_SWITCHES | IGNORED_VALUES | REFUSED.keys()) - settings_by_spelling().keys():
-        if name in IGNORED_SWITCHES:
-            add([name], help=argparse.SUPPRESS, action="store_true")
-        elif name in REFUSED and not REFUSED[name].harmless:
-            add([name], help=argparse.SUPPRESS, nargs="*")
-        else:
-            add([name], help=argparse.SUPPRESS, nargs="+" if name == "cuda_graph_bs" else None)
+        if setting.name in _HEADINGS:
+            group = parser.add_argument_group(_HEADINGS[setting.name])
+        names = map(flag, [setting.name, *setting.option.aliases])
+        dest = _PREFIX + setting.name
+        group.add_argument(*names, dest=dest, default=argparse.SUPPRESS, help=_help(setting), **_shape(setting))
     return parser
 
 
 def parse(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[Settings, argparse.Namespace]:
-    arguments, unknown = parser.parse_known_args([_with_dashes(arg) for arg in args])
-    given = {name.removeprefix(_PREFIX): value for name, value in vars(arguments).items() if name.startswith(_PREFIX)}
-    # `make_settings` refuses the flag and suggests one. Its value may be secret, so is left out.
-    for arg in unknown:
-        if not arg.startswith("--"):
-            parser.error(f"{arg!r} belongs to no flag")
-        make_settings({arg.partition("=")[0][2:].replace("-", "_"): True})
+    own, given = split_foreign(args, parser._option_string_actions.keys())
+    arguments, strays = parser.parse_known_args(own)
+    given |= {name.removeprefix(_PREFIX): value for name, value in vars(arguments).items() if name.startswith(_PREFIX)}
     if arguments.model is not None and given.setdefault("model", arguments.model) != arguments.model:
-        parser.error(f"{arguments.model!r} belongs to no flag")
-    return make_settings(read_config(arguments.config) if arguments.config else {}, given), arguments
+        strays.append(arguments.model)
+    if strays:
+        parser.error(f"{strays[0]!r} belongs to no flag")
+    config = read_config(arguments.config) if arguments.config else {}
+    if "model" not in given:
+        _take_model_from_a_list(given, is_required=not (config.get("model") or config.get("model_path")))
+    given = {name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()}
+    return make_settings(config, given), arguments
 
 
-def _with_dashes(arg: str) -> str:
-    name, equals, value = arg.partition("=")
-    return name.replace("_", "-") + equals + value if arg.startswith("--") else arg
+def _take_model_from_a_list(given: dict[str, Any], is_required: bool) -> None:
+    """In `--api-key KEY MODEL`, a flag that takes several words has swallowed the model."""
+    many = {setting.name for setting in all_settings() if setting.many}
+    lists = [value for name, value in given.items() if isinstance(value, list) and len(value) > 1 and name not in many]
+    likely = [words for words in lists if os.path.isdir(words[-1]) or re.fullmatch(r"[\w.-]+/[\w.-]+", words[-1])]
+    if candidates := likely or (lists if is_required else []):
+        given["model"] = candidates[-1].pop()
 
 
 def _shape(setting: Setting) -> dict[str, Any]:
     if setting.kind is bool:
         return {"action": argparse.BooleanOptionalAction if setting.default else "store_true"}
-    return {"metavar": {int: "N", float: "X"}.get(setting.kind, "TEXT"), "nargs": "+" if setting.many else None}
+    metavar = {int: "N", float: "X", str: "TEXT"}.get(setting.kind, "JSON")
+    return {"metavar": metavar, "nargs": "+" if setting.many or setting.several else None}
 
 
 def _help(setting: Setting) -> str:

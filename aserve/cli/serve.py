@@ -13,7 +13,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from aserve.errors import EngineError, StartError
+from aserve.errors import AserveError, EngineError, StartError
 from aserve.process import tune_process
 from aserve.settings import Settings
 
@@ -39,7 +39,9 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
 
     try:
         uvloop.run(_serve(settings))
-    except EngineError as error:
+    except AserveError as error:
+        if not isinstance(error, EngineError) and not settings.has_followers:  # Else a collective may never return.
+            raise
         print(f"aserve: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # A normal exit would wait for a frozen thread or device.
     _leave_busy_workers()

@@ -1,6 +1,6 @@
 """What will run: the sizes, back ends and graphs that a start has settled on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,6 +28,19 @@ class Plan:
     other_kernels: tuple[str, ...] = ()  # Those beside attention that a start on a GPU compares with plain torch.
     weight_format: str | None = None  # None for float weights.
     tp_group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
+    memory_limit: int | None = None  # What --gpu-memory-utilization allows for weights, steps and pool together.
+
+    def with_step_size(self, max_requests: int, prefill_budget: int) -> "Plan":
+        """The plan for steps no larger than before, with the graphs and the compiled sizes held to them."""
+        limits = replace(self.limits, max_requests=max_requests)
+        samples, (decodes, prefills) = most_samples(limits, self.speculation), self.wanted_graph_sizes
+        return replace(
+            self,
+            limits=limits,
+            prefill_budget=prefill_budget,
+            wanted_graph_sizes=(min(decodes, samples), min(prefills, prefill_budget + samples)),
+            compile_size=min(self.compile_size, samples),
+        )
 
     @property
     def decode_graph_size(self) -> int:

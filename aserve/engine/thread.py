@@ -21,7 +21,7 @@ from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
 from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.step_scheduler import StepScheduler
-from aserve.settings.engine import EngineSettings
+from aserve.settings.engine import FITTING_CONTEXT, EngineSettings
 
 if TYPE_CHECKING:
     from aserve.engine.distributed.leader import Leader
@@ -95,11 +95,13 @@ class EngineThread:
             self._emit(EngineFailed(error if isinstance(error, Exception) else RuntimeError(repr(error))))
 
     def _serve(self, plan: Plan) -> None:
-        settings, limits, leader = self._settings, plan.limits, self._leader
+        settings, leader = self._settings, self._leader
         if leader:
             plan = leader.join(plan, self._checkpoint)
+        limits = plan.limits
         exchange = leader.peers.exchange if leader else alone
-        runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange)
+        on_loaded = leader.loaded_barrier if leader else lambda: None
+        runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange, on_loaded)
         executor = leader.lead(runner) if leader else runner
         scheduler = StepScheduler(
             CacheManager(plan.cache_config, budget.pages, budget.capacity, not settings.disable_radix_cache),
@@ -112,9 +114,10 @@ class EngineThread:
         )
         pool_tokens = budget.capacity * limits.page_size
         pool_tokens = min(pool_tokens, settings.max_total_tokens or pool_tokens)
-        self._emit(
-            EngineInfo(limits.context_length, pool_tokens, limits.max_requests, plan.describe(), budget.describe())
-        )
+        context = limits.context_length
+        if settings.context_length == FITTING_CONTEXT:
+            context = min(context, pool_tokens)
+        self._emit(EngineInfo(context, pool_tokens, limits.max_requests, plan.describe(), budget.describe()))
         loop = StepLoop(scheduler, executor, self._emit, overlap=not settings.disable_overlap_schedule)
         loop.run(self._commands, self._set_busy_since)
 
@@ -125,4 +128,4 @@ class EngineThread:
         if self._closing:
             raise _Closed
         if self._leader:
-            self._leader.peers.check()
+            self._leader.note_progress()

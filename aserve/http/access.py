@@ -8,17 +8,18 @@ from aiohttp import web
 from aserve.api.errors import Unauthorized
 from aserve.settings import Settings
 
+Keys = str | tuple[str, ...] | None
 
-def check_key(request: web.Request, key: str | None) -> None:
-    if key is None:
-        return
-    if not any(hmac.compare_digest(_bytes(offer), _bytes(key)) for offer in _offered_keys(request)):
+
+def check_key(request: web.Request, key: Keys) -> None:
+    if key is not None and _matching_key(request, key) is None:
         raise Unauthorized("The API key is missing or wrong.")
 
 
-def caller_of(request: web.Request, key: str | None) -> bytes:
+def caller_of(request: web.Request, key: Keys) -> bytes:
     """A digest of the caller's key. A server that checks none may stand behind a gateway that passes them on."""
-    return hashlib.sha256(_bytes(key or next(filter(None, _offered_keys(request)), ""))).digest()
+    used = _matching_key(request, key) if key else next(filter(None, _offered_keys(request)), None)
+    return hashlib.sha256(_bytes(used or "")).digest()
 
 
 def allow_origins(app: web.Application, settings: Settings) -> None:
@@ -37,6 +38,12 @@ def allow_origins(app: web.Application, settings: Settings) -> None:
 
     if origins:
         app.on_response_prepare.append(add_headers)
+
+
+def _matching_key(request: web.Request, keys: str | tuple[str, ...]) -> str | None:
+    offers = list(map(_bytes, _offered_keys(request)))
+    valid = (keys,) if isinstance(keys, str) else keys
+    return next((key for key in valid for offer in offers if hmac.compare_digest(offer, _bytes(key))), None)
 
 
 def _offered_keys(request: web.Request) -> tuple[str, str]:

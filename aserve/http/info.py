@@ -9,8 +9,8 @@ from aserve.observability.metrics import Metrics
 
 def models(served: ServedModel, engine: EngineInfo, name: str | None) -> object:
     """The list of models, or the one that is named."""
+    names = served.settings.model_names
     card = {
-        "id": served.name,
         "object": "model",
         "created": served.created,
         "owned_by": "aserve",
@@ -19,10 +19,10 @@ def models(served: ServedModel, engine: EngineInfo, name: str | None) -> object:
         "max_model_len": engine.context_length,
     }
     if name is None:
-        return {"object": "list", "data": [card]}
-    if name != served.name:
+        return {"object": "list", "data": [{"id": one, **card} for one in names]}
+    if name not in names:
         raise NotFound(f"The model {name!r} is not served here; {served.name!r} is.")
-    return card
+    return {"id": name, **card}
 
 
 def model_info(served: ServedModel) -> dict[str, object]:
@@ -33,7 +33,7 @@ def model_info(served: ServedModel) -> dict[str, object]:
         "tokenizer_path": settings.tokenizer_path or settings.model,
         "is_generation": True,
         "weight_version": settings.weight_version,
-        "preferred_sampling_params": None,
+        "preferred_sampling_params": settings.override_generation_config,
         "model_type": config.model_type,
         "architectures": config.architectures,
         "has_image_understanding": False,

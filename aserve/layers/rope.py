@@ -17,10 +17,18 @@ logger = logging.getLogger(__name__)
 
 
 def trained_context(config: Any) -> int:
+    """The default context. People add YaRN or linear scaling to a config without raising its stated maximum."""
     rope = config.rope_parameters
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Users add YaRN without raising the stated maximum.
+    if rope.get("rope_type") in ("yarn", "linear") and rope.get("factor"):
         return max(config.max_position_embeddings, int(_original_context(config) * rope["factor"]))
     return config.max_position_embeddings
+
+
+def longest_context(config: Any) -> int:
+    """Dynamic scaling reaches beyond the default context, but only on request, since that changes short prompts too."""
+    rope = config.rope_parameters
+    factor = rope.get("factor") or 1.0 if rope.get("rope_type") == "dynamic" else 1.0
+    return max(trained_context(config), int(config.max_position_embeddings * factor))
 
 
 def yarn_score_scale(config: Any) -> float:
@@ -50,8 +58,10 @@ def rope_cache(scope: Scope, config: Any, head_dim: int, allow_partial: bool = F
     )
     mscale = 1.0
     match rope.get("rope_type", "default"):
-        case "default" | "dynamic":  # Dynamic scaling only acts beyond the trained context.
+        case "default":
             pass
+        case "dynamic":
+            inv_freq = _dynamic(config, inv_freq, scope)
         case "linear":
             inv_freq /= rope["factor"]
         case "proportional":
@@ -105,6 +115,17 @@ def _scaling_factor(config: Any) -> float:
 
 def _yarn_mscale(factor: float, weight: float = 1.0) -> float:
     return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
+
+
+def _dynamic(config: Any, inv_freq: Tensor, scope: Scope) -> Tensor:
+    """The theta that transformers takes for a sequence as long as the context, so that cached keys never mix two."""
+    trained, factor, pairs = config.max_position_embeddings, config.rope_parameters["factor"], len(inv_freq)
+    if scope.context_length <= trained:
+        return inv_freq
+    notice = f"Dynamic RoPE is scaled for the whole context; --context-length {trained} or less leaves it unscaled."
+    scope.on_finalize(partial(logger.info, notice))
+    stretch = factor * scope.context_length / trained - (factor - 1)
+    return inv_freq / stretch ** (torch.arange(pairs, device="cpu") / (pairs - 1))
 
 
 def _yarn(config: Any, inv_freq: Tensor) -> tuple[Tensor, float]:

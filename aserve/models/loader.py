@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,8 @@ def load_model(
 
     tensors = stored_tensors(checkpoint, load_format)
     model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
-    with tqdm(desc="Loading weights", unit="B", unit_scale=True, disable=options.tp_group.rank > 0) as bar:
+    is_watched = options.tp_group.rank == 0 and os.isatty(2)
+    with tqdm(desc="Loading weights", unit="B", unit_scale=True, disable=not is_watched) as bar:
 
         def show_progress(done: int, total: int) -> None:
             check_cancelled()

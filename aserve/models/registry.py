@@ -1,6 +1,6 @@
 """The table of supported model types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aserve.checkpoint.config import check_generates_text
@@ -31,9 +31,9 @@ _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
 }
 
 
-def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
     wrappers = {model_type.removesuffix("_text") for model_type in _FAMILIES}  # Their text models are served.
-    return read_checkpoint(name, revision, sorted({*_FAMILIES, *wrappers}))
+    return read_checkpoint(name, revision, sorted({*_FAMILIES, *wrappers}), overrides)
 
 
 def find_family(config: Any) -> Callable[[Scope, Any], Decoder]:

@@ -1,17 +1,23 @@
 """The settings that the engine thread reads. None means that the engine chooses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from aserve.errors import StartError
 from aserve.settings.option import option
 
 MAX_DRAFTS = 16
+FITTING_CONTEXT = -1  # --context-length auto.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     model: str = option("Checkpoint folder, or a name on the Hugging Face hub.", aliases=["model_path"])
     revision: str | None = option("Branch, tag or commit of a hub model.", None)
+    hf_overrides: Mapping[str, Any] | None = option(
+        "JSON object of entries that replace those of config.json.", None, aliases=["json_model_override_args"]
+    )
     load_format: str = option(
         "Weight files to read; dummy draws random weights.", "auto", choices=["auto", "safetensors", "pt", "dummy"]
     )
@@ -21,15 +27,18 @@ class EngineSettings:
         choices=["auto", "bfloat16", "float16", "half", "float32", "float"],
     )
     quantization: str | None = option(
-        "8-bit format for a float checkpoint's weights; an 8-bit checkpoint needs no flag.",
+        "w8a8_int8 and fp8 convert a float checkpoint. A quantized one needs no flag, but may be named.",
         None,
-        choices=["w8a8_int8", "fp8"],
+        choices=["w8a8_int8", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8", "mxfp8", "mxfp4"],
     )
     language_model_only: bool = option("Load only the text model of a multimodal checkpoint, as always happens.", False)
     device: str = option("cuda, cuda:N or cpu; auto takes the GPU if there is one.", "auto")
     random_seed: int | None = option("Seeds dummy weights and requests without a seed.", None, aliases=["seed"])
     context_length: int | None = option(
-        "Most tokens of prompt plus output; the model's by default.", None, aliases=["max_model_len"], minimum=2
+        "Most tokens of prompt plus output (vLLM's --max-model-len); the model's by default, and auto for what fits.",
+        None,
+        minimum=2,
+        auto=FITTING_CONTEXT,
     )
 
     mem_fraction_static: float | None = option(
@@ -39,19 +48,32 @@ class EngineSettings:
         minimum=0.0,
         maximum=1.0,
     )
+    gpu_memory_utilization: float | None = option(
+        "Share of the device's whole memory that weights, steps and KV pool may take together.",
+        None,
+        aliases=["device_memory_utilization"],
+        minimum=0.001,
+        maximum=1.0,
+    )
+    kv_cache_memory_bytes: int | None = option("Size of the KV pool on each GPU.", None, minimum=1)
     max_total_tokens: int | None = option(
         "Cap on the tokens that the KV pool holds in full-attention layers.", None, minimum=2
     )
     max_running_requests: int | None = option(
-        "Most requests in one batch; 512 on a GPU, 64 on the CPU.", None, aliases=["max_num_seqs"], minimum=1
+        "Most requests in one batch; 512 on a GPU with room for them, 64 on the CPU.",
+        None,
+        aliases=["max_num_seqs"],
+        minimum=1,
     )
     chunked_prefill_size: int | None = option(
-        "Most prompt tokens in one step; 8192 on a GPU (2048 beside decodes), 512 on the CPU. -1 never splits.",
+        "Most prompt tokens in one step; up to 8192 on a GPU (2048 beside decodes), 512 on the CPU. -1 never splits.",
         None,
         minimum=-1,
     )
     kv_cache_dtype: str = option(
-        "Type of the KV pool; auto is that of the activations.", "auto", choices=["auto", "fp8_e4m3", "fp8"]
+        "Type of the KV pool: that of the activations, or 8 bits.",
+        "auto",
+        choices=["auto", "fp8_e4m3", "fp8", "bfloat16", "float16"],
     )
     page_size: int = option("Tokens in a page of the KV pool, a power of two. Prefixes match in pages.", 16, minimum=1)
     disable_radix_cache: bool = option("Never reuse the KV of an earlier prompt.", False)
@@ -102,10 +124,12 @@ class EngineSettings:
     dist_init_addr: str | None = option(
         "HOST:PORT at which node 0 awaits the others.", None, aliases=["nccl_init_addr"]
     )
-    dist_timeout: float = option("Seconds within which all nodes must arrive.", 600.0, minimum=0.001)
+    dist_timeout: float = option("Seconds within which all nodes must arrive, and then connect.", 600.0, minimum=0.001)
     watchdog_timeout: float = option("Seconds in one step after which the engine counts as dead.", 300.0, minimum=0.001)
 
     def __post_init__(self) -> None:
+        if self.kv_cache_memory_bytes and self.mem_fraction_static is not None:
+            raise StartError("--kv-cache-memory-bytes and --mem-fraction-static both size the KV pool; drop one.")
         if self.tp_size % self.nnodes:
             raise StartError(
                 f"--tp {self.tp_size} counts the ranks of all nodes, so it must divide by --nnodes {self.nnodes}."
@@ -116,6 +140,10 @@ class EngineSettings:
             raise StartError(
                 "With several nodes, --dist-init-addr must be HOST:PORT, at which all of them reach node 0."
             )
+
+    @property
+    def has_fp8_kv_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
     @property
     def has_followers(self) -> bool:

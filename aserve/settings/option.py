@@ -12,7 +12,12 @@ class Option:
     choices: Sequence[str] = ()
     minimum: float | None = None
     maximum: float | None = None
+    auto: int | None = None  # The number that the word "auto" stands for. It may lie outside the range.
 
 
 def option(help: str, default: Any = MISSING, **rules: Any) -> Any:
     return field(default=default, metadata={"option": Option(help, **rules)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -12,7 +12,7 @@ SECRETS = ("api_key", "admin_api_key")
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Settings(EngineSettings):
-    served_model_name: str | None = option("Name that the API gives the model; --model by default.", None)
+    served_model_name: str | tuple[str, ...] | None = option("Names of the model in the API; --model by default.", None)
     weight_version: str = option("Label for the weights in /generate's replies.", "default")
     tokenizer_path: str | None = option(
         "Folder or hub name of the tokenizer; the model's by default.", None, aliases=["tokenizer"]
@@ -24,7 +24,7 @@ class Settings(EngineSettings):
     )
     skip_tokenizer_init: bool = option("Load no tokenizer: token ids in, token ids out.", False)
     trust_remote_code: bool = option("Run the checkpoint's own tokenizer code.", False, aliases=["trust_remote"])
-    chat_template: str | None = option("Jinja file, or Jinja text, that replaces the model's chat template.", None)
+    chat_template: str | None = option("Jinja file, Jinja text or chatml, to replace the model's chat template.", None)
     default_chat_template_kwargs: Mapping[str, Any] | None = option(
         "JSON object of variables for the chat template; a request's own override them.", None
     )
@@ -32,6 +32,11 @@ class Settings(EngineSettings):
     reasoning_parser: str = option("Format of reasoning; auto reads it from the chat template.", "auto")
     sampling_defaults: str = option(
         "Whether chats take unset sampling fields from generation_config.json.", "model", choices=["model", "openai"]
+    )
+    override_generation_config: Mapping[str, Any] | None = option(
+        "JSON object of sampling fields, such as temperature, for every request that leaves them unset.",
+        None,
+        aliases=["preferred_sampling_params"],
     )
     allow_auto_truncate: bool = option("Trim a prompt or max_tokens that exceeds the context, and serve it.", False)
     stream_interval: int = option("Tokens in a streamed event, after the first.", 1, minimum=1)
@@ -41,7 +46,7 @@ class Settings(EngineSettings):
 
     host: str = option("Address to listen on.", "127.0.0.1")
     port: int = option("Port to listen on; 0 takes a free one.", 30000, minimum=0, maximum=65535)
-    api_key: str | None = option("Key for every route except health, metrics and the page.", None)
+    api_key: str | tuple[str, ...] | None = option("Keys for every route except health, metrics and the page.", None)
     admin_api_key: str | None = option("Separate key for /flush_cache and /abort_request.", None)
     allowed_origins: tuple[str, ...] = option("Origins whose web pages may call the API, or *.", ())
     max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
@@ -63,6 +68,12 @@ class Settings(EngineSettings):
         minimum=0,
         maximum=3,
     )
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """Metrics use the first."""
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
 
     def shown(self) -> dict[str, object]:
         """Every value, with the secrets hidden."""

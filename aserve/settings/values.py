@@ -3,35 +3,23 @@
 import difflib
 import json
 import logging
-import math
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
-from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from aserve.errors import StartError
-from aserve.settings.foreign import IGNORED_SWITCHES, IGNORED_VALUES, REFUSED
-from aserve.settings.option import Option
+from aserve.settings.convert import KINDS, convert, vllm_size
+from aserve.settings.foreign import NAMED, find_foreign
+from aserve.settings.option import Option, flag
 from aserve.settings.server import SECRETS, Settings
+from aserve.settings.translations import TRANSLATIONS, Given, Meaning, translate, translate_choice
 
 logger = logging.getLogger(__name__)
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a non-empty string",
-    Mapping: "a JSON object",
-}
-# Other servers' choices that only tune their speed. The default takes their place.
-_IGNORED_CHOICES = {
-    "attention_backend": ("fa3", "fa4", "flashmla", "cutlass_mla", "trtllm_mha", "trtllm_mla", "torch_native"),
-    "load_format": ("fastsafetensors", "runai_streamer"),
-}
+_VLLM_SIZES = ("kv_cache_memory_bytes",)
+_OVERRIDDEN = "Overridden by aserve's own flag for the same setting"
 
 
 @dataclass(frozen=True)
@@ -41,8 +29,12 @@ class Setting:
     many: bool
     default: Any
     option: Option
+    several: bool = False  # It takes one value, or a list that becomes a tuple. Unlike with `many`, no text is split.
 
     def check(self, value: object) -> Any:
+        if self.several and isinstance(value, list | tuple) and value:
+            values = tuple(dict.fromkeys(map(self._check_one, value)))
+            return values if len(values) > 1 else values[0]
         if not self.many:
             return self._check_one(value)
         items = value if isinstance(value, list | tuple) else [value]
@@ -50,9 +42,11 @@ class Setting:
         return tuple(map(self._check_one, parts))
 
     def _check_one(self, given: object) -> Any:
-        value, rules = _convert(given, self.kind), self.option
+        value, rules = convert(given, self.kind), self.option
+        if rules.auto is not None and (value == rules.auto or str(given).lower() == "auto"):
+            return rules.auto
         if value is None:
-            raise self._refusal(_KINDS[self.kind], given)
+            raise self._refusal(KINDS[self.kind], given)
         if rules.choices:
             for choice in rules.choices:
                 if str(choice).lower() == str(value).lower():
@@ -76,19 +70,16 @@ def _split_list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def all_settings() -> list[Setting]:
     hints, found = get_type_hints(Settings), []
     for field in fields(Settings):
-        kind = hints[field.name]
-        if isinstance(kind, UnionType):
-            (kind,) = set(get_args(kind)) - {NoneType}
+        hint = hints[field.name]
+        kind, *others = (
+            [one for one in get_args(hint) if one is not NoneType] if isinstance(hint, UnionType) else [hint]
+        )
         many = get_origin(kind) is tuple
         kind = get_args(kind)[0] if many else get_origin(kind) or kind
-        found.append(Setting(field.name, kind, many, field.default, field.metadata["option"]))
+        found.append(Setting(field.name, kind, many, field.default, field.metadata["option"], bool(others)))
     return found
 
 
@@ -99,60 +90,68 @@ def settings_by_spelling() -> dict[str, Setting]:
 def make_settings(*layers: Mapping[str, object]) -> Settings:
     """Settings from mappings of snake_case names. Later ones override earlier ones, and None means unset."""
     known = settings_by_spelling()
+    layers = tuple(dict(_without_negations(layer, known)) for layer in layers)
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     values: dict[str, Any] = {}
-    foreign: dict[str, object] = {}
-    ignored: list[str] = []
+    notices: dict[str, list[str]] = {}
     for layer in layers:
-        checked: dict[str, Any] = {}
-        for name, given in layer.items():
-            if name not in known:
-                foreign[name] = given
-            elif given in _IGNORED_CHOICES.get(name, ()):
-                ignored.append(f"{flag(name)} {given}")
-            elif given is not None:
-                setting = known[name]
-                value = setting.check(given)
-                if checked.setdefault(setting.name, value) != value:
+        own: dict[str, Any] = {}
+        translated: dict[str, Any] = {}
+        # Our own flags come first, since they outrank the other servers' spellings.
+        for name in sorted(layer, key=lambda name: name not in known):
+            meaning = _meaning(name, layer[name], given, known)
+            if meaning.notice:
+                notices.setdefault(meaning.notice, []).append(flag(name) + meaning.subject)
+            for target, raw in meaning.settings.items():
+                if raw is None:
+                    continue
+                setting = known[target]
+                value = setting.check(raw)
+                if name not in known and own.get(setting.name, value) != value:
+                    notices.setdefault(_OVERRIDDEN, []).append(flag(name))
+                elif (own if name in known else translated).setdefault(setting.name, value) != value:
                     raise StartError(f"{flag(setting.name)} is given twice, with different values.")
-        values |= checked
-    ignored += _check_foreign(foreign, list(known))
-    if ignored:
-        logger.warning("Accepted, but without effect in aserve: %s.", ", ".join(ignored))
+        values |= translated | own
     for setting in known.values():
         if setting.default is MISSING and setting.name not in values:
             raise StartError(f"{flag(setting.name)} is required.")
-    return Settings(**values)
+    settings = Settings(**values)
+    if notices:
+        sentences = (f"{notice}: {', '.join(dict.fromkeys(flags))}." for notice, flags in notices.items())
+        logger.warning("%s", " ".join(sentences))
+    return settings
 
 
-def _check_foreign(values: Mapping[str, object], known: list[str]) -> list[str]:
-    """The flags that are ignored. Any other stops the start."""
-    ignored = []
-    for name, value in values.items():
-        if name in IGNORED_SWITCHES or name in IGNORED_VALUES:
-            ignored.append(flag(name))
-        elif name not in REFUSED:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-            raise StartError(f"{flag(name)} is not a setting" + (f"; did you mean {flag(close[0])}?" if close else "."))
-        elif str(value).lower() not in ("none", "false", *REFUSED[name].harmless):
-            raise StartError(f"{flag(name)} is refused, because aserve does not support {REFUSED[name].feature}.")
-    return ignored
+def _without_negations(layer: Mapping[str, object], known: Mapping[str, Setting]) -> Iterable[tuple[str, object]]:
+    """vLLM has a --no-X for each switch, in its configuration files too."""
+    for name, value in layer.items():
+        positive = name.removeprefix("no_")
+        if name in known or name == positive:
+            yield name, value
+        elif positive in known and known[positive].kind is not bool:
+            raise _unknown(name, known)
+        elif positive in layer:
+            raise StartError(f"{flag(name)} contradicts {flag(positive)}; drop one of them.")
+        elif value is not None:
+            if (truth := convert(value, bool)) is None:
+                raise StartError(f"{flag(name)} must be {KINDS[bool]}.")
+            yield positive, not truth
 
 
-def _convert(value: Any, kind: type) -> Any:
-    """The value as a `kind`, or None if it is none."""
-    if kind is bool:
-        return _TRUTHS.get(str(value).strip().lower())
-    if kind is Mapping:
-        with suppress(ValueError):
-            value = json.loads(value) if isinstance(value, str) else value
-        return dict(value) if isinstance(value, Mapping) and all(isinstance(key, str) for key in value) else None
-    if kind is str:
-        text = os.fspath(value) if isinstance(value, os.PathLike) else value
-        return text if isinstance(text, str) and text else None
-    if isinstance(value, bool) or not isinstance(value, str | Real):
-        return None
-    try:
-        number = kind(value)
-        return number if math.isfinite(number) and (isinstance(value, str) or number == value) else None
-    except (ValueError, OverflowError):
-        return None
+def _meaning(name: str, value: object, given: Given, known: Mapping[str, Setting]) -> Meaning:
+    """Raises StartError for a flag that is unknown or refused. Its value may be secret, so no message shows it."""
+    if name in known:
+        return translate_choice(name, value) or Meaning({name: vllm_size(value) if name in _VLLM_SIZES else value})
+    if name in TRANSLATIONS:
+        return Meaning() if value is None else translate(name, value, given)
+    if (foreign := find_foreign(name)) is None:
+        raise _unknown(name, known)
+    words = value if isinstance(value, list) else [value]
+    if foreign.unsupported and any(str(word).lower() not in ("none", "false", *foreign.harmless) for word in words):
+        raise StartError(f"{flag(name)} is refused, because aserve does not support {foreign.unsupported}.")
+    return Meaning({}, foreign.notice)
+
+
+def _unknown(name: str, known: Iterable[str]) -> StartError:
+    close = difflib.get_close_matches(name, [*known, *TRANSLATIONS, *NAMED], n=1, cutoff=0.8)
+    return StartError(f"{flag(name)} is not a setting" + (f"; did you mean {flag(close[0])}?" if close else "."))

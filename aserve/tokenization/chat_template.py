@@ -25,6 +25,13 @@ _RESERVED = frozenset(
 _TOOL_PROMPT = "You can call these functions:\n{listing}\n\n"
 _PLAIN_CALL_PROMPT = "To call one, reply with only JSON: {example}\n\n"
 _CALL_PROMPT = "To call one, write:\n{example}\n\n"
+# SGLang's `--chat-template chatml` begins with this system message unless the chat has its own.
+_CHATML = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CHATML_ENDS = ("<|im_end|>", "<|endoftext|>")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _REASONING_KEYS = ("reasoning", "thinking", "thought")  # Other templates' names for `reasoning_content`.
 _QUESTION = {"role": "user", "content": "?"}
@@ -39,7 +46,10 @@ class ChatTemplate:
         self, hf_tokenizer: Any, override: str | None, default_kwargs: Mapping[str, Any] | None = None
     ) -> None:
         self._hf = hf_tokenizer
-        self._override = override and _read_override(override)
+        self._override = override and read_override(override)
+        self.turn_ends = (
+            _CHATML_ENDS if self._override == _CHATML else ()
+        )  # Tokens that end a reply, beside the model's.
         self._default_kwargs = dict(default_kwargs or {})
         stored = self._override or getattr(hf_tokenizer, "chat_template", None) or ""
         self.text: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
@@ -49,8 +59,8 @@ class ChatTemplate:
         self._rewrites: dict[bool, list[Rewrite]] = {}  # With tools and without: a model may have two templates.
         for name in _RESERVED.intersection(self._default_kwargs):
             raise StartError(f"--default-chat-template-kwargs must not set {name}.")
-        if self._override:
-            self._check_syntax()
+        for tools in (None, [_PROBE_TOOL]) if self.text else ():  # A model may have a template for each.
+            self._check_syntax(tools)
 
     def render(self, conversation: Conversation, call_example: str = "", plain_calls: bool = False) -> str:
         """If the template cannot show the tools, the prompt lists them, with `call_example` to show how to call one.
@@ -129,13 +139,15 @@ class ChatTemplate:
         except Exception:
             return None
 
-    def _check_syntax(self) -> None:
+    def _check_syntax(self, tools: list[dict[str, Any]] | None) -> None:
         from jinja2 import TemplateSyntaxError
 
         try:
-            self._apply([_QUESTION])
+            self._apply([_QUESTION], tools=tools)
         except TemplateSyntaxError as error:
-            raise StartError(f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}") from error
+            fault = f"is not valid Jinja, at line {error.lineno}: {str(error.message).partition('. ')[0].rstrip('.')}"
+            own = f"The model's chat template {fault}; restore its file, or give another with --chat-template."
+            raise StartError(f"--chat-template {fault}." if self._override else own) from error
         except Exception:  # A valid template may still refuse this test conversation.
             return
 
@@ -160,11 +172,16 @@ def _with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
     return {**tool, "function": function}
 
 
-def _read_override(value: str) -> str:
+def read_override(value: str) -> str:
     if "{{" in value or "{%" in value:
         return value
     if not os.path.isfile(os.path.expanduser(value)):
-        raise StartError(f"--chat-template must be a Jinja file or Jinja text, and {value!r} is neither.")
+        if value.lower() == "chatml":
+            return _CHATML
+        raise StartError(
+            f"--chat-template must be a Jinja file, Jinja text or chatml, and {value!r} is neither; drop the flag to "
+            "use the model's own template."
+        )
     text = read_text(value)
     if "{{" not in text and "{%" not in text:
         raise StartError(f"--chat-template must be a Jinja template, and {value} holds none.")

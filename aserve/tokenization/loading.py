@@ -3,6 +3,7 @@
 The second parse holds the GIL for almost a second with a vocabulary like Llama 3's, while the engine thread starts.
 """
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from transformers.models.auto.tokenization_auto import (
     MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
     TOKENIZER_MAPPING_NAMES,
 )
+
+from aserve.errors import first_line
+
+logger = logging.getLogger(__name__)
 
 
 class _PlainTokenizer(TokenizersBackend):
@@ -24,7 +29,26 @@ class _PlainTokenizer(TokenizersBackend):
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if _is_plain(folder):
         return _PlainTokenizer.from_pretrained(str(folder))
-    return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+    # With mistral_common installed, transformers would pick a wrapper of it, which has no template or added tokens.
+    backend: dict[str, Any] = {"mistral_format": False} if (folder / "tekken.json").exists() else {}
+    try:
+        return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code, **backend)
+    except ImportError as error:
+        if not (trust_remote_code and (folder / "tokenizer.json").is_file()):
+            raise
+        logger.warning("Using tokenizer.json, since the tokenizer's own code cannot be imported: %s", first_line(error))
+        return _PlainTokenizer.from_pretrained(str(folder))
+
+
+def honour_special_token_flags(tokenizer: Any, folder: Path) -> None:
+    """transformers 5 drops `add_bos_token` and `add_eos_token` if there is a tokenizer.json, which may add neither."""
+    if not isinstance(tokenizer, TokenizersBackend):
+        return
+    config, ids = _read(folder / "tokenizer_config.json"), tokenizer.encode("a")
+    now = {"bos": ids[:1] == [tokenizer.bos_token_id], "eos": ids[-1:] == [tokenizer.eos_token_id]}
+    flags = {end: config.get(f"add_{end}_token") for end in now if getattr(tokenizer, f"{end}_token") is not None}
+    if (wanted := now | {end: flag for end, flag in flags.items() if isinstance(flag, bool)}) != now:
+        tokenizer.add_bos_token, tokenizer.add_eos_token = wanted["bos"], wanted["eos"]
 
 
 def _is_plain(folder: Path) -> bool:

@@ -43,14 +43,17 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer":
-        from aserve.tokenization.loading import load_tokenizer  # It imports transformers.
+        from aserve.tokenization.loading import honour_special_token_flags, load_tokenizer  # It imports transformers.
 
         try:
             hf = load_tokenizer(folder, trust_remote_code)
+            honour_special_token_flags(hf, folder)
             tokenizer = cls(hf)
             if tokenizer._size <= len(hf.added_tokens_decoder) + 1:  # Some classes load from no files at all.
                 raise ValueError("it holds no vocabulary")
-        except Exception as error:  # transformers and its back ends raise errors of many types.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # transformers raises errors of many types, and a panic in Rust is no Exception.
             cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
             remedy = "--trust-remote-code" if "trust_remote_code" in str(error) else "--tokenizer-path"
             raise StartError(

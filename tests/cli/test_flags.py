@@ -42,7 +42,7 @@ def test_spellings_of_a_list(origins):
 def test_flags_that_only_tune_speed_get_one_notice(caplog):
     assert settings_of("--enable-metrics m --schedule-policy lpm --attention-backend fa3") == Settings(model="m")
     (notice,) = caplog.messages
-    assert "--attention-backend fa3, --enable-metrics, --schedule-policy" in notice
+    assert notice.endswith("without effect in aserve: --attention-backend fa3, --enable-metrics, --schedule-policy.")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,18 @@ def test_config_files_are_read_and_flags_override_them(tmp_path, text, encoding)
     assert settings_of(f"--port 2 --config {tmp_path / 'config'}") == expected
 
 
+def test_a_config_file_as_people_save_it(tmp_path):
+    clean = "model: Org/M\ndtype: bfloat16\nno-enable-prefix-caching: true\nmax-model-len: auto\nlog-level: debug\n"
+    saved = (
+        "\ufeff\r\n# Ours\r\nModel: Org/M  \r\n\r\n \r\nDTYPE: BFloat16\r\n--No_Enable_Prefix_Caching: TRUE\r\n"
+        "Max-Model-Len: Auto\r\nlog-level: DEBUG\r\nAttention-Backend: FA3\r\n\r\n"
+    )
+    for name, text in (("clean", clean), ("saved", saved)):
+        (tmp_path / name).write_bytes(text.encode())
+    expected = Settings(model="Org/M", dtype="bfloat16", disable_radix_cache=True, context_length=-1, log_level="debug")
+    assert settings_of(f"--config {tmp_path / 'clean'}") == settings_of(f"--config {tmp_path / 'saved'}") == expected
+
+
 @pytest.mark.parametrize(("text", "cause"), [("port: 1\nport: 2", "twice"), ("- m", "must map"), ("a: [", "YAML")])
 def test_wrong_config_files(tmp_path, text, cause):
     (tmp_path / "config").write_text(text)
@@ -130,6 +142,23 @@ def test_template_variables_keep_their_types(tmp_path, value):
     assert settings.default_chat_template_kwargs == {"a": False, "b": {"c": "1"}}
     with pytest.raises(aserve.StartError, match="must be a JSON object"):
         settings_of("m --default-chat-template-kwargs [1]")
+
+
+def test_help_is_grouped():
+    parts = re.split(r"^(\w[\w ]+):$", make_parser("aserve", "").format_help(), flags=re.MULTILINE)
+    groups = {
+        heading: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)
+        for heading, text in zip(parts[1::2], parts[2::2], strict=True)
+    }
+    assert groups["options"] == ["--version", "--config"]
+    for heading, name in [("model", "--dtype"), ("several GPUs", "--nnodes"), ("server", "--api-key")]:
+        assert name in groups[heading]
+
+
+@pytest.mark.parametrize(("line", "advice"), [("chat --url x", "in a browser"), ("bench serve", "bench latency")])
+def test_another_servers_command_is_not_taken_for_a_model(line, advice, capsys):
+    assert main(line.split()) == 1
+    assert re.fullmatch(f"aserve: There is no command .*{advice}.*\n", capsys.readouterr().err)
 
 
 def test_every_flag_is_documented():

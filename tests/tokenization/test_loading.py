@@ -5,10 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
+from transformers.models.auto import tokenization_auto
 
 from aserve.tokenization.loading import load_tokenizer
+from aserve.tokenization.tokenizer import Tokenizer as ServedTokenizer
 from tests.api.models import TEMPLATE, make_tokenizer
 from tests.api.serving import serving
 
@@ -100,3 +103,60 @@ async def test_a_hub_models_code_is_fetched_only_if_it_is_trusted(scripted_folde
     async with serving("org/model", trust_remote_code=trusted) as client:
         count = (await client.json("/tokenize", {"messages": [{"role": "user", "content": "Hi"}]}))["count"]
     assert (count == len("own")) == (folder / "own.py").exists() == trusted
+
+
+@pytest.mark.parametrize("named", ["LlamaTokenizerFast", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_tokenizer])
+@pytest.mark.parametrize(("bos", "eos"), [(True, False), (False, True), (True, True), (False, False), (None, None)])
+def test_the_flags_for_bos_and_eos_outrank_tokenizer_json(tmp_path, named, make, bos, eos):
+    save(tmp_path, "deepseek_v3", named, make)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"add_bos_token": bos, "add_eos_token": eos}))
+    tokenizer = ServedTokenizer.load(tmp_path, trust_remote_code=False)
+    first, last, plain = tokenizer.hf.bos_token_id, tokenizer.hf.eos_token_id, list(tokenizer.encode("a a", False))
+    expected = make().encode("a a").ids if bos is None else [first] * bos + plain + [last] * eos
+    assert list(tokenizer.encode("a a", True)) == expected
+    assert not {first, last} & set(plain)
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        rules = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS), model_writer=file, vocab_size=300, **rules
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    expected = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).encode(
+        TEXTS[0], add_bos=True
+    )
+    assert list(ServedTokenizer.load(tmp_path, trust_remote_code=False).encode(TEXTS[0], True)) == expected
+
+
+def test_mistral_common_is_not_used_for_a_folder_with_tekken_json(tmp_path, monkeypatch):
+    save(tmp_path, "mistral", "PreTrainedTokenizerFast", make_tokenizer)
+    (tmp_path / "tekken.json").write_text("{}")
+    # As if it were installed: transformers then prefers it, unless it is told not to.
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr(tokenization_auto, "is_mistral_common_available", lambda: True)
+    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
+    tokenizer = ServedTokenizer.load(tmp_path, trust_remote_code=False)
+    assert list(tokenizer.encode(TEXTS[0], False)) == make_tokenizer().encode(TEXTS[0]).ids
+
+
+async def test_minicpm3s_line_with_code_that_cannot_be_imported_and_chatml(
+    scripted_folder, tmp_path, monkeypatch, caplog
+):
+    folder = shutil.copytree(scripted_folder, tmp_path / "model")
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}, "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "own.py").write_text("import a_package_that_is_absent\n")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    async with serving(folder, trust_remote_code=True, chat_template="chatml") as client:
+        tokens = (await client.json("/tokenize", {"messages": [{"role": "user", "content": "Hi"}]}))["tokens"]
+        text = (await client.json("/detokenize", {"tokens": tokens, "skip_special_tokens": False}))["text"]
+    assert text == (
+        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert "a_package_that_is_absent" in caplog.text

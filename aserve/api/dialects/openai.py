@@ -15,7 +15,7 @@ from aserve.errors import RequestError
 
 def read_model(body: Fields, served: ServedModel) -> str:
     model = read_model_name(body) or served.name
-    if model.startswith(f"{served.name}:"):
+    if model not in (names := served.settings.model_names) and any(model.startswith(f"{name}:") for name in names):
         raise RequestError(f"The model {model!r} names a LoRA adapter, which aserve does not support.")
     return model
 

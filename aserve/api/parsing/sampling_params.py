@@ -66,7 +66,7 @@ def read_options(
     max_tokens_name = fields.resolve_alias("max_completion_tokens", "max_tokens", "max_new_tokens")
     return GenerationOptions(
         max_tokens=fields.integer(max_tokens_name, default_max_tokens, low=0),
-        sampling=_read_sampling(fields, served, defaults or {}),
+        sampling=_read_sampling(fields, served, {**(defaults or {}), **served.sampling_overrides}),
         detokenize=_read_detokenize_params(fields, served, regex_compiler or StopRegexCompiler()),
         grammar=read_grammar(fields, served),
         n=fields.integer("n", 1, low=1, high=MAX_N),

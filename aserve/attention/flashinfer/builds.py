@@ -87,7 +87,7 @@ def target_capabilities() -> set[int]:
 
 
 def missing_package() -> str | None:
-    return None if util.find_spec("flashinfer") else "it is not installed (pip install 'aserve[cuda]')"
+    return None if util.find_spec("flashinfer") else "it is not installed (pip install flashinfer-python)"
 
 
 def missing_tool() -> str | None:

@@ -24,13 +24,16 @@ class PagedRequests(NamedTuple):
         """Pages before a window are left out: they were given back, and FlashInfer would load what it then masks."""
         _, rows, starts, sizes = np.array(runs).T
         first_pages = np.maximum(starts - window + 1, 0) // page_size if window else np.zeros_like(starts)
-        kv_lens = starts + sizes - first_pages * page_size
-        num_pages = -(-kv_lens // page_size) * (sizes > 0)
+        kv_lens = (starts + sizes - first_pages * page_size) * (sizes > 0)
+        num_pages = -(-kv_lens // page_size)  # From 0.7 on, FlashInfer refuses any other count.
         kv_indptr = np.r_[0, num_pages.cumsum()]
         columns = np.arange(kv_indptr[-1]) + (first_pages - kv_indptr[:-1]).repeat(num_pages)
         kv_indices = page_table[rows.repeat(num_pages), columns]
         parts = (np.r_[0, sizes.cumsum()], kv_indptr, kv_indices, kv_lens, (kv_lens - 1) % page_size + 1)
         return cls(*(torch.from_numpy(part.astype(np.int32)).pin_memory() for part in parts))
+
+    def kv_lens_by_token(self) -> Tensor:
+        return torch.from_numpy(self.kv_lens.numpy().repeat(np.diff(self.qo_indptr.numpy()))).pin_memory()
 
 
 def settled_runs(decodes: list[Run], max_drafts: int) -> list[Run]:
@@ -42,5 +45,5 @@ def settled_runs(decodes: list[Run], max_drafts: int) -> list[Run]:
     for decode in decodes:
         kv_len = max(decode.start - max_drafts, 1)
         runs.append(decode._replace(start=kv_len - decode.size))
-        runs += [decode._replace(start=kv_len, size=0)] * (decode.size - 1)
+        runs += [decode._replace(size=0)] * (decode.size - 1)
     return runs

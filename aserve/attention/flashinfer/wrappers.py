@@ -137,6 +137,11 @@ class PagedWrapper(Wrapper):
 class MLAWrapper(Wrapper):
     """With drafts, only the device knows the lengths. FlashInfer then takes the settled keys, and Triton the rest."""
 
+    def __init__(self, spec: AttentionSpec, limits: Limits, generation: str, decoding: bool) -> None:
+        # For each decode token, the keys that FlashInfer takes.
+        self._seen = torch.zeros(limits.max_requests * (1 + limits.drafts), dtype=torch.int32, device=limits.device)
+        super().__init__(spec, limits, generation, decoding)
+
     def _float_workspace_bytes(self, num_sms: int) -> int:
         return 2 * num_sms * 64 * (2 * self._spec.v_head_dim + 4) + (1 << 20)
 
@@ -150,7 +155,8 @@ class MLAWrapper(Wrapper):
     def _plan(self, requests: PagedRequests) -> None:
         spec = self._spec
         if self._limits.drafts:
-            self._graph_inputs[-1][: len(requests.kv_lens)].copy_(requests.kv_lens, non_blocking=True)
+            seen = requests.kv_lens_by_token()
+            self._seen[: len(seen)].copy_(seen, non_blocking=True)
         self._wrapper.plan(
             qo_indptr=requests.qo_indptr,
             kv_indptr=requests.kv_indptr,
@@ -178,7 +184,7 @@ class MLAWrapper(Wrapper):
         attend_recent(
             out,
             lse=run(return_lse=True)[1],
-            seen=self._graph_inputs[-1],
+            seen=self._seen,
             queries=queries,
             keys=self._spec.split(cache)[0],
             page_table=page_table,

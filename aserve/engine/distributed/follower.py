@@ -26,7 +26,7 @@ def follow(peers: FollowerPeers, on_warm: Callable[[], None]) -> None:
     settings = peers.settings
     try:
         with suppress(Ended), torch.no_grad():
-            checkpoint = open_checkpoint(settings.model, settings.revision)
+            checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
             plan = resolve_plan(settings, checkpoint, peers.rank)
             share_cores(plan, settings.ranks_per_node)
             with on_device(plan.limits.device):
@@ -41,7 +41,7 @@ def follow(peers: FollowerPeers, on_warm: Callable[[], None]) -> None:
 def _run(worker: Worker, plan: Plan, checkpoint: Checkpoint, on_warm: Callable[[], None]) -> None:
     peers = worker.peers
     plan = worker.join(plan, checkpoint)
-    runner, _ = start_runner(peers.settings, checkpoint, plan, peers.check, peers.exchange)
+    runner, _ = start_runner(peers.settings, checkpoint, plan, peers.check, peers.exchange, worker.loaded_barrier)
     on_warm()
     worker.ready_barrier()
     assert worker.process_groups is not None

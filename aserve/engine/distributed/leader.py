@@ -2,24 +2,37 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
 from aserve.checkpoint.folder import Checkpoint
+from aserve.engine.distributed.collectives import ProcessGroups
 from aserve.engine.distributed.heartbeat import Ended, heartbeat_seconds
 from aserve.engine.distributed.process import FollowerProcess
 from aserve.engine.distributed.rendezvous import LeaderPeers
 from aserve.engine.distributed.steps import BroadcastingExecutor
-from aserve.engine.distributed.worker import Worker, share_cores
+from aserve.engine.distributed.worker import NETWORK_REMEDY, Worker, share_cores
 from aserve.engine.plan import Plan
 from aserve.engine.runner import ModelRunner
+from aserve.engine.startup.resolve import check_enough_gpus
 from aserve.errors import EngineError, StartError
 from aserve.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
+
+
+class _Stage(NamedTuple):
+    """A part of the start in which the ranks run collectives, which hang rather than fail if the network is wrong."""
+
+    name: str
+    seconds: float  # The longest that it may go without progress.
+    flag: str
+    last_progress: float
 
 
 class Leader(Worker):
@@ -36,6 +49,7 @@ class Leader(Worker):
         self._stalled_seconds = stalled_seconds
         self._fail = fail
         self._serving = False
+        self._stage: _Stage | None = None
         self._engine_raised = False
         self._processes: list[FollowerProcess] = []
 
@@ -49,12 +63,8 @@ class Leader(Worker):
         return self
 
     def join(self, plan: Plan, checkpoint: Checkpoint) -> Plan:
-        settings, device = self._settings, plan.limits.device
-        if device.type == "cuda" and device.index + settings.ranks_per_node > torch.cuda.device_count():
-            raise StartError(
-                f"--tp {settings.tp_size} on {settings.nnodes} node(s) needs {settings.ranks_per_node} GPUs from "
-                f"{device} on, but PyTorch finds {torch.cuda.device_count()} in all."
-            )
+        settings = replace(self._settings, revision=checkpoint.revision)  # A push to the hub must not part the ranks.
+        check_enough_gpus(settings, plan.limits.device)
         for rank in range(1, settings.ranks_per_node):
             process = FollowerProcess(settings, rank, leader_host=self.peers.host)
             self._processes.append(process)
@@ -65,8 +75,31 @@ class Leader(Worker):
         share_cores(plan, settings.ranks_per_node)
         return super().join(plan, checkpoint)
 
+    def _connect(self, device: torch.device) -> ProcessGroups:
+        self._stage = _Stage("connecting", self._settings.dist_timeout, "--dist-timeout", time.monotonic())
+        try:
+            return super()._connect(device)
+        finally:
+            self._stage = None
+
+    def loaded_barrier(self) -> None:
+        """From here on a rank may also be compiling, so the longer of the two limits applies."""
+        super().loaded_barrier()
+        settings = self._settings
+        seconds, flag = max(
+            (settings.dist_timeout, "--dist-timeout"), (settings.watchdog_timeout, "--watchdog-timeout")
+        )
+        self._stage = _Stage("warming up", seconds, flag, time.monotonic())
+
+    def note_progress(self) -> None:
+        """Raises `Ended` if the TP group has ended."""
+        self.peers.check()
+        if self._stage:
+            self._stage = self._stage._replace(last_progress=time.monotonic())
+
     def lead(self, runner: ModelRunner) -> BroadcastingExecutor:
         self.ready_barrier()
+        self._stage = None
         self._serving = True
         assert self.process_groups is not None
         return BroadcastingExecutor(runner, self.process_groups.control)
@@ -102,6 +135,10 @@ class Leader(Worker):
         limit = self._settings.watchdog_timeout
         if self._stalled_seconds() > limit:
             self.peers.end(f"The ranks are frozen: one step has taken more than {limit:g} s (--watchdog-timeout).")
+        if (stage := self._stage) and time.monotonic() - stage.last_progress > stage.seconds:
+            self.peers.end(
+                f"The ranks have hung for {stage.seconds:g} s while {stage.name} ({stage.flag}); {NETWORK_REMEDY}."
+            )
 
     def _on_end(self, cause: str | None) -> None:
         # Requests must fail before the abort, which lets the step in flight finish with garbage.

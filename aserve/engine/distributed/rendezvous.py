@@ -20,7 +20,7 @@ from aserve.engine.distributed.connection import Connection
 from aserve.engine.distributed.heartbeat import GRACE_SECONDS, HeartbeatMonitor, rank_name
 from aserve.errors import StartError
 from aserve.settings.engine import EngineSettings
-from aserve.settings.values import flag
+from aserve.settings.option import flag
 
 _PER_NODE_SETTINGS = {"model", "speculative_draft_model_path", "device", "node_rank", "dist_init_addr", "dist_timeout"}
 _CONNECT_SECONDS = 5.0

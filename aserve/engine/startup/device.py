@@ -1,6 +1,7 @@
 """A thread's hold on its device."""
 
 import logging
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ def on_device(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Both of these hold for this thread only.
         torch.cuda.set_stream(torch.cuda.Stream(device))
+        # Our kernels were tuned and checked with fused multiply-adds, which Triton 3.10 turns off unless it is told.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     try:
         yield
     except BaseException as error:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,13 +37,39 @@ class MemoryBudget:
 def free_bytes(device: torch.device, ranks_per_node: int) -> int:
     """What one rank may use: each has a GPU of its own, but a node's ranks share its memory."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)  # A host may cap torch's allocator.
+        return min(free, allowed - torch.cuda.memory_reserved(device))
+    return host_bytes("MemAvailable") // ranks_per_node
+
+
+def host_bytes(entry: str) -> int:
+    """An entry of /proc/meminfo, held to the container's limit."""
     meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(meminfo["MemAvailable"].split()[0]) << 10
+    size = int(meminfo[entry].split()[0]) << 10
     container_limit = Path("/sys/fs/cgroup/memory.max")
     if os.access(container_limit, os.R_OK) and (limit := container_limit.read_text().strip()).isdecimal():
-        available = min(available, int(limit))
-    return available // ranks_per_node
+        size = min(size, int(limit))
+    return size
+
+
+def estimate_peak(plan: Plan, config: Any) -> int:
+    """The widest activations of the largest step, and a few float32 copies of its logits."""
+    experts = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+    ranks = plan.tp_group.size
+    mlp_size = getattr(config, "intermediate_size", 0)
+    expert_size = getattr(config, "moe_intermediate_size", None) or mlp_size
+    feed_forward = max(3 * mlp_size // ranks, experts * (expert_size // ranks + config.hidden_size))
+    attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
+    activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
+    return activations + 3 * 4 * plan.limits.max_requests * config.vocab_size
+
+
+def step_bytes(plan: Plan, peak: int) -> int:
+    if not (plan.decode_graph_size or plan.prefill_graph_size):
+        return peak
+    # Graphs cannot share the memory of eager steps.
+    return peak + int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + _GRAPH_BYTES
 
 
 def check_weights_fit(plan: Plan, free: int) -> None:
@@ -51,17 +78,23 @@ def check_weights_fit(plan: Plan, free: int) -> None:
             f"The weights need {plan.weight_bytes / GIB:.1f} GiB but {plan.limits.device} has {free / GIB:.1f} GiB "
             "free; use a smaller model, a narrower --dtype or more GPUs (--tp)."
         )
+    if plan.memory_limit is not None and plan.weight_bytes >= plan.memory_limit:
+        raise StartError(
+            f"The weights need {plan.weight_bytes / GIB:.1f} GiB but --gpu-memory-utilization allows "
+            f"{plan.memory_limit / GIB:.1f} GiB; raise it."
+        )
 
 
 def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int) -> MemoryBudget:
     """`peak` is what the largest step took on top of the weights."""
     limits, fraction = plan.limits, settings.mem_fraction_static
-    steps = peak
-    if plan.decode_graph_size or plan.prefill_graph_size:
-        # Graphs cannot share the memory of eager steps.
-        steps += int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + _GRAPH_BYTES
-    if fraction is not None:
-        pool = int(fraction * free) - weights
+    steps, remedy = step_bytes(plan, peak), "use a smaller model or --chunked-prefill-size"
+    if plan.memory_limit is not None and plan.memory_limit < free:
+        free, remedy = plan.memory_limit, "raise --gpu-memory-utilization"
+    if settings.kv_cache_memory_bytes:
+        pool, remedy = settings.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
+    elif fraction is not None:
+        pool, remedy = int(fraction * free) - weights, "raise --mem-fraction-static"
     elif limits.device.type == "cuda":
         pool = free - weights - steps - _SPARE_BYTES
     else:
@@ -71,7 +104,6 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
     affordable = pool // page_bytes - 1  # Less the scratch page.
     capacity = min(config.capacity(affordable), limits.max_requests * cdiv(limits.context_length, limits.page_size))
     if capacity < 1:
-        remedy = "use a smaller model or --chunked-prefill-size" if fraction is None else "raise --mem-fraction-static"
         remedy = "lower --page-size" if pool > _SMALL_POOL_TOKENS * plan.kv_layout.token_bytes() else remedy
         raise StartError(
             f"{weights / GIB:.1f} GiB of weights leave no room for a KV pool in {free / GIB:.1f} GiB; {remedy}."
@@ -80,6 +112,11 @@ def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int,
         capacity = min(capacity, cdiv(settings.max_total_tokens, limits.page_size))
     pages = min(affordable, config.pool_pages(capacity, limits.max_requests))
     pool = (pages + 1) * page_bytes
+    if weights + pool + steps > free and settings.kv_cache_memory_bytes:
+        raise StartError(
+            f"--kv-cache-memory-bytes exceeds the {max(free - weights - steps, 0) / GIB:.1f} GiB that the weights and "
+            "the steps leave; lower it."
+        )
     if weights + pool + steps > free:
         raise StartError(
             f"--mem-fraction-static {fraction} leaves less than the {steps / GIB:.1f} GiB that steps need; "

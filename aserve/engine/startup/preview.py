@@ -1,50 +1,79 @@
-"""What a start would do, from the config alone."""
+"""What a start would do, without loading the model."""
 
+import logging
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from aserve.checkpoint.folder import Checkpoint
+from aserve.checkpoint.loading import check_weights
+from aserve.checkpoint.tensors import stored_tensors
 from aserve.engine.plan import Plan
-from aserve.engine.startup.memory import GIB, check_weights_fit, divide_memory, free_bytes
-from aserve.engine.startup.resolve import resolve_plan
+from aserve.engine.startup.card import Card, first_gpu
+from aserve.engine.startup.memory import GIB, check_weights_fit, divide_memory, estimate_peak, free_bytes
+from aserve.engine.startup.resolve import check_enough_gpus, resolve_plan
+from aserve.errors import StartError
+from aserve.models.drafts.loader import build_draft
+from aserve.models.loader import BuildOptions, build_model, config_as_stored
 from aserve.settings.engine import EngineSettings
 
-_USUAL_GPU_BYTES = 78 * GIB  # What an A100, A800 or H100 of 80 GB has free.
+logger = logging.getLogger(__name__)
+
+_USUAL_CARD = Card.of_size(80, 9.0)
 
 
-def preview(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]:
-    notes = []
-    if settings.tp_size > 1 and settings.device != "cpu" and not torch.cuda.is_available():
-        notes = ["This machine has no GPU, so this plan is for GPUs of 80 GB, less FlashInfer; try also --device cpu."]
-        plain = replace(settings, attention_backend="auto", enable_flashinfer_mla=False, disable_flashinfer=True)
-        plan, free = resolve_plan(plain, checkpoint, device=torch.device("cuda", 0)), _USUAL_GPU_BYTES
-    else:
-        plan = resolve_plan(settings, checkpoint)
-        free = free_bytes(plan.limits.device, settings.ranks_per_node)
+def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None = None) -> list[str]:
+    """`card` is a GPU to plan for, whatever this machine has."""
+    notes, wants_gpu = [], first_gpu(settings.device) is not None
+    if card and not wants_gpu:
+        raise StartError("--card-memory contradicts --device cpu; drop one of them.")
+    if not card and settings.tp_size > 1 and wants_gpu and not torch.cuda.is_available():
+        card, notes = _USUAL_CARD, ["This machine has no GPU, so this plan is for GPUs of 80 GB; see --card-memory."]
+    plan = resolve_plan(settings, checkpoint, card=card)
     limits = plan.limits
+    if card:
+        notes.append("FlashInfer is left out of the plan, since it depends on the machine.")
+    else:
+        check_enough_gpus(settings, limits.device)
+    free = card.idle_free_bytes if card else free_bytes(limits.device, settings.ranks_per_node)
     check_weights_fit(plan, free)
-    peak = _estimate_peak(plan, checkpoint.config) if limits.device.type == "cuda" else 0
+    peak = estimate_peak(plan, checkpoint.config) if limits.device.type == "cuda" else 0
     budget = divide_memory(settings, plan, free, plan.weight_bytes, peak)
     tokens = budget.capacity * limits.page_size
     steps = f", about {budget.steps / GIB:.1f} for steps (a start measures it)" if peak else ""
     return [
         *notes,
         *plan.lines(),
-        f"Memory: of {free / GIB:.1f} GiB free, {budget.weights / GIB:.1f} for weights{steps} and "
+        f"Memory: of {budget.free / GIB:.1f} GiB free, {budget.weights / GIB:.1f} for weights{steps} and "
         f"{budget.pool / GIB:.1f} for a KV pool of {tokens} tokens.",
         f"The longest request is {min(tokens, settings.max_total_tokens or tokens, limits.context_length)} tokens.",
+        *_check_stored_weights(settings, checkpoint, plan),
     ]
 
 
-def _estimate_peak(plan: Plan, config: Any) -> int:
-    """The widest activations of the largest step, and a few float32 copies of its logits."""
-    experts = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
-    ranks = plan.tp_group.size
-    mlp_size = getattr(config, "intermediate_size", 0)
-    expert_size = getattr(config, "moe_intermediate_size", None) or mlp_size
-    feed_forward = max(3 * mlp_size // ranks, experts * (expert_size // ranks + config.hidden_size))
-    attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
-    activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
-    return activations + 3 * 4 * plan.limits.max_requests * config.vocab_size
+def _check_stored_weights(settings: EngineSettings, checkpoint: Checkpoint, plan: Plan) -> list[str]:
+    """Reads every rank's weights, but downloads none. Returns a line for whatever stays unchecked."""
+    if checkpoint.has_only_configs:
+        return [f"{checkpoint.name} holds only a config, so neither weights nor a tokenizer were checked."]
+    if settings.load_format == "dummy":
+        return []
+    if checkpoint.needs_download:
+        return [f"The weights of {checkpoint.name} are not downloaded, so they were not checked."]
+    options = BuildOptions(torch.device("meta"), plan.dtype, plan.limits.context_length, settings.quantization)
+    tensors = stored_tensors(checkpoint, settings.load_format)
+    logger.info("Reading the weights; --load-format dummy skips that.")
+    model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
+    model.check(tensors)
+    if not (draft := plan.speculation and plan.speculation.draft):
+        return []
+    if draft.checkpoint.needs_download:
+        return [f"The weights of {draft.checkpoint.name} are not downloaded, so they were not checked."]
+    try:
+        tensors = tensors if draft.checkpoint is checkpoint else stored_tensors(draft.checkpoint, "auto")
+        if not draft.model_class.is_head:
+            config = config_as_stored(draft.checkpoint.config, tensors)
+            draft = draft._replace(checkpoint=replace(draft.checkpoint, config=config))
+        check_weights(build_draft(draft, model, options)[1], tensors, allow_unused=True)
+    except StartError as error:
+        raise StartError(f"The draft {draft.checkpoint.name} cannot be loaded. {error}") from error
+    return []

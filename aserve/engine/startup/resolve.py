@@ -14,16 +14,18 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.quantization import find_quantization
 from aserve.checkpoint.tensors import stored_names
 from aserve.engine.kv_pool import lay_out, with_states
-from aserve.engine.plan import Plan, most_samples
+from aserve.engine.plan import Plan
 from aserve.engine.speculation.config import resolve_speculation
+from aserve.engine.startup.card import Card, find_device
+from aserve.engine.startup.memory import estimate_peak, host_bytes, step_bytes
 from aserve.errors import StartError
 from aserve.layers.parallel import IndivisibleError, TPGroup
-from aserve.layers.rope import trained_context
+from aserve.layers.rope import longest_context, trained_context
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.loader import build_draft
 from aserve.models.loader import BuildOptions, build_model
 from aserve.models.registry import find_family
-from aserve.settings.engine import EngineSettings
+from aserve.settings.engine import FITTING_CONTEXT, EngineSettings
 
 _DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -36,17 +38,24 @@ _LAUNCH_WORK = 400 << 30  # Tokens times a layer's bytes: what a GPU gets throug
 _MIN_GRAPH_TOKENS, _MAX_GRAPH_TOKENS = 2560, 8192
 _MAX_STEP_TOKENS = 1 << 16  # Buffers grow with a step, and a longer one is no faster.
 _MAX_REQUESTS = 4096
+_STEP_SHARE = 1 / 4  # The KV pool gets the rest.
+_LEAST_REQUESTS, _LEAST_PROMPT_TOKENS = 64, 1024
 
 
-def resolve_plan(
-    settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0, device: torch.device | None = None
-) -> Plan:
-    """`device` is one to plan for although this machine lacks it."""
+def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0, card: Card | None = None) -> Plan:
+    """`card` is a GPU to plan for although this machine may lack it."""
     _refuse_contradictions(settings)
     find_family(checkpoint.config)
-    device = device or _device(settings.device, rank % settings.ranks_per_node)
-    on_gpu = device.type == "cuda"
+    if card:  # Whether FlashInfer can run there is not known here.
+        device = torch.device("cuda", 0)
+        backend = "auto" if settings.attention_backend == "flashinfer" else settings.attention_backend
+        settings = replace(settings, attention_backend=backend, enable_flashinfer_mla=False, disable_flashinfer=True)
+    else:
+        device = find_device(settings.device, rank % settings.ranks_per_node)
+        card = Card.at(device) if device.type == "cuda" else None
+    on_gpu = card is not None
     dtype = resolve_dtype(settings, checkpoint, on_gpu)
+    _check_support(settings, card, dtype)
     context_length = resolve_context_length(settings, checkpoint)
     max_requests = settings.max_running_requests or (512 if on_gpu else 64)
     if max_requests > _MAX_REQUESTS:
@@ -65,7 +74,7 @@ def resolve_plan(
         dtype=dtype,
         context_length=context_length,
         quantization=settings.quantization,
-        fp8_kv_cache=_uses_fp8_kv_cache(settings, device),
+        fp8_kv_cache=settings.has_fp8_kv_cache,
         max_drafts=limits.drafts,
     )
     names = stored_names(checkpoint)
@@ -84,35 +93,65 @@ def resolve_plan(
         raise StartError(
             f"--tp {tp_group.size} does not fit, because {error}; use one of {', '.join(sizes)}."
         ) from None
-    samples, weight_bytes = most_samples(limits, speculation), model.weights.nbytes
     specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
-    attention = {spec: choose_backend(settings, spec, limits) for spec in specs}
-    graphs = on_gpu and not settings.disable_cuda_graph
-    decode_graphs = graphs and not settings.disable_decode_cuda_graph
-    prefill_graphs = graphs and not settings.disable_prefill_cuda_graph
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
-    graph_tokens = _LAUNCH_WORK * len(model.layers) // weight_bytes // 256 * 256
+    graph_tokens = _LAUNCH_WORK * len(model.layers) // model.weights.nbytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
-    tokens_per_decode = limits.drafts + 1  # The flags count requests, and the graphs tokens.
-    return Plan(
+    share = settings.gpu_memory_utilization
+    total_bytes = card.total_bytes if card else host_bytes("MemTotal") // settings.ranks_per_node
+    plan = Plan(
         limits=limits,
         dtype=dtype,
         seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
-        weight_bytes=weight_bytes + draft_bytes,
+        weight_bytes=model.weights.nbytes + draft_bytes,
         kv_layout=with_states(lay_out(model.attention_layers), model.state_caches, settings.page_size),
         prefill_budget=budget,
-        attention=attention,
-        wanted_graph_sizes=(
-            min((settings.cuda_graph_max_bs or samples) * tokens_per_decode, samples) if decode_graphs else 0,
-            min(graph_tokens, budget + samples) if prefill_graphs else 0,
-        ),
-        compile_size=min(_compiled_requests(settings, limits.device) * tokens_per_decode, samples),
+        attention={spec: choose_backend(settings, spec, limits) for spec in specs},
+        wanted_graph_sizes=_graph_sizes(settings, limits, graph_tokens) if on_gpu else (0, 0),
+        compile_size=_compiled_requests(settings, device) * (limits.drafts + 1),
         speculation=speculation,
         draft_bytes=draft_bytes,
         other_kernels=tuple(model.kernel_checks),
         weight_format=find_quantization(checkpoint.config, settings.quantization, names).name,
         tp_group=tp_group,
+        memory_limit=None if share is None else int(share * total_bytes),
+    ).with_step_size(max_requests, budget)
+    if card is None:
+        return plan
+    room = int(min(share or 1.0, card.allowed_share) * total_bytes) - plan.weight_bytes
+    return _scale_defaults(plan, settings, checkpoint, room)
+
+
+def _graph_sizes(settings: EngineSettings, limits: Limits, graph_tokens: int) -> tuple[int, int]:
+    """Upper bounds, in tokens, which `Plan.with_step_size` lowers to the largest step."""
+    decodes = (settings.cuda_graph_max_bs or _MAX_REQUESTS) * (limits.drafts + 1)
+    return (
+        0 if settings.disable_cuda_graph or settings.disable_decode_cuda_graph else decodes,
+        0 if settings.disable_cuda_graph or settings.disable_prefill_cuda_graph else graph_tokens,
     )
+
+
+def _scale_defaults(plan: Plan, settings: EngineSettings, checkpoint: Checkpoint, room: int) -> Plan:
+    """Halves the limits that no flag sets while steps would take too much of the `room` that the weights leave."""
+    while step_bytes(plan, estimate_peak(plan, checkpoint.config)) > _STEP_SHARE * room:
+        sizes = requests, budget = plan.limits.max_requests, plan.prefill_budget
+        if not settings.max_running_requests:
+            requests = max(requests // 2, _LEAST_REQUESTS)
+        if not settings.chunked_prefill_size:
+            budget = max(budget // 2, _LEAST_PROMPT_TOKENS)
+        if (requests, budget) == sizes:
+            break
+        plan = plan.with_step_size(requests, budget)
+    return plan
+
+
+def check_enough_gpus(settings: EngineSettings, device: torch.device) -> None:
+    if device.type == "cuda" and device.index + settings.ranks_per_node > torch.cuda.device_count():
+        raise StartError(
+            f"--tp {settings.tp_size} on {settings.nnodes} node(s) needs {settings.ranks_per_node} GPUs from "
+            f"{device} on, but PyTorch finds {torch.cuda.device_count()} in all; `aserve check --card-memory` plans "
+            "for another machine."
+        )
 
 
 def _divides(build: Callable[[TPGroup], object], ranks: int) -> bool:
@@ -123,12 +162,15 @@ def _divides(build: Callable[[TPGroup], object], ranks: int) -> bool:
     return True
 
 
-def _uses_fp8_kv_cache(settings: EngineSettings, device: torch.device) -> bool:
-    if settings.kv_cache_dtype == "auto":
-        return False
-    if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 9):
-        raise StartError(f"{torch.cuda.get_device_name(device)} has no 8-bit floats; drop --kv-cache-dtype.")
-    return True
+def _check_support(settings: EngineSettings, card: Card | None, dtype: torch.dtype) -> None:
+    if card and card.capability < (8, 0):
+        raise StartError(
+            f"{card.name} is older than the A100, the oldest GPU that aserve's kernels run on; use --device cpu."
+        )
+    if card and settings.has_fp8_kv_cache and card.capability < (8, 9):
+        raise StartError(f"{card.name} has no 8-bit floats; drop --kv-cache-dtype.")
+    if _DTYPES.get(wanted := settings.kv_cache_dtype, dtype) != dtype:
+        raise StartError(f"A KV pool of 16 bits has the type of the activations; add --dtype {wanted}.")
 
 
 def _refuse_contradictions(settings: EngineSettings) -> None:
@@ -149,23 +191,6 @@ def _compiled_requests(settings: EngineSettings, device: torch.device) -> int:
     return settings.torch_compile_max_bs
 
 
-def _device(name: str, offset: int) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    kind, _, number = name.partition(":")
-    if name != "auto" and (kind != "cuda" or not (number or "0").isdecimal()):
-        raise StartError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}.")
-    index = int(number or 0) + offset
-    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
-        raise StartError(f"PyTorch finds no GPU {index} on this machine; use --device cpu or another GPU.")
-    if torch.cuda.get_device_capability(index) < (8, 0):
-        raise StartError(
-            f"{torch.cuda.get_device_name(index)} is older than the A100, the oldest GPU that aserve's kernels run on; "
-            "use --device cpu."
-        )
-    return torch.device("cuda", index)
-
-
 def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool) -> torch.dtype:
     if settings.dtype != "auto":
         return _DTYPES[settings.dtype]
@@ -175,9 +200,12 @@ def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool
 
 
 def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
-    trained = trained_context(checkpoint.config)
-    if settings.context_length is not None and settings.context_length > trained:
+    if settings.context_length in (None, FITTING_CONTEXT):  # The pool's size, once it is known, bounds the latter.
+        return trained_context(checkpoint.config)
+    assert settings.context_length is not None
+    if settings.context_length > (longest := longest_context(checkpoint.config)):
         raise StartError(
-            f"--context-length {settings.context_length} exceeds the model's {trained} positions; lower it."
+            f"--context-length {settings.context_length} exceeds the model's {longest} positions; lower it, or "
+            "scale the model's RoPE with --hf-overrides."
         )
-    return settings.context_length or trained
+    return settings.context_length

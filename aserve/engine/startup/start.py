@@ -39,6 +39,7 @@ def start_runner(
     plan: Plan,
     check_cancelled: Callable[[], None],
     exchange: Exchange = alone,
+    on_loaded: Callable[[], None] = lambda: None,
 ) -> tuple[ModelRunner, MemoryBudget]:
     device = plan.limits.device
     for line in plan.lines():
@@ -48,6 +49,7 @@ def start_runner(
     began = time.monotonic()
     free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
     model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
+    on_loaded()
     loaded = time.monotonic()
     weights, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0
     try:
@@ -107,7 +109,7 @@ def _load_weights(
         dtype=plan.dtype,
         context_length=plan.limits.context_length,
         quantization=settings.quantization,
-        fp8_kv_cache=settings.kv_cache_dtype != "auto",
+        fp8_kv_cache=settings.has_fp8_kv_cache,
         max_drafts=plan.limits.drafts,
         tp_group=plan.tp_group,
     )

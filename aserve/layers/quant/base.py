@@ -68,6 +68,11 @@ class WeightFormat(ABC):
     name: str
     input_block: ClassVar[int] = 1  # Ranks may share a matrix unevenly, in multiples of this many inputs.
 
+    @property
+    def runs_as(self) -> "WeightFormat":
+        """Another format, if weights that are stored in this one must be converted."""
+        return self
+
     @abstractmethod
     def allocate(self, empty: Allocate, output_sizes: Sequence[int], in_features: int, *experts: int) -> Matrix:
         """One matrix for projections of these sizes, stacked so that `split_outputs` can part them again."""

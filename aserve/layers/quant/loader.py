@@ -24,7 +24,7 @@ class MatrixLoader:
 
     def common_format(self, names: Iterable[str]) -> WeightFormat:
         """For matrices that share one product. If their formats differ, they all run in float."""
-        formats = {self.quantization.format_for(self.prefix + name) for name in names}
+        formats = {self.quantization.format_for(self.prefix + name).runs_as for name in names}
         return formats.pop() if len(formats) == 1 else FLOAT
 
     def source(self, name: str, shape: tuple[int, ...], shard: Shard) -> Source:

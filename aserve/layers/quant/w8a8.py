@@ -17,6 +17,12 @@ from aserve.layers.quant.base import Allocate, ExpertWeights, Fusion, Matrix, Ro
 from aserve.layers.weights import Source, Tensors
 
 _QUANTIZED_AT_ONCE = 1 << 25  # Elements; quantizing takes a few float32 copies of them.
+_EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)
+
+
+def scale_factors(stored: Tensor) -> Tensor:
+    """Scales that are powers of two may be stored as their exponents, in E8M0."""
+    return (stored.view(torch.float8_e8m0fnu) if stored.dtype in _EXPONENT_TYPES else stored).float()
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,18 @@ class W8A8Format(WeightFormat):
         if scale_name is None:
             return None
         *experts, out_features, in_features = weight.shape
-        shape = {
+        scale, shape = tensors[scale_name], self.stored_scale_shape(out_features, in_features)
+        if self.strategy == "tensor" and experts and scale.shape[1:] == (2, 1):  # For the gate half and the up half.
+            shape = (2, 1)
+        dtype = scale.dtype if scale.dtype in _EXPONENT_TYPES else torch.float32
+        return weight._replace(dtype=self.dtype), Source(scale_name, (*experts, *shape), dtype, is_scale=True)
+
+    def stored_scale_shape(self, out_features: int, in_features: int) -> tuple[int, int]:
+        return {
             "tensor": (1, 1),
             "channel": (out_features, 1),
             "block": (cdiv(out_features, SCALE_BLOCK), cdiv(in_features, SCALE_BLOCK)),
         }[self.strategy]
-        return weight._replace(dtype=self.dtype), Source(scale_name, (*experts, *shape), torch.float32, is_scale=True)
 
     def copy(self, matrix: Matrix, shard: Shard, stored: Sequence[Tensor]) -> None:
         codes, scales = matrix
@@ -70,7 +82,9 @@ class W8A8Format(WeightFormat):
 
     def _shard_scales(self, shard: Shard, stored: Sequence[Tensor], rows_per_scale: int) -> Tensor:
         """From the scales of the whole stored matrix, those for each run of rows of this rank's shard."""
-        codes, scales = stored
+        codes, scales = stored[0], scale_factors(stored[1])
+        if self.strategy == "tensor" and scales.shape[ROWS] == 2:
+            return scales.repeat_interleave(codes.shape[ROWS] // 2, ROWS)
         if self.strategy == "channel" and shard.dim == ROWS:
             return shard.select(scales)
         if self.strategy != "block":  # Ranks that split a row all take its scale.

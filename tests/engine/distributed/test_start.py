@@ -7,7 +7,6 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import timedelta
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from aserve.attention.choice import BackendChoice
 from aserve.attention.flashinfer.backend import FlashInferBackend
 from aserve.cli import main
 from aserve.engine.distributed import agreement
+from aserve.engine.distributed import follower as follower_module
 from aserve.engine.distributed.connection import Connection
 from aserve.engine.distributed.heartbeat import Ended
 from aserve.engine.distributed.rendezvous import FollowerPeers, LeaderPeers
@@ -125,11 +125,60 @@ def test_a_step_that_never_ends_on_a_follower(tiny, monkeypatch):
 
 
 def test_an_idle_cluster_outlasts_every_time_out(tiny, monkeypatch):
-    monkeypatch.setattr("aserve.engine.distributed.collectives._CONNECTING", timedelta(seconds=2))
+    monkeypatch.setattr("aserve.engine.distributed.collectives.GRACE_SECONDS", 0)
     with Cluster(tiny[0], 2, device="cpu", watchdog_timeout=2, dist_timeout=2) as cluster:
         time.sleep(4)
         assert_matches_oracle(tiny[1], *cluster.generate(random_prompts(5), 2))
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("hanging", "stage"), [("ProcessGroups.warm_up", "connecting"), ("Collectives.all_reduce", "warming up")]
+)
+def test_a_collective_that_hangs_ends_the_start(tiny, monkeypatch, hanging, stage):
+    cluster = Cluster(tiny[0], 2, device="cpu", dist_timeout=2, watchdog_timeout=1)
+    (follower,) = cluster.followers
+    monkeypatch.setattr(
+        f"aserve.engine.distributed.collectives.{hanging}", lambda *_: follower.ended.wait(60) and follower.check()
+    )
+    remedies = "NCCL_DEBUG.*NCCL_SOCKET_IFNAME.*NCCL_P2P_DISABLE"
+    with pytest.raises(StartError, match=rf"hung for 2 s while {stage} \(--dist-timeout\).*{remedies}"), cluster:
+        pass
+    assert stage in follower.cause
+
+
+def test_ranks_that_cannot_connect_name_the_remedies(tiny, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    assert re.search(r"cannot connect \(.*absent0.*NCCL_SOCKET_IFNAME", refusal(tiny[0]))
+
+
+def test_ranks_may_take_longer_to_load_than_any_time_out(tiny, monkeypatch):
+    load = start.load_model
+
+    def slow_on_rank_1(checkpoint, options, *rest):
+        time.sleep(4 * options.tp_group.rank)
+        return load(checkpoint, options, *rest)
+
+    monkeypatch.setattr(start, "load_model", slow_on_rank_1)
+    with Cluster(tiny[0], 2, device="cpu", dist_timeout=2, watchdog_timeout=2) as cluster:
+        assert_matches_oracle(tiny[1], *cluster.generate(random_prompts(5), 2))
+
+
+def test_the_smallest_cards_limits_hold_for_all(tiny, monkeypatch):
+    resolve = follower_module.resolve_plan
+    monkeypatch.setattr(follower_module, "resolve_plan", lambda *arguments: resolve(*arguments).with_step_size(2, 16))
+    with Cluster(tiny[0], 2, device="cpu") as cluster:
+        assert (cluster.info.max_running_requests, cluster.info.plan["chunked_prefill_size"]) == (2, 16)
+        for reply in cluster.generate(random_prompts(5, 40, 20), 2):
+            assert_matches_oracle(tiny[1], reply)
+
+
+def test_nodes_that_a_push_to_the_hub_has_parted(tiny, monkeypatch):
+    cluster, opened = Cluster(tiny[0], 2, device="cpu"), follower_module.open_checkpoint
+    cluster.thread._checkpoint = replace(cluster.thread._checkpoint, revision="aaa")
+    monkeypatch.setattr(follower_module, "open_checkpoint", lambda *names: replace(opened(*names), revision="bbb"))
+    with pytest.raises(StartError, match=r"different commits of the model \(aaa, bbb\); give --revision"), cluster:
+        pass
 
 
 @pytest.mark.parametrize("timeout", [1, 1e12])

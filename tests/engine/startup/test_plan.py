@@ -55,11 +55,17 @@ def test_check_needs_only_the_config(gemma, tmp_path, capsys):
     (tmp_path / "config.json").write_bytes((gemma[0] / "config.json").read_bytes())
     assert main(["check", "--model", str(tmp_path), "--max-total-tokens", "256", "--dtype", "bfloat16"]) == 0
     printed = capsys.readouterr().out
-    for fact in ("bfloat16 weights", "0.5 KiB of KV", "window 24, softcap 1.5", "KV pool of 256 tokens"):
+    for fact in (
+        "bfloat16 weights",
+        "0.5 KiB of KV",
+        "window 24, softcap 1.5",
+        "KV pool of 256 tokens",
+        "only a config",
+    ):
         assert fact in printed
 
 
-def test_check_refuses_what_a_start_would(gemma, tmp_path, capsys):
+def test_check_refuses_weights_that_do_not_fit(gemma, tmp_path, capsys):
     config = json.loads((gemma[0] / "config.json").read_text()) | {"intermediate_size": 1 << 34}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["check", str(tmp_path)]) == 1

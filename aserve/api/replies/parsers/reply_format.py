@@ -56,7 +56,8 @@ class ReplyFormat:
         reasoning = _resolve(
             "--reasoning-parser", reasoning_parser, REASONING_FORMATS, detect_reasoning_parser(template)
         )
-        calls = tool_format(tools, template) if tools else None if tool_call_parser == "none" else PLAIN_JSON
+        is_off = (tool_call_parser or "").lower() == "none"
+        calls = tool_format(tools, template) if tools else None if is_off else PLAIN_JSON
         markers = REASONING_FORMATS[reasoning] if reasoning else None
         if calls is HARMONY or markers is HARMONY_CHANNELS:  # One parser reads both, so either name chooses it.
             if (tools and calls is not HARMONY) or markers not in (None, HARMONY_CHANNELS):
@@ -124,6 +125,7 @@ class ReplyFormat:
 
 
 def _resolve(flag: str, name: str | None, known: Collection[str], detected: str | None) -> str | None:
+    name = name and name.lower()
     if name in (None, "auto"):
         return detected
     if name == "none":
