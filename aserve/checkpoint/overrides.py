@@ -36,6 +36,7 @@ def _with_rope(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any
     rest = {name: value for name, value in stored.items() if name not in (*_ROPE_SPELLINGS, *_BESIDE_ROPE_SCALING)}
     replaces_scaling = any(name in changes for name in _ROPE_SPELLINGS)
     if "full_attention" in new or "sliding_attention" in new:
+        old = old if "full_attention" in old else {"full_attention": old}
         rope = {**old, **{kind: _merged(old.get(kind) or {}, own, True) for kind, own in new.items()}}
     elif "full_attention" in old:
         rope = {**old, "full_attention": _merged(old["full_attention"], new, replaces_scaling)}

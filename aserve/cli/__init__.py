@@ -69,6 +69,6 @@ def _split_command(args: list[str]) -> tuple[str, list[str]]:
         parts = name.split()
         if args[: len(parts)] == parts:
             return name, args[len(parts) :]
-    if args and args[0] in _OTHER_COMMANDS and not os.path.isdir(args[0]):
+    if args and args[0] in _OTHER_COMMANDS and not os.path.exists(f"{args[0]}/config.json"):
         raise StartError(f"There is no command {args[0]!r}; {_OTHER_COMMANDS[args[0]]}.")
     return "serve", args

@@ -26,14 +26,15 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
         raise StartError("--card-capability needs --card-memory.")
 
     from aserve.engine.startup.card import Card
-    from aserve.engine.startup.preview import preview
+    from aserve.engine.startup.preview import check_stored_weights, preview
     from aserve.models.registry import open_checkpoint
 
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
     card = arguments.card_memory and Card.of_size(arguments.card_memory, arguments.card_capability or 9.0)
+    plan, lines = preview(settings, checkpoint, card)
     is_unchecked = checkpoint.has_only_configs and not settings.tokenizer_path
     load_served_model(replace(settings, skip_tokenizer_init=True) if is_unchecked else settings, checkpoint)
-    print(*preview(settings, checkpoint, card), sep="\n")
+    print(*lines, *check_stored_weights(settings, checkpoint, plan), sep="\n")
     return 0
 
 

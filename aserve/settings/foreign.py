@@ -20,6 +20,7 @@ _ACCEPTED = {
         disable_fastapi_docs disable_multimodal enable_offline_docs language_only max_logprobs= sleep_on_idle
         allow_deprecated_quantization chat_template_content_format= fail_on_environ_validation skip_server_warmup
         warmups= enable_flash_late_interaction mlx_enable_sampling endpoint_plugin_stop_timeout=
+        enable_request_id_headers disable_priority_preemption
         """
         # Kernels, graphs and compilers.
         """
@@ -93,7 +94,7 @@ _ACCEPTED = {
         enable_metrics_for_all_schedulers load_snapshot_publish_interval= bucket_*= prompt_tokens_buckets=
         generation_tokens_buckets= custom_histogram_buckets= show_hidden_metrics_for_version= kv_cache_metrics
         kv_cache_metrics_sample= cudagraph_metrics jit_monitor_mode= jit_monitor_verbose soft_watchdog_timeout=
-        watchdog_config=
+        watchdog_config= trace_modules= collect_detailed_traces=
         """
     ),
     AS_TP: """
@@ -228,6 +229,8 @@ _REFUSED = {
     "this cap on the queue; use --max-queued-requests": "max_num_queued_reqs max_num_queued_tokens",
     "this cap on tokenizing; use --max-body-size": "max_tokenize_tokens",
     "request priorities; drop the flag": "enable_priority_scheduling",
+    "preempting for a priority; priorities order only the queue": "priority_scheduling_preemption_threshold",
+    "naming its traces by a flag; set OTEL_SERVICE_NAME": "otlp_service_name",
     "TLS or HTTP/2; put a proxy in front": "ssl_keyfile ssl_certfile ssl_* enable_ssl_refresh enable_http2 http2_*",
     "a root path; let the proxy strip it": "root_path fastapi_root_path",
     "gRPC or Unix sockets; it serves HTTP at --host and --port": "grpc grpc_* uds",

@@ -18,6 +18,9 @@ from aserve.errors import first_line
 
 logger = logging.getLogger(__name__)
 
+_FILES_WITH_BOS = ("tokenizer.model", "tekken.json")  # They cannot say so, but their models expect one.
+_TEKKEN_ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
+
 
 class _PlainTokenizer(TokenizersBackend):
     @classmethod
@@ -29,10 +32,12 @@ class _PlainTokenizer(TokenizersBackend):
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if _is_plain(folder):
         return _PlainTokenizer.from_pretrained(str(folder))
-    # With mistral_common installed, transformers would pick a wrapper of it, which has no template or added tokens.
-    backend: dict[str, Any] = {"mistral_format": False} if (folder / "tekken.json").exists() else {}
+    arguments: dict[str, Any] = {}
+    if (folder / "tekken.json").exists():
+        # With mistral_common installed, transformers would pick a wrapper of it, which has no template or added tokens.
+        arguments = {"mistral_format": False} | ({} if (folder / "tokenizer_config.json").exists() else _TEKKEN_ENDS)
     try:
-        return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code, **backend)
+        return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code, **arguments)
     except ImportError as error:
         if not (trust_remote_code and (folder / "tokenizer.json").is_file()):
             raise
@@ -45,6 +50,8 @@ def honour_special_token_flags(tokenizer: Any, folder: Path) -> None:
     if not isinstance(tokenizer, TokenizersBackend):
         return
     config, ids = _read(folder / "tokenizer_config.json"), tokenizer.encode("a")
+    if not (folder / "tokenizer.json").exists() and any((folder / name).exists() for name in _FILES_WITH_BOS):
+        config.setdefault("add_bos_token", True)
     now = {"bos": ids[:1] == [tokenizer.bos_token_id], "eos": ids[-1:] == [tokenizer.eos_token_id]}
     flags = {end: config.get(f"add_{end}_token") for end in now if getattr(tokenizer, f"{end}_token") is not None}
     if (wanted := now | {end: flag for end, flag in flags.items() if isinstance(flag, bool)}) != now:

@@ -199,8 +199,9 @@ def test_rope_spellings(tmp_path, spelling):
     assert_serves(tmp_path, model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if not family.startswith(("gemma3", "gemma4"))])
 def test_no_default_overrides_a_stored_theta(tmp_path, family):
+    """For the families with one RoPE for all layers. test_wrappers.py has Gemma 3's older spelling."""
     for spelling in (
         {"rope_theta": 123.0},
         {"rope_theta": 123.0, "rope_scaling": None},

@@ -75,7 +75,7 @@ async def test_an_engine_runs_the_overridden_model(tmp_path):
     edit_config(tmp_path, rope_parameters=PLAIN, rms_norm_eps=1e-6)
     overrides, (prompt,) = {"rope_parameters": YARN, "rms_norm_eps": 0.01}, random_prompts(200)
     async with aserve.Engine(tmp_path, hf_overrides=overrides, skip_tokenizer_init=True, device="cpu") as engine:
-        reply = await engine.generate(prompt, max_tokens=1, temperature=0, logprobs=0)
+        reply = await engine.generate(prompt, max_tokens=1, temperature=0, logprobs=True)
     assert reply.logprobs[0].logprob == pytest.approx(oracle_logprobs(model, prompt)[-1].max().item(), abs=1e-3)
 
 

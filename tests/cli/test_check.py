@@ -11,7 +11,7 @@ import aserve
 from aserve.cli import main
 from tests.models.checks import edit_config
 
-NORM = "model.norm.weight"
+UP = "model.layers.0.mlp.up_proj.weight"
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def folder(scripted_folder, tmp_path, monkeypatch):
 def with_weight(value):
     def spoil(folder):
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        tensors[NORM][3] = value
+        tensors[UP][3, 1] = value
         save_file(tensors, folder / "model.safetensors")
 
     return spoil
@@ -54,8 +54,8 @@ FAULTS = {
     "no weights": (lambda folder: (folder / "model.safetensors").unlink(), {}, "holds no weights"),
     "cut weights": (with_file("model.safetensors", "cut"), {}, "cannot be read"),
     "shape": (lambda folder: edit_config(folder, intermediate_size=7), {}, "but the config needs"),
-    "nan": (with_weight(torch.nan), {}, f"{NORM} holds NaN or infinity"),
-    "infinity": (with_weight(-torch.inf), {}, f"{NORM} holds NaN or infinity"),
+    "nan": (with_weight(torch.nan), {}, f"{UP} holds NaN or infinity"),
+    "infinity": (with_weight(-torch.inf), {}, f"{UP} holds NaN or infinity"),
     "overflow": (with_weight(1e6), {"dtype": "float16"}, "too much for float16; use --dtype bfloat16"),
     "pool type": (as_it_is, {"kv_cache_dtype": "bfloat16"}, "add --dtype bfloat16"),
     "pool size": (as_it_is, {"kv_cache_memory_bytes": 10}, "raise --kv-cache-memory-bytes"),

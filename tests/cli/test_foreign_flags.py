@@ -1,5 +1,6 @@
 """The launch lines of SGLang and vLLM."""
 
+import json
 import re
 import shlex
 from dataclasses import replace
@@ -185,7 +186,8 @@ def test_refused_with_our_equivalent(line, remedy):
 def test_a_vllm_config_file_and_flags_that_override_it(tmp_path):
     (tmp_path / "config").write_text(
         "model: org/m\nasync-scheduling: true\nno-enable-prefix-caching: true\nmax-cudagraph-capture-size: 2048\n"
-        "max-num-batched-tokens: 8192\napi-key: [a, b]\nspeculative-config:\n  method: mtp\n  num_speculative_tokens: 2\n"
+        "max-num-batched-tokens: 8192\napi-key: [a, b]\n"
+        "speculative-config:\n  method: mtp\n  num_speculative_tokens: 2\n"
     )
     drafts = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 2, "chunked_prefill_size": 8192}
     line, expected = f"--config {tmp_path / 'config'}", Settings(model="org/m", api_key=("a", "b"), **drafts)
@@ -204,19 +206,22 @@ def test_keywords_take_the_same_names():
 async def test_a_server_with_several_names_and_keys_its_own_sampling_and_the_context_that_fits(scripted_folder):
     settings = {"served_model_name": ["a", "a:b"], "api_key": ["k1", "k2"], "max_model_len": "auto"}
     hot = {"override_generation_config": {"temperature": 1e4}, "max_total_tokens": 256}
-    first, second, wrong = ({"Authorization": f"Bearer {key}"} for key in ("k1", "k2", "k3"))
     async with serving(scripted_folder, **settings, **hot) as client:
-        assert await client.status("/v1/models", headers=wrong) == 401
-        for headers in (first, second):
-            cards = (await client.json("/v1/models", headers=headers))["data"]
+
+        async def ask(key, path, body=None):
+            status, text = await client.send(path, body, headers={"Authorization": f"Bearer {key}"})
+            return json.loads(text) if status == 200 else status
+
+        assert await ask("k3", "/v1/models") == 401
+        for key in ("k1", "k2"):
+            cards = (await ask(key, "/v1/models"))["data"]
             assert [(card["id"], card["max_model_len"]) for card in cards] == [("a", 256), ("a:b", 256)]
-        assert (await client.json("/v1/models/a:b", headers=first))["id"] == "a:b"
+        assert (await ask("k1", "/v1/models/a:b"))["id"] == "a:b"
 
         for own, is_story in (({}, False), ({"temperature": 0}, True)):
-            body = {"model": "a:b", "prompt": "<story>", "seed": 0, **own}
-            reply = await client.json("/v1/completions", body, headers=first)
+            reply = await ask("k1", "/v1/completions", {"model": "a:b", "prompt": "<story>", "seed": 0, **own})
             assert (reply["choices"][0]["text"] == STORY) == is_story
 
-        stored = await client.json("/v1/responses", {"input": "Hi", "max_output_tokens": 16}, headers=first)
-        statuses = [await client.status(f"/v1/responses/{stored['id']}", headers=key) for key in (first, second)]
-        assert statuses == [200, 404]
+        stored = await ask("k1", "/v1/responses", {"input": "Hi", "max_output_tokens": 16})
+        assert await ask("k1", f"/v1/responses/{stored['id']}") == stored
+        assert await ask("k2", f"/v1/responses/{stored['id']}") == 404

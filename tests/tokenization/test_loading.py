@@ -12,10 +12,14 @@ from transformers.models.auto import tokenization_auto
 
 from aserve.tokenization.loading import load_tokenizer
 from aserve.tokenization.tokenizer import Tokenizer as ServedTokenizer
-from tests.api.models import TEMPLATE, make_tokenizer
+from tests.api.models import SCRIPTS, TEMPLATE, make_tokenizer
 from tests.api.serving import serving
 
 TEXTS = ["Once upon a time", " two  spaces\n\tand 12345", "<s>cafe\u0301 €</s> <extra>", ""]
+
+
+def byte_level_tokenizer():
+    return make_tokenizer(SCRIPTS)
 
 
 def sentencepiece_tokenizer():
@@ -49,9 +53,9 @@ def describe(tokenizer):
 )
 def test_the_tokenizer_is_the_one_that_transformers_picks(tmp_path, model_type):
     for named, make in [
-        *((named, make_tokenizer) for named in ("TokenizersBackend", "GPT2Tokenizer", "Qwen2TokenizerFast")),
+        *((named, byte_level_tokenizer) for named in ("TokenizersBackend", "GPT2Tokenizer", "Qwen2TokenizerFast")),
         *((named, sentencepiece_tokenizer) for named in (None, "LlamaTokenizerFast", "GemmaTokenizer")),
-        *(("PreTrainedTokenizerFast", make) for make in (make_tokenizer, sentencepiece_tokenizer)),
+        *(("PreTrainedTokenizerFast", make) for make in (byte_level_tokenizer, sentencepiece_tokenizer)),
     ]:
         save(tmp_path, model_type, named, make)
         loaded = load_tokenizer(tmp_path, trust_remote_code=False)
@@ -60,13 +64,13 @@ def test_the_tokenizer_is_the_one_that_transformers_picks(tmp_path, model_type):
 
 @pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "llama", "mistral", "qwen3"])
 def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path, model_type):
-    save(tmp_path, model_type, "LlamaTokenizerFast", make_tokenizer)
+    save(tmp_path, model_type, "LlamaTokenizerFast", byte_level_tokenizer)
     loaded = load_tokenizer(tmp_path, trust_remote_code=False)
-    assert loaded.encode(TEXTS[1]) == make_tokenizer().encode(TEXTS[1]).ids
+    assert loaded.encode(TEXTS[1]) == byte_level_tokenizer().encode(TEXTS[1]).ids
 
 
 def test_a_common_tokenizer_adds_no_slow_import_to_the_start(tmp_path):
-    save(tmp_path, "qwen3", "Qwen2Tokenizer", make_tokenizer)
+    save(tmp_path, "qwen3", "Qwen2Tokenizer", byte_level_tokenizer)
     script = """
 import pathlib, sys
 from aserve.models.registry import open_checkpoint
@@ -80,9 +84,12 @@ assert not {"torch._dynamo", "transformers.models.auto.auto_factory"} & (sys.mod
 
 
 def test_a_plain_tokenizer_skips_the_second_parse_of_autotokenizer(tmp_path, monkeypatch):
-    save(tmp_path, "llama", "PreTrainedTokenizerFast", make_tokenizer)
+    save(tmp_path, "llama", "PreTrainedTokenizerFast", byte_level_tokenizer)
     monkeypatch.delattr(AutoTokenizer, "from_pretrained")
-    assert load_tokenizer(tmp_path, trust_remote_code=False).encode(TEXTS[0]) == make_tokenizer().encode(TEXTS[0]).ids
+    assert (
+        load_tokenizer(tmp_path, trust_remote_code=False).encode(TEXTS[0])
+        == byte_level_tokenizer().encode(TEXTS[0]).ids
+    )
 
 
 @pytest.mark.parametrize("trusted", [False, True])
@@ -106,7 +113,7 @@ async def test_a_hub_models_code_is_fetched_only_if_it_is_trusted(scripted_folde
 
 
 @pytest.mark.parametrize("named", ["LlamaTokenizerFast", "PreTrainedTokenizerFast"])
-@pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_tokenizer])
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])
 @pytest.mark.parametrize(("bos", "eos"), [(True, False), (False, True), (True, True), (False, False), (None, None)])
 def test_the_flags_for_bos_and_eos_outrank_tokenizer_json(tmp_path, named, make, bos, eos):
     save(tmp_path, "deepseek_v3", named, make)
@@ -126,7 +133,7 @@ def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
             sentence_iterator=iter(TEXTS), model_writer=file, vocab_size=300, **rules
         )
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     expected = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).encode(
         TEXTS[0], add_bos=True
     )
@@ -134,14 +141,14 @@ def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
 
 
 def test_mistral_common_is_not_used_for_a_folder_with_tekken_json(tmp_path, monkeypatch):
-    save(tmp_path, "mistral", "PreTrainedTokenizerFast", make_tokenizer)
+    save(tmp_path, "mistral", "PreTrainedTokenizerFast", byte_level_tokenizer)
     (tmp_path / "tekken.json").write_text("{}")
     # As if it were installed: transformers then prefers it, unless it is told not to.
     monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
     monkeypatch.setattr(tokenization_auto, "is_mistral_common_available", lambda: True)
     monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
     tokenizer = ServedTokenizer.load(tmp_path, trust_remote_code=False)
-    assert list(tokenizer.encode(TEXTS[0], False)) == make_tokenizer().encode(TEXTS[0]).ids
+    assert list(tokenizer.encode(TEXTS[0], False)) == byte_level_tokenizer().encode(TEXTS[0]).ids[1:]
 
 
 async def test_minicpm3s_line_with_code_that_cannot_be_imported_and_chatml(

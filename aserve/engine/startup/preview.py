@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _USUAL_CARD = Card.of_size(80, 9.0)
 
 
-def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None = None) -> list[str]:
+def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None = None) -> tuple[Plan, list[str]]:
     """`card` is a GPU to plan for, whatever this machine has."""
     notes, wants_gpu = [], first_gpu(settings.device) is not None
     if card and not wants_gpu:
@@ -41,17 +41,16 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None 
     budget = divide_memory(settings, plan, free, plan.weight_bytes, peak)
     tokens = budget.capacity * limits.page_size
     steps = f", about {budget.steps / GIB:.1f} for steps (a start measures it)" if peak else ""
-    return [
+    return plan, [
         *notes,
         *plan.lines(),
         f"Memory: of {budget.free / GIB:.1f} GiB free, {budget.weights / GIB:.1f} for weights{steps} and "
         f"{budget.pool / GIB:.1f} for a KV pool of {tokens} tokens.",
         f"The longest request is {min(tokens, settings.max_total_tokens or tokens, limits.context_length)} tokens.",
-        *_check_stored_weights(settings, checkpoint, plan),
     ]
 
 
-def _check_stored_weights(settings: EngineSettings, checkpoint: Checkpoint, plan: Plan) -> list[str]:
+def check_stored_weights(settings: EngineSettings, checkpoint: Checkpoint, plan: Plan) -> list[str]:
     """Reads every rank's weights, but downloads none. Returns a line for whatever stays unchecked."""
     if checkpoint.has_only_configs:
         return [f"{checkpoint.name} holds only a config, so neither weights nor a tokenizer were checked."]

@@ -118,8 +118,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
     ).with_step_size(max_requests, budget)
     if card is None:
         return plan
-    room = int(min(share or 1.0, card.allowed_share) * total_bytes) - plan.weight_bytes
-    return _scale_defaults(plan, settings, checkpoint, room)
+    usable = min(int(min(share or 1.0, card.allowed_share) * total_bytes), card.idle_free_bytes)
+    return _scale_defaults(plan, settings, checkpoint, room=usable - plan.weight_bytes)
 
 
 def _graph_sizes(settings: EngineSettings, limits: Limits, graph_tokens: int) -> tuple[int, int]:

@@ -54,8 +54,8 @@ def check(tmp_path, capsys, monkeypatch):
     [
         (LLAMA, "--card-memory 80", (512, 8192), 450_000),
         (LLAMA, "--card-memory 24GB", (128, 2048), 41_152),
-        (LLAMA, "--card-memory 80 --gpu-memory-utilization 0.3", (128, 2048), 41_152),
-        (LLAMA, "--card-memory 24 --max-num-seqs 300", (300, 1024), 30_000),
+        (LLAMA, "--card-memory 80 --gpu-memory-utilization 0.3", (256, 4096), 41_152),
+        (LLAMA, "--card-memory 24 --max-num-seqs 300", (300, 2048), 30_000),
         (LLAMA, "--card-memory 24 --max-num-seqs 512 --chunked-prefill-size 8192", (512, 8192), 16_000),
         (LLAMA, "--card-memory 24 --tp 2", (512, 8192), 150_000),
         (GEMMA_9B, "--card-memory 24", (64, 1024), 8192),

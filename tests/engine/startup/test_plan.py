@@ -41,7 +41,7 @@ def test_contradictory_flags_are_refused(gemma, wish):
 def test_a_back_end_with_wrong_numbers_is_replaced(gemma, monkeypatch, caplog):
     monkeypatch.setattr(
         "aserve.attention.triton.TritonBackend.bind",
-        lambda self, batch: lambda queries, cache: torch.ones_like(queries),
+        lambda self, batch: lambda queries, cache, sinks: torch.ones_like(queries),
     )
     folder, model = gemma
     with Harness(folder, attention_backend="triton") as engine:
