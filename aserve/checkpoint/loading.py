@@ -88,7 +88,8 @@ def _check_values(source: Source, shard: Tensor) -> None:
     if shard.element_size() == 1:  # torch cannot reduce FP8, whose NaNs are the codes 0x7F and 0xFF.
         largest = math.nan if shard.view(torch.int8).amax() == 0x7F or shard.view(torch.uint8).amax() == 0xFF else 0.0
     else:
-        largest = torch.stack(shard.aminmax()).abs().amax().item()
+        extremes = shard.aminmax() if shard.is_contiguous() else (shard.amin(), shard.amax())  # `aminmax` would copy.
+        largest = torch.stack(extremes).abs().amax().item()
     if not math.isfinite(largest):
         raise StartError(f"The tensor {source.name} holds NaN or infinity, so the checkpoint is damaged.")
     if source.dtype == torch.float16 and largest > torch.finfo(torch.float16).max:

@@ -55,7 +55,8 @@ def honour_special_token_flags(tokenizer: Any, folder: Path) -> None:
     now = {"bos": ids[:1] == [tokenizer.bos_token_id], "eos": ids[-1:] == [tokenizer.eos_token_id]}
     flags = {end: config.get(f"add_{end}_token") for end in now if getattr(tokenizer, f"{end}_token") is not None}
     if (wanted := now | {end: flag for end, flag in flags.items() if isinstance(flag, bool)}) != now:
-        tokenizer.add_bos_token, tokenizer.add_eos_token = wanted["bos"], wanted["eos"]
+        for end, flag in wanted.items():
+            setattr(tokenizer, f"add_{end}_token", flag)
 
 
 def _is_plain(folder: Path) -> bool:

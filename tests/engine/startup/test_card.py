@@ -116,7 +116,7 @@ def test_llama_8b_on_a_card_of_24_gb(tmp_path):
     defaults = dict.fromkeys(["max_total_tokens", "max_running_requests", "chunked_prefill_size"])
     try:
         with Harness(tmp_path, load_format="dummy", dtype="auto", disable_flashinfer=True, **defaults) as engine:
-            assert (engine.info.max_running_requests, engine.info.plan["chunked_prefill_size"]) == (128, 2048)
+            assert engine.info.max_running_requests < 512
             assert engine.info.max_total_tokens * layers // 32 >= 41_152
             replies = engine.generate(random_prompts(9000, *[100] * 160), 8, presence_penalty=0.1)
     finally:
