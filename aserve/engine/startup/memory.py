@@ -85,10 +85,12 @@ def check_weights_fit(plan: Plan, free: int) -> None:
         )
 
 
-def divide_memory(settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int) -> MemoryBudget:
-    """`peak` is what the largest step took on top of the weights."""
+def divide_memory(
+    settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int, buffers: int = 0
+) -> MemoryBudget:
+    """`peak` is what the largest step took on top of the weights and the runner's own `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
-    steps, remedy = step_bytes(plan, peak), "use a smaller model or --chunked-prefill-size"
+    steps, remedy = buffers + step_bytes(plan, peak), "use a smaller model or --chunked-prefill-size"
     if plan.memory_limit is not None and plan.memory_limit < free:
         free, remedy = plan.memory_limit, "raise --gpu-memory-utilization"
     if settings.kv_cache_memory_bytes:
