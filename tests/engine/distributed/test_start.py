@@ -107,6 +107,7 @@ def test_the_smallest_pool_holds_for_all(tiny, monkeypatch):
 def test_one_ranks_fallback_holds_for_all(monkeypatch, theirs, common):
     """The other rank's back end comes first, and then what its self-check makes of Triton."""
     monkeypatch.setattr(agreement, "proven_backend", lambda choice, *_: choice)
+    monkeypatch.setattr(agreement, "SelfCheck", lambda *_: None)
     ours, others = BackendChoice(FlashInferBackend, decodes="fa2"), iter(theirs)
     choice = agreement.common_backend(ours, None, None, lambda own: [own, [next(others), None, None]])
     assert choice.backend.name == common
