@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from aserve.api.dialects.python import Completion, Logprob, ToolCall
     from aserve.app import ENGINE_KEY, create_app
     from aserve.client import Engine
+    from aserve.offline.llm import LLM
     from aserve.process import tune_process
 
 __version__ = "0.1.0"
 __all__ = [
     "ENGINE_KEY",
+    "LLM",
     "AserveError",
     "Completion",
     "Engine",
@@ -34,6 +36,7 @@ _MODULES = {
     "ENGINE_KEY": "aserve.app",
     "create_app": "aserve.app",
     "Engine": "aserve.client",
+    "LLM": "aserve.offline.llm",
     "tune_process": "aserve.process",
 }
 

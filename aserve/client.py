@@ -1,5 +1,6 @@
 """Generation without HTTP."""
 
+import asyncio
 import math
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any, Self
 
 from aserve.actors.service import Service
 from aserve.api.dialects.python import ChatRequest, Completion, PromptRequest
+from aserve.api.types import GenerateInput
+from aserve.errors import EngineError
 from aserve.settings import make_settings
 
 
@@ -22,6 +25,7 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: object) -> None:
         self._service = Service(make_settings({"model": model, **settings}))
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -32,14 +36,21 @@ class Engine:
 
     async def start(self) -> None:
         """Load the model and warm it up, or raise `StartError`."""
+        self._loop = self._loop or asyncio.get_running_loop()
         await self._service.start()
 
     async def close(self) -> None:
         """Fail the live calls, end the thread and free the memory."""
-        await self._service.close()
+        if self._loop and self._loop.is_closed():
+            await asyncio.to_thread(self._service.end_thread)
+        else:
+            self._check_loop()
+            await self._service.close()
 
     async def wait_closed(self) -> None:
         """Return once the engine is closed, or raise `EngineError` once it has died or frozen."""
+        if self._service.is_serving:
+            self._check_loop()
         await self._service.wait_closed()
 
     async def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion:
@@ -60,7 +71,15 @@ class Engine:
 
     async def flush_cache(self) -> bool:
         """Empty the prefix cache unless a request is running, and say whether it was emptied."""
+        self._check_loop()
         return await self._service.flush_cache(0)
+
+    def _check_loop(self) -> None:
+        if self._loop and self._loop is not asyncio.get_running_loop():
+            raise EngineError(
+                "This engine works only on the event loop that started it, and each asyncio.run makes a new one; "
+                "start and use it within one asyncio.run, or use aserve.LLM."
+            )
 
     def _prompt_request(self, prompt: str | Iterable[int], options: Mapping[str, Any]) -> PromptRequest:
         self._service.check_serving()
@@ -70,13 +89,20 @@ class Engine:
         self._service.check_serving()
         return ChatRequest(self._service.served, messages, options)
 
+    async def _input(self, api_request: PromptRequest | ChatRequest) -> GenerateInput:
+        self._check_loop()
+        if isinstance(api_request, ChatRequest):
+            return await self._service.workers.run_text(api_request.render)
+        return api_request.input
+
     async def _complete(self, api_request: PromptRequest | ChatRequest) -> Completion:
-        async with self._service.generate([api_request.input], math.inf) as collector:
+        async with self._service.generate([await self._input(api_request)], math.inf) as collector:
             (delta,) = await collector.take_all()
         return api_request.completion(delta)
 
     async def _stream(self, api_request: PromptRequest | ChatRequest) -> AsyncGenerator[Completion, None]:
-        async with self._service.generate([api_request.input], self._service.settings.stream_interval) as collector:
+        inputs = [await self._input(api_request)]
+        async with self._service.generate(inputs, self._service.settings.stream_interval) as collector:
             while not collector.is_exhausted:
                 for delta in await collector.take():
                     yield api_request.completion(delta)

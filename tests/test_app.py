@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 
+import pytest
 from aiohttp import ClientSession, HttpVersion10, HttpVersion11, web
 
 import aserve
@@ -78,6 +79,23 @@ async def test_two_models_share_a_host_and_leave_the_process_as_it_was(scripted_
     assert sum(thread.name == "aserve-engine" for thread in started) == 2
     assert not any(thread.is_alive() for thread in started if thread.name == "aserve-engine")
     await until_ended(started)
+
+
+async def test_a_mounted_model_that_cannot_start_closes_those_of_its_host_and_no_others(scripted_folder, tmp_path):
+    async with serving(scripted_folder) as bystander:
+        threads = own_threads()
+        first, inner, host = aserve.create_app(scripted_folder, **small({})), web.Application(), web.Application()
+        inner.add_subapp("/a", first)
+        host.add_subapp("/inner", inner)
+        host.add_subapp("/b", aserve.create_app(tmp_path, **small({})))
+        runner = web.AppRunner(host)
+        with pytest.raises(aserve.StartError, match=r"config\.json"):
+            await runner.setup()
+        await runner.cleanup()
+        assert "aserve-engine" not in {thread.name for thread in own_threads() - threads}
+        with pytest.raises(aserve.EngineError, match="shut down"):
+            await first[aserve.ENGINE_KEY].generate("Hi")
+        assert await bystander.text(prompt="<story>") == (STORY, "stop")
 
 
 async def test_an_idle_server_leaves_no_timer_running(scripted_folder):

@@ -12,6 +12,8 @@ from pytest import approx
 
 import aserve
 from aserve.engine.runner import ModelRunner
+from aserve.tokenization.chat_template import ChatTemplate
+from tests.api.gate import Gate
 from tests.api.models import EOS, STORY, TOKENIZER, script_ids
 from tests.api.serving import eventually, small
 from tests.tiny import oracle_logprobs
@@ -68,12 +70,49 @@ async def test_bad_calls_raise(engine):
         ("Hi", {"temperature": float("nan")}, "temperature"),
         ("Hi", {"n": 2}, "n must be 1"),
         ("\ud800", {}, "surrogate"),
-        (["Hi"], {}, "token id"),
+        (["a", "b"], {}, "one prompt, not a list.*aserve.LLM.generate"),
+        ([[5], [6]], {}, "one prompt, not a list"),
+        (np.array([[5], [6]]), {}, "one prompt, not a list"),
+        ([5, "a"], {}, "token id"),
         (None, {}, "prompt"),
         ("Hi", {"logit_bias": {5: -np.inf}}, "logit_bias.5"),
     ):
         with pytest.raises(aserve.RequestError, match=cause):
             await engine.generate(prompt, **options)
+    with pytest.raises(aserve.RequestError, match=r"one conversation, not a list.*aserve\.LLM\.chat"):
+        await engine.chat([USER, USER])
+    with pytest.raises(aserve.RequestError, match="temprature"):
+        engine.stream_chat(USER, temprature=1)
+
+
+async def test_a_slow_chat_template_holds_up_no_other_call(engine, monkeypatch):
+    async def streamed():
+        return await anext(engine.stream_chat(USER, chat_template_kwargs={"cue": "other"}))
+
+    for call in (engine.chat(USER, chat_template_kwargs={"cue": "other"}), streamed()):
+        gate = Gate(monkeypatch, ChatTemplate, "render")
+        chat = asyncio.create_task(call)
+        await gate.reached()
+        assert (await engine.generate("<story>", temperature=0)).text == STORY
+        assert not chat.done()
+        gate.open()
+        assert (await chat).text == "Bye"
+
+
+def test_a_second_event_loop_is_told_why_it_cannot_be_served_and_can_still_close(scripted_folder):
+    before = live_parts()
+    engine = aserve.Engine(scripted_folder, **small({}))
+    asyncio.run(engine.start())
+
+    async def stream():
+        return await anext(engine.stream_chat(USER))
+
+    for call in (engine.generate("Hi"), engine.chat(USER), stream(), engine.flush_cache(), engine.wait_closed()):
+        with pytest.raises(aserve.EngineError, match=r"event loop that started it.*aserve\.LLM"):
+            asyncio.run(call)
+    for _ in range(2):
+        asyncio.run(engine.close())
+    assert live_parts() == before
 
 
 async def test_a_slow_reader_gets_larger_parts_and_misses_nothing(engine):

@@ -2,6 +2,7 @@ import json
 
 from examples.batch import continue_all
 from examples.embedded_service import make_service
+from examples.llm import QUESTIONS, ask_all
 from examples.stream_client import stream_reply
 from tests.api.models import STORY
 from tests.api.serving import Client, hosting, serving_in_thread, small
@@ -21,6 +22,11 @@ async def test_embedded_service(scripted_folder):
         assert await client.json("/summary", "A text") == {"summary": STORY, "finish_reason": "stop"}
         assert await client.status("/summary", data=b"\xff") == 400
         assert await client.status("/llm/health") == 200
+
+
+def test_llm(scripted_folder, capsys):
+    ask_all(scripted_folder, **small(TELLS_THE_STORY))
+    assert capsys.readouterr().out == "".join(f"{question}\n{STORY}\n\n" for question in QUESTIONS)
 
 
 async def test_batch(scripted_folder, capsys):

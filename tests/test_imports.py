@@ -17,7 +17,8 @@ OPEN_TO_ALL = ("aserve.checkpoint.folder.", "aserve.__version__")
 BELOW = {
     "__main__": {"cli"},
     "cli": {"__init__"},
-    "__init__": {"app", "client", "process"},
+    "__init__": {"app", "offline", "client", "process"},
+    "offline": {"client"},
     "process": set(),
     "app": {"client", "actors"},
     "client": {"actors"},

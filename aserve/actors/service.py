@@ -119,6 +119,12 @@ class Service:
         if self._closing and not is_frozen:  # A frozen thread ends only if its step does.
             await asyncio.shield(self._closing)
 
+    def end_thread(self) -> None:
+        """Free the memory where `close` cannot run, as once the event loop is closed. It blocks, and fails no call."""
+        self.workers.close()
+        if self._thread:
+            self._thread.close(self.settings.watchdog_timeout)
+
     async def _stop(self, message: Drain | Shutdown) -> None:
         if self._running:
             self._running.scheduler.post(message)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
@@ -9,7 +10,7 @@ from aserve.api.parsing.messages import read_chat
 from aserve.api.parsing.sampling_params import read_chat_options, read_options, read_rid, read_top_logprobs
 from aserve.api.replies.chat_turn import ChatTurn, Span, joined
 from aserve.api.served_model import ServedModel
-from aserve.api.types import Delta, GenerateInput
+from aserve.api.types import Delta, GenerateInput, GenerationOptions
 from aserve.errors import RequestError
 from aserve.messages import LogprobParams, TokenLogprobs
 
@@ -43,6 +44,13 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)  # In a stream they come whole, at the end.
 
 
+def is_batch(values: object) -> bool:
+    """Whether this is a list of prompts or of conversations, and not one prompt's token ids or one's messages."""
+    if not isinstance(values, list | tuple) or not values:
+        return False
+    return isinstance(values[0], str | list | tuple) or getattr(values[0], "ndim", 0) > 0
+
+
 class PromptRequest:
     def __init__(self, served: ServedModel, prompt: str | Iterable[int], keywords: Mapping[str, Any]) -> None:
         fields = Fields(dict(keywords))
@@ -50,12 +58,14 @@ class PromptRequest:
             if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
                 raise invalid("prompt", "a string or token ids", prompt)
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)  # Arrays and tensors.
+            if is_batch(ids):
+                raise _one_at_a_time("prompt", "generate")
             prompt = pack_ids("prompt", ids, served.vocab_size)
         options, logprob_params = read_options(fields, served, None), _read_logprob_params(fields, served)
         self.input = GenerateInput(
             read_rid(fields), prompt, options, logprob_params, fields.flag("add_special_tokens", True)
         )
-        _refuse_unsupported(fields, self.input)
+        _refuse_unsupported(fields, options)
 
     def completion(self, delta: Delta) -> Completion:
         return Completion(
@@ -65,14 +75,21 @@ class PromptRequest:
 
 class ChatRequest:
     def __init__(self, served: ServedModel, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> None:
+        if is_batch(messages) and not isinstance(messages[0], str):
+            raise _one_at_a_time("conversation", "chat")
         fields = Fields({**keywords, "messages": messages})
         conversation, tool_options = read_chat(fields)
         options = read_chat_options(fields, served)
         logprob_params, separate = _read_logprob_params(fields, served), fields.flag("separate_reasoning", True)
-        self._turn = ChatTurn(served, read_rid(fields), conversation, tool_options, options, logprob_params, separate)
-        self.input = self._turn.input
+        rid = read_rid(fields)
+        self._make_turn = partial(ChatTurn, served, rid, conversation, tool_options, options, logprob_params, separate)
         self._calls: list[Span] = []
-        _refuse_unsupported(fields, self.input)
+        _refuse_unsupported(fields, options)
+
+    def render(self) -> GenerateInput:
+        """Apply the chat template, which takes too long for the event loop. It comes before any `completion`."""
+        self._turn = self._make_turn()
+        return self._turn.input
 
     def completion(self, delta: Delta) -> Completion:
         spans = self._turn.read(delta)
@@ -98,10 +115,17 @@ def _read_logprob_params(fields: Fields, served: ServedModel) -> LogprobParams |
     return LogprobParams(top, prompt_start=0 if of_prompt else None)
 
 
-def _refuse_unsupported(fields: Fields, gen_input: GenerateInput) -> None:
+def _refuse_unsupported(fields: Fields, options: GenerationOptions) -> None:
     fields.refuse_unread()
-    if gen_input.options.n != 1:
-        raise RequestError("n must be 1 here; for more samples make several calls at once.")
+    if options.n != 1:
+        raise RequestError("n must be 1 here; for more samples give the same prompt several times.")
+
+
+def _one_at_a_time(noun: str, method: str) -> RequestError:
+    return RequestError(
+        f"A call takes one {noun}, not a list of them; make several calls at once with asyncio.gather, or give the "
+        f"list to aserve.LLM.{method}."
+    )
 
 
 def _common_fields(delta: Delta) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Many requests at once, without a server: `LLM` and `aserve run-batch`."""

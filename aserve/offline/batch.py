@@ -1,0 +1,45 @@
+"""Answers the lines of a batch file as the server's routes would."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from aserve.actors.service import Service
+from aserve.api.errors import openai_error
+from aserve.errors import RequestError
+from aserve.http.replies import for_client
+from aserve.offline.batch_input import BatchLine, BatchRequest
+from aserve.offline.batch_output import BatchOutput
+from aserve.offline.dispatch import for_each, retry_while_busy
+
+
+async def answer_lines(
+    service: Service, lines: Iterable[BatchLine], output: BatchOutput, on_answer: Callable[[], object]
+) -> None:
+    """A line that fails gets its error as its result. If the engine itself fails, this raises `EngineError`."""
+
+    async def answer(line: BatchLine) -> None:
+        request, error = line.request, None
+        if isinstance(request, RequestError):
+            error, body = request, openai_error(request)
+        else:
+            try:
+                body = await _reply(service, request)
+            except Exception as cause:
+                service.check_serving()  # A line that a dead engine took with it is left for the next run.
+                error = for_client(cause)
+                body = request.route.errors(error)
+        on_answer()
+        await output.put(line, body, error)
+
+    await for_each(service, lines, answer)
+
+
+async def _reply(service: Service, request: BatchRequest) -> object:
+    api_request = await service.workers.run_text(lambda: request.route.parse(request.body, service.served))
+
+    async def generate() -> object:
+        async with service.generate(api_request.inputs, math.inf) as collector:
+            deltas = await collector.take_all()
+        return await service.workers.serialize(api_request.serialize_response, deltas)
+
+    return await retry_while_busy(service, generate)
