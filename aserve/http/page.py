@@ -24,7 +24,7 @@ class Page:
         )
         self._headers = {
             "Content-Security-Policy": "; ".join(policy),
-            "X-Content-Type-GenerationOptions": "nosniff",
+            "X-Content-Type-Options": "nosniff",
             "Cache-Control": "no-cache",
         }
 

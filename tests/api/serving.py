@@ -20,12 +20,12 @@ POOL = 8192
 
 
 @contextlib.asynccontextmanager
-async def hosting(host, tls=None):
+async def hosting(host, tls=None, port=0):
     """Serve an application with aiohttp's default runner settings, and give its address."""
     runner = web.AppRunner(host)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        await web.TCPSite(runner, "127.0.0.1", port, ssl_context=tls).start()
         yield f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
@@ -36,7 +36,7 @@ async def serving(folder, **settings):
     """A client of a model that is mounted under a prefix."""
     app, host = aserve.create_app(folder, **small(settings)), web.Application()
     host.add_subapp("/llm", app)
-    async with hosting(host) as address, Client(f"{address}/llm") as client:
+    async with hosting(host, port=settings.get("port", 0)) as address, Client(f"{address}/llm") as client:
         client.engine = app[aserve.ENGINE_KEY]
         yield client
 
