@@ -352,6 +352,17 @@ def test_a_small_phone_gives_the_conversation_most_of_its_screen(chat):
     expect(chat.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
 
 
+def test_the_end_stays_in_view_while_the_box_grows_unless_the_reader_has_scrolled_up(chat):
+    reply_with(chat, {"content": "line\n" * 100 + "`end`"})
+    for lines in (3, 6):
+        chat.get_by_label("Message").fill("draft\n" * lines)
+        expect(chat.locator("code")).to_be_in_viewport(ratio=0.9)
+    chat.get_by_role("log").evaluate("log => log.scrollTop = 0")
+    chat.get_by_label("Message").fill("")
+    chat.evaluate("new Promise(done => setTimeout(() => requestAnimationFrame(() => requestAnimationFrame(done))))")
+    expect(chat.locator(".user")).to_be_in_viewport()
+
+
 def test_the_message_box_grows_up_to_a_limit_and_shrinks_once_sent(chat):
     box, heights = chat.get_by_label("Message"), []
     for lines in (1, 4, 400):
