@@ -62,7 +62,7 @@ def read_lines(file: TextIO, settings: Settings) -> Iterator[BatchLine]:
     # Nothing can refer to a response before the whole batch is written, so none is stored.
     responses = GenerationRoute(["POST"], "/v1/responses", partial(ResponseRequest, store=ResponseStore(0), owner=b""))
     routes = {route.path: route for route in (*GENERATION_ROUTES, responses)}
-    model = (settings.served_model_name or settings.model).rstrip("/")
+    model = settings.served_model_name or settings.model.rstrip("/")
     first_uses: dict[object, int] = {}  # The line of each custom_id.
     file.seek(0)
     stripped = (text.lstrip("\ufeff").strip() for text in file)  # Files that were joined keep their byte-order marks.

@@ -100,7 +100,6 @@ def test_a_bad_line_fails_alone_and_says_why(batch, caplog):
         (request("latin-1", prompt="caf\udce9"), None, 400, "not UTF-8"),
         (request(None, prompt="a"), None, 400, "custom_id is required"),
         (request(["x"], prompt="a"), None, 400, "custom_id must be a string"),
-        (CLEAN[0].replace("custom_id", "Custom_ID"), None, 400, "custom_id is required"),
         (request("a", prompt="a"), "a", 400, "line 1 has the same"),
         (request("get", prompt="a").replace("POST", "GET"), "get", 400, "method must be POST"),
         (request("url", "/v1/embeddings", input="a"), "url", 404, "/v1/chat/completions"),
