@@ -18,7 +18,9 @@ async def answer_lines(
     """A line that fails gets its error as its result. If the engine itself fails, this raises `EngineError`."""
 
     async def answer(line: BatchLine) -> None:
-        request, error = line.request, None
+        request = line.request
+        body: object
+        error: Exception | None = None
         if isinstance(request, RequestError):
             error, body = request, openai_error(request)
         else:

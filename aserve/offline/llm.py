@@ -156,10 +156,12 @@ class LLM:
 
 
 def _as_list(given: Any) -> object:
-    """Arrays, tensors, a data frame's columns and generators become lists."""
+    """Arrays, tensors, a data frame's columns and generators become lists. A dict or a whole frame does not."""
     if hasattr(given, "tolist"):
         return given.tolist()
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else given
+    if isinstance(given, str | bytes) or hasattr(given, "keys") or not isinstance(given, Iterable):
+        return given
+    return list(given)
 
 
 def _params_for_each(sampling_params: _Params, count: int) -> Sequence[Mapping[str, Any]]:

@@ -74,7 +74,7 @@ def test_a_bad_prompt_is_named_and_ends_the_call_or_fails_alone(llm):
     with pytest.raises(aserve.RequestError, match=r"^prompts\[1\]: .*maximum context length"):
         llm.generate(["Hi", "a" * 70_000], **ENDLESS)
     assert llm.flush_cache()  # The endless prompt was aborted.
-    story, error, other = llm.generate(["<story>", None, "<other>"], return_exceptions=True, temperature=0)
+    error, story, other = llm.generate([None, "<story>", "<other>"], return_exceptions=True, temperature=0)
     assert (story.text, type(error), other.text) == (STORY, aserve.RequestError, "Bye")
 
 
@@ -82,6 +82,7 @@ def test_a_bad_prompt_is_named_and_ends_the_call_or_fails_alone(llm):
     ("method", "arguments", "cause"),
     [
         ("generate", [None], "a string or token ids"),
+        ("generate", [{"prompt": "Hi"}], "a string or token ids"),
         ("generate", [b"Hi"], "a string or token ids"),
         ("generate", [["a", "b"], [{}]], "1 entries for 2 prompts"),
         ("generate", ["a", 0.5], "sampling_params must be a dict"),

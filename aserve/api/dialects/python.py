@@ -46,9 +46,9 @@ class Completion:
 
 def is_batch(values: object) -> bool:
     """Whether this is a list of prompts or of conversations, and not one prompt's token ids or one's messages."""
-    if not isinstance(values, list | tuple) or not values:
+    if not isinstance(values, list | tuple) or not values or isinstance(values[0], int | Mapping):
         return False
-    return isinstance(values[0], str | list | tuple) or getattr(values[0], "ndim", 0) > 0
+    return any(isinstance(value, str | list | tuple) or getattr(value, "ndim", 0) > 0 for value in values)
 
 
 class PromptRequest:
@@ -59,6 +59,8 @@ class PromptRequest:
                 raise invalid("prompt", "a string or token ids", prompt)
             ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)  # Arrays and tensors.
             if is_batch(ids):
+                if hasattr(prompt, "keys"):  # A dict or a data frame, which gave its keys.
+                    raise invalid("prompt", "a string or token ids", prompt)
                 raise _one_at_a_time("prompt", "generate")
             prompt = pack_ids("prompt", ids, served.vocab_size)
         options, logprob_params = read_options(fields, served, None), _read_logprob_params(fields, served)
