@@ -24,8 +24,8 @@ class Command(NamedTuple):
 COMMANDS = {
     "serve": Command("aserve.cli.serve", "Serve a model over HTTP. This is the default command."),
     "check": Command("aserve.cli.check", "Print the plan and the memory budget, from the config alone."),
-    "run-batch": Command("aserve.cli.run_batch", "Answer a file of requests in OpenAI's batch format."),
     "bench latency": Command("aserve.cli.latency", "Time the prefill and the decoding of one batch."),
+    "run-batch": Command("aserve.cli.run_batch", "Answer a file of requests in OpenAI's batch format."),
     "build-kernels": Command("aserve.cli.build_kernels", "Build the FlashInfer kernels that a model can use."),
 }
 
