@@ -27,6 +27,7 @@ COMMANDS = {
     "serve": Command("aserve.cli.serve", "Serve a model over HTTP. This is the default command."),
     "check": Command("aserve.cli.check", "Refuse what a start would, or print its plan and its memory budget."),
     "bench latency": Command("aserve.cli.latency", "Time the prefill and the decoding of one batch."),
+    "run-batch": Command("aserve.cli.run_batch", "Answer a file of requests in OpenAI's batch format."),
     "build-kernels": Command("aserve.cli.build_kernels", "Build the FlashInfer kernels that a model can use."),
 }
 # What people bring from other servers, and would otherwise be taken for the name of a model.
