@@ -127,6 +127,7 @@ class Detokenizer(Actor[Message]):
                     logger.exception("Request %r failed.", state.sample.rid)
                     error = EngineError(f"The output could not be decoded: {error!r}.")
                 state.generation.collector.fail(error)
+                state.generation.context.lease.close()  # At once, or the others in this step would lack memory too.
                 keys = state.generation.keys
                 for key in keys:
                     self._remove(key, "error")

@@ -14,7 +14,6 @@ from aiohttp.typedefs import Handler
 from aserve.actors.service import Service
 from aserve.api.budgets import Lease, deadline_of, within
 from aserve.api.dialects.anthropic import count_tokens
-from aserve.api.dialects.responses.request import ResponseRequest
 from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.errors import ErrorFormat, WrongMethod, anthropic_error, status_of
 from aserve.api.parsing.fields import Fields, invalid, parse_body
@@ -28,13 +27,12 @@ from aserve.http.connections import ConnectionMonitor
 from aserve.http.page import Page
 from aserve.http.replies import error_response, for_client, json_response, not_found_middleware
 from aserve.http.request_id import REQUEST_ID, request_id_of
-from aserve.http.routes import GENERATION_ROUTES, GenerationRoute, Route
+from aserve.http.routes import GENERATION_ROUTES, RESPONSES_PATH, GenerationRoute, Route, responses_route
 from aserve.http.sse import send_events
 from aserve.http.tokens import detokenize, tokenize
 
 T = TypeVar("T")
 
-_RESPONSES = "/v1/responses"
 _INLINE_BYTES = 2**16  # A larger body is parsed in a worker thread.
 _STOP_REGEX = re.compile(b"stop.?regex")  # And so is one with patterns to compile.
 _SMALL_REPLY_BYTES = 2**14  # A socket's buffer takes this much at once, so such a reply cannot stall.
@@ -82,8 +80,8 @@ class Frontend:
         ]
         return [
             *generating,
-            Route(["POST"], [_RESPONSES], self._create_response),
-            Route(["GET", "DELETE"], [_RESPONSES + "/{id}"], self._stored_response),
+            Route(["POST"], [RESPONSES_PATH], self._create_response),
+            Route(["GET", "DELETE"], [RESPONSES_PATH + "/{id}"], self._stored_response),
             Route(["POST"], ["/v1/messages/count_tokens"], self._count_tokens, errors=anthropic_error),
             Route(["POST"], ["/tokenize", "/v1/tokenize"], self._tokenize),
             Route(["POST"], ["/detokenize", "/v1/detokenize"], self._detokenize),
@@ -190,9 +188,7 @@ class Frontend:
 
     async def _create_response(self, request: web.Request, context: RequestContext) -> web.StreamResponse:
         owner, limit = caller_of(request, self._settings.api_key), self._service.info.max_request_tokens
-        parse = partial(ResponseRequest, store=self._responses, owner=owner, max_request_tokens=limit)
-        route = GenerationRoute(["POST"], _RESPONSES, parse, is_slow_to_parse=True)
-        return await self._generate(route, request, context)
+        return await self._generate(responses_route(self._responses, owner, limit), request, context)
 
     async def _stored_response(self, request: web.Request, context: RequestContext) -> web.Response:
         owner, response_id = caller_of(request, self._settings.api_key), request.match_info["id"]

@@ -8,6 +8,7 @@ import logging
 import math
 import resource
 from collections.abc import Callable
+from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -26,7 +27,8 @@ _WARNING_SECONDS = 10.0
 class _Connection(web.RequestHandler):
     def __init__(self, listener: "Listener", server: web.Server) -> None:
         self._listener, loop = listener, asyncio.get_running_loop()
-        super().__init__(server, loop=loop, access_log=None, keepalive_timeout=listener.keepalive_seconds)
+        no_log = cast(logging.Logger, None)  # aiohttp documents None, which its annotation leaves out.
+        super().__init__(server, loop=loop, access_log=no_log, keepalive_timeout=listener.keepalive_seconds)
         self.request: web.Request | None = None  # From its head's arrival until its reply has been sent.
         self.head_began: float | None = loop.time()
 

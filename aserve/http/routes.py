@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from aiohttp import web
@@ -9,6 +10,8 @@ from aiohttp import web
 from aserve.api.dialects.anthropic import MessagesRequest
 from aserve.api.dialects.chat import ChatCompletionRequest
 from aserve.api.dialects.completions import CompletionRequest
+from aserve.api.dialects.responses.request import ResponseRequest
+from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.dialects.sglang import GenerateRequest
 from aserve.api.errors import ErrorFormat, anthropic_error, openai_error
 from aserve.api.parsing.fields import Fields
@@ -36,9 +39,16 @@ class GenerationRoute:
     errors: ErrorFormat = openai_error
 
 
+RESPONSES_PATH = "/v1/responses"
 GENERATION_ROUTES = (
     GenerationRoute(["POST", "PUT"], "/generate", GenerateRequest),
     GenerationRoute(["POST"], "/v1/completions", CompletionRequest),
     GenerationRoute(["POST"], "/v1/chat/completions", ChatCompletionRequest, is_slow_to_parse=True),
     GenerationRoute(["POST"], "/v1/messages", MessagesRequest, is_slow_to_parse=True, errors=anthropic_error),
 )
+
+
+def responses_route(store: ResponseStore, owner: bytes, max_request_tokens: int) -> GenerationRoute:
+    """Not in the table, because it depends on the caller and on the started engine."""
+    parse = partial(ResponseRequest, store=store, owner=owner, max_request_tokens=max_request_tokens)
+    return GenerationRoute(["POST"], RESPONSES_PATH, parse, is_slow_to_parse=True)

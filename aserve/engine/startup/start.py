@@ -42,6 +42,7 @@ def start_runner(
     plan: Plan,
     check_cancelled: Callable[[], None],
     exchange: Exchange = alone,
+    on_loaded: Callable[[], None] = lambda: None,
 ) -> tuple[ModelRunner, MemoryBudget]:
     device = plan.limits.device
     for line in plan.lines():
@@ -65,6 +66,7 @@ def start_runner(
                 with compile_only():
                     runner.request_kernels()
                 _prove_kernels(model, plan)
+        on_loaded()  # No collective has run since the weights began to load.
         if device.type == "cuda":
             buffers = max(_held_after_collecting(device) - held - weights, 0)
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
@@ -115,7 +117,7 @@ def _load_weights(
         dtype=plan.dtype,
         context_length=plan.limits.context_length,
         quantization=settings.quantization,
-        fp8_kv_cache=settings.kv_cache_dtype != "auto",
+        fp8_kv_cache=settings.has_fp8_kv_cache,
         max_drafts=plan.limits.drafts,
         tp_group=plan.tp_group,
     )
