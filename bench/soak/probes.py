@@ -1,5 +1,6 @@
 """Requests whose logprobs show whether the server still computes the right answer in the middle of a soak."""
 
+import asyncio
 import math
 import random
 import time
@@ -64,12 +65,14 @@ class Probes:
     async def overfill(self, rng: random.Random) -> None:
         """More samples than the pool holds. One that was retracted must have the logprobs of an uncached prefill."""
         prompt, samples = self._traffic.prompt(rng)[:32], min(self._pool // _LONG_ANSWER + 2, 128)
-        metas = await self._generate(prompt, {"max_new_tokens": _LONG_ANSWER, "n": samples})
+        # Each comes from another caller, because one alone would get too few places to fill the pool.
+        calls = [self._generate(prompt, {"max_new_tokens": _LONG_ANSWER}, f"filler {i}") for i in range(samples)]
+        metas = await asyncio.gather(*calls)
         self._counts["retractions"] += sum(meta["num_retractions"] for meta in metas)
         answer = _positions(max(metas, key=lambda meta: meta["num_retractions"]), "output")
         check(len(answer) == _LONG_ANSWER, "tokens were lost or repeated", len(answer))
         whole = prompt + [position.token for position in answer]
-        (rescored,) = await self._generate(whole, {"max_new_tokens": 0}, logprob_start_len=0)
+        rescored = await self._generate(whole, {"max_new_tokens": 0}, logprob_start_len=0)
         for got, wanted in zip(answer, _positions(rescored, "input")[-_LONG_ANSWER:], strict=True):
             self._compare(got, wanted)
 
@@ -91,18 +94,17 @@ class Probes:
         check(distance <= self._tolerance, f"logprobs are off by {distance:.2g}", (got.watched[:4], wanted.watched[:4]))
 
     async def _answer(self, prompt: list[int]) -> list[Position]:
-        (meta,) = await self._generate(prompt, {"temperature": 0, "max_new_tokens": 8}, top_logprobs_num=1)
+        meta = await self._generate(prompt, {"temperature": 0, "max_new_tokens": 8}, top_logprobs_num=1)
         self._counts["cached tokens"] += meta["cached_tokens"]
         chosen, best = meta["output_token_logprobs"], meta["output_top_logprobs"]
         check([entry[0] for entry in chosen] == [top[0][0] for top in best], "not the likeliest tokens", (chosen, best))
         return _positions(meta, "output")
 
-    async def _generate(self, prompt: list[int], sampling: Body, **fields: int) -> list[Body]:
-        """The `meta_info` of each sample."""
-        body = {"input_ids": [prompt], "sampling_params": {"ignore_eos": True, **sampling}, **fields}
+    async def _generate(self, prompt: list[int], sampling: Body, caller: str = "", **fields: int) -> Body:
+        """The reply's `meta_info`."""
+        body = {"input_ids": prompt, "sampling_params": {"ignore_eos": True, **sampling}, **fields}
         body |= {"return_logprob": True, "token_ids_logprob": _WATCHED, "user": "probes"}
-        replies = await self._traffic.post("/generate", body)
-        return [reply["meta_info"] for reply in replies]
+        return (await self._traffic.post("/generate", body, caller))["meta_info"]
 
 
 def _positions(meta: Body, side: str) -> list[Position]:

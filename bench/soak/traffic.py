@@ -58,8 +58,9 @@ class Traffic:
         length = round((self._longest_prompt - len(shared)) ** rng.random())
         return shared[: rng.randint(0, 2 * len(shared))] + rng.choices(_TOKEN_IDS, k=length)
 
-    async def post(self, route: str, body: Body) -> Any:
-        async with self._session.post(route, json=body) as reply:
+    async def post(self, route: str, body: Body, caller: str = "") -> Any:
+        """The server checks no key, but lets those who send different ones take turns."""
+        async with self._session.post(route, json=body, headers={"X-Api-Key": caller}) as reply:
             text = await reply.text()
         check(reply.status == 200, f"HTTP {reply.status}", text)
         return orjson.loads(text)
