@@ -68,25 +68,26 @@ class Lease:
         return self._memory.size // 2 - self._held
 
     def check(self, size: int, purpose: str) -> None:
+        """Refuse a size that can never fit, or that does not fit now."""
+        memory = self._memory
         if size > self.room:
-            needed, allowed = -(-(self._held + size) // 2**20), self._memory.size // 2**21
+            needed, allowed = -(-(self._held + size) // 2**20), memory.size // 2**21
             raise RequestError(
                 f"The request needs {needed} MiB of memory with {purpose}, and one may hold {allowed} MiB "
                 "(half of --request-memory-size)."
             )
+        reserve = 0 if self._held + size <= _SMALL_BYTES else memory.size // 8
+        if size and memory.used + size > memory.size - reserve:
+            raise Unavailable(f"Other requests hold the memory for {purpose} (--request-memory-size); try again.")
 
     def grow(self, size: int, purpose: str) -> None:
         """A negative size gives memory back."""
-        memory = self._memory
         if self._is_closed:
             return
         if size > 0:
             self.check(size, purpose)
-            reserve = 0 if self._held + size <= _SMALL_BYTES else memory.size // 8
-            if memory.used + size > memory.size - reserve:
-                raise Unavailable(f"Other requests hold the memory for {purpose} (--request-memory-size); try again.")
         self._held += size
-        memory.used += size
+        self._memory.used += size
 
     def close(self) -> None:
         self.grow(-self._held, "")

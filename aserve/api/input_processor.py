@@ -169,7 +169,10 @@ def _extra_keys(gen_input: GenerateInput) -> tuple[tuple[int, bytes], ...]:
 
 
 def _fit_to_memory(prompts: list[_PreparedPrompt], lease: budgets.Lease) -> list[_PreparedPrompt]:
-    """Charges what is certain. The output is charged as it comes, but its logprobs must be able to fit."""
+    """Charges what is certain. The output is charged as it comes, but its logprobs must fit in what is free.
+
+    Otherwise requests that ran out of memory would come straight back, and make those that are left run out too.
+    """
     samples = repeated = prompt_logprobs = 0
     for gen_input, token_ids, _, _ in prompts:
         n, params, grammar = gen_input.options.n, gen_input.logprob_params, gen_input.options.grammar

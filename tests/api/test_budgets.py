@@ -61,6 +61,8 @@ async def test_large_requests_leave_memory_for_small_ones_and_return_it_when_the
     large = {**ENDLESS, "ignored": "a" * 900_000}
     streams = [await frugal.open_stream(large) for _ in range(2)]
     assert "--request-memory-size" in await frugal.refusal(PATH, {**ENDLESS, "ignored": "a" * 150_000}, status=503)
+    scored = {**ENDLESS, "max_tokens": 100, "logprobs": 256}  # Refused before it takes a place, not once it has run.
+    assert "for its output logprobs" in await frugal.refusal(PATH, scored, status=503)
     assert await frugal.text(prompt="<story>") == (STORY, "stop")
     for stream in streams:
         stream.close()
