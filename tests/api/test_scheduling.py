@@ -158,3 +158,9 @@ async def test_a_prefix_is_shared_only_under_the_same_salt(narrow, path, body, c
     salts = [{"cache_salt": "one"}, {"cache_salt": "two"}, {}, {"extra_key": "one"}, {"cache_salt": "one"}]
     replies = [await narrow.json(path, {"model": "m", "max_tokens": 1, **body, **salt}) for salt in salts]
     assert [cached(reply) > 0 for reply in replies] == [False, False, False, False, True]
+
+
+@pytest.mark.parametrize("name", ["priority", "timeout", "user", "n"])
+async def test_the_prompts_of_a_batch_cannot_be_scheduled_apart(scripted, name):
+    body = {"text": ["a", "b"], "sampling_params": [{name: 1}, {name: 2}]}
+    assert f"{name} must be the same for every prompt" in await scripted.refusal("/generate", body)

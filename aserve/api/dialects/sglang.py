@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import orjson
@@ -27,6 +28,7 @@ from aserve.tokenization.stop_regex import StopRegexCompiler
 
 _DEFAULT_MAX_TOKENS = 128
 _PER_PROMPT = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num")
+_PER_BATCH = ("n", "scheduling.user", "scheduling.priority", "scheduling.timeout")
 _SALTS = ("cache_salt", "extra_key")
 
 
@@ -59,15 +61,16 @@ class GenerateRequest(ApiRequest):
         if self._with_token_text:
             served.require_tokenizer("return_text_in_logprobs")
         self._regex_compiler = StopRegexCompiler()
-        self._options: dict[
-            int, GenerationOptions
-        ] = {}  # By the identity of sampling_params, which prompts often share.
+        # By the identity of sampling_params, which prompts often share.
+        self._options: dict[int, GenerationOptions] = {}
         self.inputs = [
             self._read_input(prompt, _fields_of_prompt(body, index, len(prompts)) if is_batch else body)
             for index, prompt in enumerate(prompts)
         ]
-        if len({gen_input.options.n for gen_input in self.inputs}) > 1:
-            raise RequestError("n must be the same for every prompt of a batch.")
+        for name in _PER_BATCH:
+            value_of = attrgetter(name)
+            if len({value_of(gen_input.options) for gen_input in self.inputs}) > 1:
+                raise RequestError(f"{name.rpartition('.')[2]} must be the same for every prompt of a batch.")
         self._is_list = is_batch or self.inputs[0].options.n > 1
         self._is_cumulative = not served.settings.incremental_streaming_output
         self._outputs: dict[int, _CumulativeOutput] = {}
