@@ -13,7 +13,7 @@ ENV PATH=/opt/aserve/bin:$PATH
 
 # The dependencies get a layer of their own, so that a change to the source does not download them again.
 COPY pyproject.toml README.md /tmp/source/
-RUN pip install --no-cache-dir "/tmp/source[cuda]"
+RUN pip install --no-cache-dir "/tmp/source[cuda,otel]"
 COPY aserve /tmp/source/aserve
 RUN pip install --no-cache-dir --no-deps --force-reinstall /tmp/source && rm -rf /tmp/source
 

@@ -62,6 +62,10 @@ def _run(name: str, args: list[str]) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     settings, arguments = parse(parser, args)
     logging.getLogger("aserve").setLevel(settings.log_level.upper())
+    if settings.log_requests:
+        from aserve.observability.request_log import configure_request_log  # --help can do without its imports.
+
+        configure_request_log(settings)
     return module.run(settings, arguments)
 
 

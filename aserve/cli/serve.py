@@ -71,7 +71,6 @@ async def _serve(settings: Settings) -> None:
     from aserve.actors.service import Service
     from aserve.cli.node import FollowerNode
     from aserve.http.listener import Listener
-    from aserve.observability.request_log import print_bare_lines
 
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -90,8 +89,6 @@ async def _serve(settings: Settings) -> None:
 
     service = FollowerNode(settings) if settings.node_rank else Service(settings)
     frontend = service if isinstance(service, FollowerNode) else Frontend(service)
-    if settings.log_requests_format == "json":
-        print_bare_lines()
     app = frontend.application()
     listener = Listener(settings, app, frontend.record_unread if isinstance(frontend, Frontend) else lambda *_: None)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_LAST_WRITES_SECONDS)

@@ -14,10 +14,12 @@ logger = logging.getLogger(__name__)
 _SHORT_CHARS = 2048
 
 
-def print_bare_lines() -> None:
-    """For the command: a line of JSON must not begin with the time and level that its other lines have."""
-    logger.addHandler(logging.StreamHandler())
-    logger.propagate = False
+def configure_request_log(settings: Settings) -> None:
+    """For the command, which shows these lines whatever --log-level says. A host sets up its own logging."""
+    logger.setLevel(logging.INFO)
+    if settings.log_requests_format == "json":  # It must not begin with the time and level that other lines have.
+        logger.addHandler(logging.StreamHandler())
+        logger.propagate = False
 
 
 def log_start(settings: Settings, request_id: str, sample: Sample, request: Request) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Mapping
 
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -11,7 +10,7 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from aserve.api.types import RequestContext, Sample
-from aserve.errors import StartError
+from aserve.settings.tracing import uses_grpc
 
 _EXPORT_SECONDS = 2  # A collector that is down delays the shutdown by this much.
 
@@ -23,7 +22,7 @@ class Tracer:
         self._model_name = model_name
         resource = Resource.create({} if "OTEL_SERVICE_NAME" in os.environ else {SERVICE_NAME: "aserve"})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_make_exporter(endpoint, os.environ)))
+        self._provider.add_span_processor(BatchSpanProcessor(_make_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("aserve")
 
     def close(self) -> None:
@@ -77,19 +76,13 @@ class Tracer:
         span.end(nanoseconds(ended))
 
 
-def _make_exporter(endpoint: str | None, environment: Mapping[str, str]) -> SpanExporter:
+def _make_exporter(endpoint: str | None) -> SpanExporter:
     """Without an endpoint, the exporters read OpenTelemetry's own variables."""
-    protocol = environment.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or environment.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-    protocol = protocol or ("http/protobuf" if endpoint and endpoint.endswith("/v1/traces") else "grpc")
-    if protocol == "grpc":
+    if uses_grpc(endpoint):
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 
         insecure = not endpoint.startswith("https://") if endpoint else None
         return GrpcExporter(endpoint, insecure, timeout=_EXPORT_SECONDS)
-    if protocol == "http/protobuf":
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 
-        if endpoint and not endpoint.startswith(("http://", "https://")):
-            raise StartError(f"--otlp-traces-endpoint must be a URL for traces over HTTP, not {endpoint!r}.")
-        return HttpExporter(endpoint, timeout=_EXPORT_SECONDS)
-    raise StartError(f"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL must be grpc or http/protobuf, not {protocol!r}.")
+    return HttpExporter(endpoint, timeout=_EXPORT_SECONDS)

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import closing
 
 from aserve.actors.service import Service
+from aserve.api.budgets import Lease
 from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.errors import openai_error
 from aserve.api.parsing.fields import Fields
+from aserve.api.types import RequestContext
 from aserve.errors import RequestError
 from aserve.http.replies import for_client
 from aserve.http.routes import GENERATION_ROUTES, GenerationRoute, responses_route
@@ -32,7 +35,7 @@ async def answer_lines(
         else:
             route = routes[request.path]
             try:
-                body = await _reply(service, route, request.body)
+                body = await _reply(service, route, request.body, line.id)
             except Exception as cause:
                 service.check_serving()  # A line that a dead engine took with it is left for the next run.
                 error = for_client(cause)
@@ -43,12 +46,13 @@ async def answer_lines(
     await for_each(service, lines, answer)
 
 
-async def _reply(service: Service, route: GenerationRoute, body: Fields) -> object:
+async def _reply(service: Service, route: GenerationRoute, body: Fields, request_id: str) -> object:
     api_request = await service.workers.run_text(lambda: route.parse(body, service.served))
 
     async def generate() -> object:
-        async with service.generate(api_request.inputs, math.inf) as collector:
-            deltas = await collector.take_all()
-        return await service.workers.serialize(api_request.serialize_response, deltas)
+        with closing(Lease(service.memory)) as lease:
+            async with service.generate(api_request.inputs, math.inf, RequestContext(lease, request_id)) as collector:
+                deltas = await collector.take_all()
+            return await service.workers.serialize(api_request.serialize_response, deltas)
 
     return await retry_while_busy(service, generate)

@@ -2,19 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from aserve.errors import StartError
 from aserve.settings.engine import EngineSettings
 from aserve.settings.option import option
+from aserve.settings.tracing import check_tracing
 
 SECRETS = ("api_key", "admin_api_key")
-_TRACING_PACKAGES = (
-    "opentelemetry-sdk",
-    "opentelemetry-exporter-otlp-proto-grpc",
-    "opentelemetry-exporter-otlp-proto-http",
-)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -102,11 +97,8 @@ class Settings(EngineSettings):
         super().__post_init__()
         if self.scheduling_policy == "fcfs" and self.enable_priority_scheduling:
             raise StartError("--scheduling-policy fcfs and --enable-priority-scheduling contradict each other.")
-        try:
-            for package in _TRACING_PACKAGES if self.is_tracing else ():
-                version(package)
-        except PackageNotFoundError:
-            raise StartError(f"Traces need OpenTelemetry: pip install {' '.join(_TRACING_PACKAGES)}.") from None
+        if self.is_tracing:
+            check_tracing(self.otlp_traces_endpoint)
 
     @property
     def is_tracing(self) -> bool:

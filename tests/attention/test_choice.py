@@ -97,7 +97,7 @@ def test_build_kernels_without_a_gpu_says_what_it_has(hopper, monkeypatch, tmp_p
     assert main([*command, "--dtype=float32"]) == 0
     assert "no float32 kernels" in capsys.readouterr().out
     assert main(command) == 1  # A float32 checkpoint runs in bfloat16 on a GPU.
-    assert "not installed" in capsys.readouterr().err
+    assert "not installed (pip install flashinfer-python)" in capsys.readouterr().err
     for generation in ("fa2", "fa3"):
         pretend_built(PAGED, generation)
     assert main(command) == 0

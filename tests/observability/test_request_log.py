@@ -153,6 +153,22 @@ def test_tracing_without_its_packages_is_refused_before_the_start(monkeypatch):
     def absent(package):
         raise PackageNotFoundError(package)
 
-    monkeypatch.setattr("aserve.settings.server.version", absent)
+    monkeypatch.setattr("aserve.settings.tracing.version", absent)
     with pytest.raises(aserve.StartError, match="pip install opentelemetry-sdk"):
         aserve.Engine("m", enable_trace=True)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "protocol", "cause"),
+    [
+        ("127.0.0.1:port", "", "must be HOST:PORT"),
+        ("http://127.0.0.1:4318/v1/trace", "", "ends in /v1/traces"),
+        ("127.0.0.1:4318/v1/traces", "", "must be a URL"),
+        ("127.0.0.1:4318", "HTTP/protobuf", "must be a URL"),
+        ("127.0.0.1:4318", "http/json", "OTEL_EXPORTER_OTLP_PROTOCOL must be"),
+    ],
+)
+def test_an_address_that_no_trace_could_reach_is_refused(otlp, monkeypatch, endpoint, protocol, cause):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    with pytest.raises(aserve.StartError, match=cause):
+        aserve.Engine("m", otlp_traces_endpoint=endpoint)

@@ -12,6 +12,7 @@ import threading
 import pytest
 
 from aserve.cli import main, run_batch
+from aserve.observability import request_log
 from aserve.offline import batch_output
 from tests.api.models import STORY
 from tests.api.serving import eventually
@@ -219,6 +220,15 @@ def test_it_reads_a_pipe_writes_the_standard_output_and_shows_a_bar_in_a_termina
     output, errors = capfd.readouterr()
     assert [json.loads(line)["custom_id"] for line in output.encode().splitlines()] == ["a", "b", "c"]
     assert "3/3" in errors
+
+
+def test_the_request_log_names_each_line_as_its_result_does_at_any_log_level(batch, capfd, monkeypatch):
+    monkeypatch.setattr(request_log, "logger", logging.getLogger(f"{request_log.__name__}.of_this_test"))
+    batch.write(CLEAN)
+    assert batch.run("--log-requests", "--log-requests-format", "json", "--log-level", "error") == 0
+    lines = [json.loads(line) for line in capfd.readouterr().err.splitlines()]
+    finished = {line["request_id"] for line in lines if line["event"] == "request.finished"}
+    assert finished == {result["response"]["request_id"] for result in batch.results()}
 
 
 def test_signals_and_a_dead_engine_lose_and_repeat_nothing(batch, capsys):
