@@ -63,6 +63,22 @@ _POSITIVE_IN_ROPE = (
     "beta_slow",
     "attention_factor",
 )
+UNDECLARED_ENTRIES = (
+    "head_dim",
+    "is_causal",
+    "layer_types",
+    "mlp_bias",
+    "original_max_position_embeddings",
+    "output_gate_type",
+    "rope_interleave",
+    "scoring_func",
+    "sliding_window",
+    "swiglu_alpha",
+    "swiglu_limit",
+    "topk_method",
+    "use_bidirectional_attention",
+)
+"""A family may read these although its config class has no default for them."""
 # These outrank the same entries of a wrapper's text_config.
 _WRAPPER_ENTRIES = (
     "architectures",

@@ -1,6 +1,8 @@
 """What will run: the sizes, back ends and graphs that a start has settled on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -29,6 +31,7 @@ class Plan:
     weight_format: str | None = None  # None for float weights.
     tp_group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
     memory_limit: int | None = None  # What --gpu-memory-utilization allows for weights, steps and pool together.
+    hf_overrides: Mapping[str, Any] | None = None  # They apply to every checkpoint that is loaded later, too.
 
     def with_step_size(self, max_requests: int, prefill_budget: int) -> "Plan":
         """The plan for steps no larger than before, with the graphs and the compiled sizes held to them."""

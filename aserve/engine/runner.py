@@ -116,7 +116,7 @@ class ModelRunner:
             case FlushCache():
                 return None  # The prefix cache lives on the host.
             case UpdateWeights():
-                return update_weights(self._model, control.op, self._exchange)
+                return update_weights(self._model, control.op, self._plan.hf_overrides, self._exchange)
             case _:
                 assert_never(control.op)
 

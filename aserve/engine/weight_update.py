@@ -1,7 +1,9 @@
 """Loads another checkpoint into a live model. No tensor moves, so the CUDA graphs stay valid."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from aserve.checkpoint.config import UNDECLARED_ENTRIES
 from aserve.checkpoint.tensors import stored_tensors
 from aserve.engine.distributed.agreement import Exchange
 from aserve.errors import StartError
@@ -19,12 +21,14 @@ _MAY_DIFFER = frozenset(
 )
 
 
-def update_weights(model: Decoder, update: UpdateWeights, exchange: Exchange) -> str | None:
+def update_weights(
+    model: Decoder, update: UpdateWeights, hf_overrides: Mapping[str, Any] | None, exchange: Exchange
+) -> str | None:
     """Every rank checks before any writes. Returns why the old weights stay, or None. A draft keeps its weights."""
     tensors: Tensors = {}
     error = None
     try:
-        checkpoint = open_checkpoint(update.model, update.revision)
+        checkpoint = open_checkpoint(update.model, update.revision, hf_overrides)
         _check_same_model(model.config, checkpoint.config)
         tensors = stored_tensors(checkpoint, "auto")
         model.check(tensors)
@@ -39,6 +43,6 @@ def update_weights(model: Decoder, update: UpdateWeights, exchange: Exchange) ->
 def _check_same_model(live: Any, other: Any) -> None:
     """Tensors of the right shapes would still give wrong logprobs under, say, another `rope_theta`."""
     ours, theirs = live.to_dict(), other.to_dict()
-    for name in sorted((ours.keys() & theirs.keys()) - _MAY_DIFFER):
-        if ours[name] != theirs[name]:
-            raise StartError(f"The checkpoint has {name} {theirs[name]!r}, but the model runs with {ours[name]!r}.")
+    for name in sorted({*(ours.keys() & theirs.keys()), *UNDECLARED_ENTRIES} - _MAY_DIFFER):
+        if (old := ours.get(name)) != (new := theirs.get(name)):
+            raise StartError(f"The checkpoint has {name} {new!r}, but the model runs with {old!r}.")

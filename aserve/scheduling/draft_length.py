@@ -19,12 +19,12 @@ class DraftLengthPolicy:
     ) -> None:
         """Costs are those of one drafting pass and of one more token to verify, as shares of a plain step."""
         self.max_drafts = max_drafts
-        self.context_length = context_length or sys.maxsize  # The draft's. No draft lies at this position or beyond.
+        self.context_length = context_length or sys.maxsize  # The draft model's, which may be below the target's.
         self._max_requests = max_requests
         self._draft_cost = draft_cost
         self._token_cost = token_cost
         self._adaptive = adaptive
-        self._accepted, self._verified = 8.0, 10.0  # It starts out hopeful.
+        self._accepted, self._verified = 8.0, 10.0  # A prior of 80% accepted, so that drafting is tried first.
         self._steps_without_drafts = 0
 
     def allows(self, requests: int) -> bool:

@@ -4,14 +4,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from aserve.errors import StartError
-from aserve.messages import UpdateWeights
 from tests.engine.distributed.cluster import Cluster
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
-from tests.models.quantized import LAYOUTS, quantize
+from tests.models.quantized import LAYOUTS, quantize, save_mxfp4
 from tests.tiny import save_tiny_model
 
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
@@ -99,32 +97,6 @@ def test_an_fp8_release(tmp_path, wrapper):
     ]
     errors = (torch.tensor([reply.logprobs[0].logprob for reply in replies]) - torch.stack(exact)).abs()
     assert errors.median() < 0.15  # The rounding of weights and activations. A misplaced scale would give over 1.
-
-
-def save_mxfp4(folder, seed=0):
-    """Returns the float model that transformers makes of the stored bytes."""
-    model = save_tiny_model(folder, "gpt_oss", seed=seed)
-    tensors, random = {}, torch.Generator().manual_seed(seed)
-    for name, tensor in model.state_dict().items():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            shape = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
-            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=random)
-            scales = tensors[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8, generator=random)
-            tensor.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
-        else:
-            tensors[name] = tensor
-    save_file(tensors, folder / "model.safetensors")
-    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
-    return model
-
-
-def test_mxfp4_and_a_second_checkpoint_of_it(tmp_path):
-    first, second = save_mxfp4(tmp_path), save_mxfp4(tmp_path / "second", seed=1)
-    with Harness(tmp_path) as engine:
-        assert engine.info.plan["quantization"] == "mxfp4"
-        assert_matches_oracle(first, *engine.generate(random_prompts(45), 4))
-        assert engine.control(UpdateWeights(str(tmp_path / "second"))) is None
-        assert_matches_oracle(second, *engine.generate(random_prompts(45), 4))
 
 
 def test_mxfp4_at_ranks_that_share_its_blocks_unevenly(tmp_path):

@@ -9,7 +9,7 @@ from tests.engine.distributed.cluster import Cluster
 from tests.engine.speculation.pairs import assert_same
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import edit_config
-from tests.models.quantized import LAYOUTS, quantize_checkpoint, save_wide_model
+from tests.models.quantized import LAYOUTS, quantize_checkpoint, save_mxfp4, save_wide_model
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
 
 
@@ -63,6 +63,24 @@ def test_every_format_gives_what_a_fresh_start_gives(tmp_path, family, scheme, g
         assert_same(after_update(engine, tmp_path / "second", graph_calls), expected, tolerance=1e-5)
 
 
+def test_mxfp4_experts(tmp_path, graph_calls):
+    first, second = save_mxfp4(tmp_path / "first"), save_mxfp4(tmp_path / "second", seed=1)
+    with Harness(tmp_path / "first") as engine:
+        assert engine.info.plan["quantization"] == "mxfp4"
+        assert_matches_oracle(first, traffic(engine)[1])
+        for reply in after_update(engine, tmp_path / "second", graph_calls):
+            assert_matches_oracle(second, reply)
+
+
+def test_overrides_apply_to_the_second_checkpoint_too(tmp_path, graph_calls):
+    save_tiny_model(tmp_path / "first")
+    second = save_tiny_model(tmp_path / "second", seed=1, rms_norm_eps=0.1)
+    edit_config(tmp_path / "second", rms_norm_eps=1e-6)
+    with Harness(tmp_path / "first", hf_overrides={"rms_norm_eps": 0.1}) as engine:
+        for reply in after_update(engine, tmp_path / "second", graph_calls):
+            assert_matches_oracle(second, reply)
+
+
 def test_compiled_layers(tmp_path, graph_calls):
     save_tiny_model(tmp_path / "first", num_hidden_layers=1)
     second = save_tiny_model(tmp_path / "second", seed=1, num_hidden_layers=1)
@@ -94,6 +112,8 @@ FAULTS = {
     "has the shape [5]": lambda folder: change_tensors(folder, lambda t: t.update({NORM: t[NORM][:5]})),
     "holds extra": lambda folder: change_tensors(folder, lambda t: t.update(extra=t[NORM].clone())),
     "rms_norm_eps": lambda folder: edit_config(folder, rms_norm_eps=0.1),
+    "layer_types": lambda folder: edit_config(folder, layer_types=["sliding_attention"] * 2),
+    "holds NaN": lambda folder: change_tensors(folder, lambda tensors: tensors[NORM].fill_(float("nan"))),
     "is quantized": lambda folder: quantize_checkpoint(folder, LAYOUTS["channel int8"]),
 }
 

@@ -1,4 +1,4 @@
-"""Tiny checkpoints in the published 8-bit layouts, and transformers models that do the same arithmetic."""
+"""Tiny checkpoints in the published quantized layouts, and transformers models that do the same arithmetic."""
 
 import copy
 import re
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.models.checks import edit_config
 from tests.tiny import save_tiny_model
@@ -122,3 +123,20 @@ def simulate(model, values, layout, skipped="$^", pieces=1):
             count = pieces if name.endswith("shared_experts.down_proj") else 1
             module.register_forward_pre_hook(lambda _, inputs, count=count: rounded(inputs[0], count))
     return model.eval()
+
+
+def save_mxfp4(folder, seed=0):
+    """Returns the float model that transformers makes of the stored bytes."""
+    model = save_tiny_model(folder, "gpt_oss", seed=seed)
+    tensors, random = {}, torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            shape = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=random)
+            scales = tensors[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8, generator=random)
+            tensor.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        else:
+            tensors[name] = tensor
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return model

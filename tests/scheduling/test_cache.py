@@ -73,3 +73,14 @@ def test_a_shared_system_prompt_hits_once_two_requests_have_left_it_at_one_place
     scheduler = make_scheduler(1500, FIVE_IN_SIX, max_requests=1, prefill_budget=64)
     cached = [serve(scheduler, text(400, 0) + text(1200, seed)) for seed in range(1, 6)]
     assert cached[2:] == [400] * 3
+
+
+def test_a_running_prompt_is_shared_although_its_own_hit_was_cut_short():
+    """The full group has the first 40 tokens, but there is no state to go on from, so they are computed again."""
+    scheduler = make_scheduler(1500, state_pages=3, max_requests=2, prefill_budget=2048)
+    serve(scheduler, text(40, 0) + text(3000, 1))
+    prompt = text(40, 0) + text(900, 2)
+    scheduler.add(first := Sequence(Request(1, prompt, SamplingParams(100))))
+    scheduler.schedule()
+    assert first.cached_tokens == 0
+    assert serve(scheduler, prompt) >= len(prompt) - 128

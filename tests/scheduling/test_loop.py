@@ -46,7 +46,7 @@ def audit(scheduler, capacity):
 
 
 @pytest.mark.parametrize(("windows", "state_pages"), CACHES, ids=str)
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(48), 120])
 def test_random_arrivals_aborts_retractions_and_acceptances(seed, windows, state_pages, monkeypatch):
     for name, value in {"SNAPSHOT_ALIGNMENT": 2 * PAGE, "_PROMPT_MARGIN": 2, "_MIN_FORK_GAIN": PAGE}.items():
         monkeypatch.setattr(f"aserve.scheduling.cache.recurrent.{name}", value)

@@ -90,7 +90,7 @@ class PagedWrapper(Wrapper):
     def _float_workspace_bytes(self, num_sms: int) -> int:
         spec, requests = self._spec, self._limits.max_requests
         gqa_size, tiles, tile_rows = spec.heads // spec.kv_heads, 2 * num_sms // spec.kv_heads, 128
-        if self._generation == "fa3":  # It never splits.
+        if self._generation == "fa3":  # The workspace holds split-KV partial outputs, and fa3 never splits.
             tiles = 0
         elif self._decoding:
             tile_rows = 16 if gqa_size <= 16 else 64 if gqa_size <= 64 else 128

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def on_device(device: torch.device) -> Iterator[None]:
     """On a GPU all work goes to one stream of the engine's own, and its memory goes back to the driver afterwards."""
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # Both of these hold for this thread only.
+        torch.cuda.set_device(device)  # The current device and stream are per thread, so a host keeps its own.
         torch.cuda.set_stream(torch.cuda.Stream(device))
         # Our kernels were tuned and checked with fused multiply-adds, which Triton 3.10 turns off unless it is told.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

@@ -115,6 +115,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         weight_format=find_quantization(checkpoint.config, settings.quantization, names).name,
         tp_group=tp_group,
         memory_limit=None if share is None else int(share * total_bytes),
+        hf_overrides=settings.hf_overrides,
     ).with_step_size(max_requests, budget)
     if card is None:
         return plan

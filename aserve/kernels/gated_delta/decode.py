@@ -27,7 +27,6 @@ from aserve.kernels.launch import (
 )
 
 _PROGRAMS_PER_SM = 32  # Beyond this, each program loops over several tokens.
-_NUM_WARPS, _MAX_REGISTERS = 8, 128  # So that a second program loads its state while the first one computes.
 
 
 def gated_delta_decode(
@@ -73,9 +72,8 @@ def gated_delta_decode(
         COMMITS=commits,
         BLOCK_K=next_power_of_2(shape.head_k_dim),
         BLOCK_V=next_power_of_2(shape.head_v_dim),
-        num_warps=_NUM_WARPS,
+        num_warps=4,  # Two programs then fit an SM, and one loads its state while the other computes.
         num_stages=1,
-        maxnreg=_MAX_REGISTERS,
         **pdl_options(out.device),
     )
 

@@ -44,6 +44,12 @@ _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 _FACTOR_BIAS, _EPILOGUE_FACTOR = tl.constexpr(126 - 32), tl.constexpr(2.0**32)
 MAX_EXPONENT = 254 - _FACTOR_BIAS.value
 
+# For gate_up and down. One token has too few tiles to fill the GPU, so each keeps many loads in flight.
+_SINGLE_TOKEN_TILINGS = (
+    Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=8),
+    Tiling(16, 16, BLOCK_K, num_warps=1, num_stages=8),
+)
+
 
 def pack(codes: Tensor, scales: Tensor, blocks: Tensor, exponents: Tensor) -> None:
     """From the stored `blocks` [..., N, K / 32, 16], low nibble first, and their `exponents` [..., N, K / 32]."""
@@ -111,12 +117,14 @@ def triton_mxfp4_experts(
 ) -> None:
     """`matrices` are the codes and scales of gate_up, then those of down."""
     num_experts, num_pairs = len(matrices[0]), topk_ids.numel()
-    tiling = grouped_tiling(expert_load(topk_ids, num_experts, 0), x.element_size(), chip(x.device))
+    tiling = down_tiling = grouped_tiling(expert_load(topk_ids, num_experts, 0), x.element_size(), chip(x.device))
+    if len(x) == 1 and x.element_size() == 2:
+        tiling, down_tiling = _SINGLE_TOKEN_TILINGS
     by_expert = sort_by_expert(topk_ids, num_experts) if len(x) > 1 else None
     intermediate = x.new_empty((num_pairs, matrices[0].shape[1] // 2))
     expert_out = x.new_empty((num_pairs, x.shape[1]))
     grouped_gemm(intermediate, x, matrices[:2], gate_up_bias, topk_ids, by_expert, tiling, activation)
-    grouped_gemm(expert_out, intermediate, matrices[2:], down_bias, topk_ids, by_expert, tiling, None)
+    grouped_gemm(expert_out, intermediate, matrices[2:], down_bias, topk_ids, by_expert, down_tiling, None)
     moe_sum(out, expert_out, topk_weights, accumulate, scale)
 
 
@@ -126,12 +134,12 @@ def grouped_tiling(load: int, element_size: int, device: Chip) -> Tiling:
     if element_size > 2:
         return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=2)
     if load <= 8:
-        return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=4)
-    if load <= 16:
+        return Tiling(16, 128, BLOCK_K, num_warps=4, num_stages=4)
+    if load <= 32:
         return Tiling(32, 128, BLOCK_K, num_warps=4, num_stages=4)
-    if load <= 64 or device.capability != 90:
+    if load <= 256 or device.capability != 90:
         return Tiling(64, 128, BLOCK_K, num_warps=4, num_stages=3)
-    return Tiling(128, 256, BLOCK_K, num_warps=8, num_stages=3)
+    return Tiling(128, 128, BLOCK_K, num_warps=4, num_stages=3)
 
 
 def grouped_gemm(

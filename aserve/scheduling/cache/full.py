@@ -15,6 +15,7 @@ class Row:
     pages: list[int]
     num_published: int  # The first so many pages have been offered to the prefix cache.
     num_trimmed: int = 0  # The first so many are `NO_PAGE`.
+    num_offered: int = 0  # Beyond `num_published` if one of these pages was found to be cached already.
 
 
 class FullGroup:
@@ -58,8 +59,9 @@ class FullGroup:
         self._record_edits(sequence, range(len(pages) - count, len(pages)))
 
     def publish(self, sequence: Sequence, upto: int) -> None:
-        """It stops at a page whose equal is cached already, since the sequence does not hold that one."""
+        """It stops at a page whose equal is cached already. The step has yet to write it, so `trim` does the rest."""
         row, count = self._rows[sequence.row], upto // self._page_size
+        row.num_offered = count
         keys = page_keys(sequence, count, self._page_size)
         for index in range(row.num_published, count):
             if self._pool.publish(self._index, keys[index], row.pages[index]) != row.pages[index]:
@@ -67,18 +69,17 @@ class FullGroup:
             row.num_published = index + 1
 
     def trim(self, sequence: Sequence, committed: int) -> None:
-        pass
+        row = self._rows[sequence.row]
+        if row.num_published < row.num_offered and sequence.may_publish:
+            unpublished = range(row.num_published, row.num_offered)
+            self._publish_or_trade(sequence, row, row.num_offered)
+            self._record_edits(sequence, unpublished)
 
     def free(self, sequence: Sequence) -> None:
-        row, pool = self._drop_row(sequence), self._pool
-        count = sequence.num_committed // self._page_size if sequence.may_publish else 0
-        keys = page_keys(sequence, count, self._page_size)
-        for index in range(row.num_published, count):
-            cached = pool.publish(self._index, keys[index], row.pages[index])
-            if cached != row.pages[index]:  # Trade ours for it, so that it is released in the right order.
-                self.num_held += pool.hold([cached]) - pool.release([row.pages[index]])
-                row.pages[index] = cached
-        self.num_held -= pool.release(reversed(row.pages))
+        row = self._drop_row(sequence)
+        if sequence.may_publish:
+            self._publish_or_trade(sequence, row, sequence.num_committed // self._page_size)
+        self.num_held -= self._pool.release(reversed(row.pages))
 
     def pages_of(self, sequence: Sequence) -> list[int]:
         return self._rows[sequence.row].pages
@@ -87,6 +88,16 @@ class FullGroup:
         edits = list(chain.from_iterable(self._edits.values()))
         self._edits.clear()
         return edits
+
+    def _publish_or_trade(self, sequence: Sequence, row: Row, count: int) -> None:
+        """Leaves the row's first `count` pages cached: a page whose equal was there first is traded for that one."""
+        pool, keys = self._pool, page_keys(sequence, count, self._page_size)
+        for index in range(row.num_published, count):
+            cached = pool.publish(self._index, keys[index], row.pages[index])
+            if cached != row.pages[index]:
+                self.num_held += pool.hold([cached]) - pool.release([row.pages[index]])
+                row.pages[index] = cached
+            row.num_published = index + 1
 
     def _hit_pages(self, keys: list[PageKey], hit: int) -> list[int]:
         return [self._pool.find(self._index, key) for key in keys[: hit // self._page_size]]

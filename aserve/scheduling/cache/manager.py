@@ -32,7 +32,7 @@ class CacheManager:
         self.groups = [self._make_group(config, index) for index in range(len(config.windows))]
         if config.state_pages:
             self.groups.append(RecurrentGroup(len(self.groups), self.pool, self.page_size, config.state_pages))
-        self.keeps_all_keys = config.windows[0] is None  # In the first group.
+        self.full_groups = [self.groups[index] for index, window in enumerate(config.windows) if window is None]
         self._reuse_prefixes = reuse_prefixes
 
     def _make_group(self, config: CacheConfig, index: int) -> CacheGroup:
@@ -97,7 +97,7 @@ class CacheManager:
                 group.publish(sequence, sequence.num_committed)
 
     def trim(self, sequence: Sequence) -> None:
-        """Not between scheduling a sequence's tokens and the end of that step's scheduling, which may reuse pages."""
+        """Call it before adding the sequence to a step: that step's other requests may get the pages it lets go of."""
         for group in self.groups:
             group.trim(sequence, sequence.num_committed)
 

@@ -53,7 +53,7 @@ def check(dtype, start, count, window, gap=0):
             dtype=dtype,
             window=window,
         )
-        decode.run(out, queries, keys, values, SCALE, softcap=None)
+        decode.run(out, queries, keys, values, SCALE, softcap=None, sinks=None)
     else:
         options = {"scale": SCALE, "window": window, "softcap": None, "latent": False}
         prefill_attention(out, queries, keys, values, *step, integers([0, count]), max_chunks=1, **options)
