@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterable
 
 from aserve.actors.service import Service
+from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.errors import openai_error
+from aserve.api.parsing.fields import Fields
 from aserve.errors import RequestError
 from aserve.http.replies import for_client
-from aserve.offline.batch_input import BatchLine, BatchRequest
+from aserve.http.routes import GENERATION_ROUTES, GenerationRoute, responses_route
+from aserve.offline.batch_input import BatchLine
 from aserve.offline.batch_output import BatchOutput
 from aserve.offline.dispatch import for_each, retry_while_busy
 
@@ -16,6 +19,9 @@ async def answer_lines(
     service: Service, lines: Iterable[BatchLine], output: BatchOutput, on_answer: Callable[[], object]
 ) -> None:
     """A line that fails gets its error as its result. If the engine itself fails, this raises `EngineError`."""
+    # Nothing can refer to a response before the whole batch is written, so none is stored.
+    responses = responses_route(ResponseStore(0), b"", service.info.max_request_tokens)
+    routes = {route.path: route for route in (*GENERATION_ROUTES, responses)}
 
     async def answer(line: BatchLine) -> None:
         request = line.request
@@ -24,20 +30,21 @@ async def answer_lines(
         if isinstance(request, RequestError):
             error, body = request, openai_error(request)
         else:
+            route = routes[request.path]
             try:
-                body = await _reply(service, request)
+                body = await _reply(service, route, request.body)
             except Exception as cause:
                 service.check_serving()  # A line that a dead engine took with it is left for the next run.
                 error = for_client(cause)
-                body = request.route.errors(error)
+                body = route.errors(error)
         on_answer()
         await output.put(line, body, error)
 
     await for_each(service, lines, answer)
 
 
-async def _reply(service: Service, request: BatchRequest) -> object:
-    api_request = await service.workers.run_text(lambda: request.route.parse(request.body, service.served))
+async def _reply(service: Service, route: GenerationRoute, body: Fields) -> object:
+    api_request = await service.workers.run_text(lambda: route.parse(body, service.served))
 
     async def generate() -> object:
         async with service.generate(api_request.inputs, math.inf) as collector:

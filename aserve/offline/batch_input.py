@@ -9,23 +9,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import BinaryIO, TextIO
 
 import orjson
 
-from aserve.api.dialects.responses.request import ResponseRequest
-from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.errors import NotFound, TooLarge
 from aserve.api.parsing.fields import Fields
 from aserve.errors import RequestError, StartError
-from aserve.http.routes import GENERATION_ROUTES, GenerationRoute
+from aserve.http.routes import GENERATION_ROUTES, RESPONSES_PATH
 from aserve.settings import Settings
+
+_PATHS = sorted([RESPONSES_PATH, *(route.path for route in GENERATION_ROUTES)])
 
 
 @dataclass(frozen=True, slots=True)
 class BatchRequest:
-    route: GenerationRoute
+    path: str
     body: Fields
 
 
@@ -59,9 +58,6 @@ def open_input(path: str) -> Iterator[TextIO]:
 
 def read_lines(file: TextIO, settings: Settings) -> Iterator[BatchLine]:
     """Every line that is not blank, from the file's start."""
-    # Nothing can refer to a response before the whole batch is written, so none is stored.
-    responses = GenerationRoute(["POST"], "/v1/responses", partial(ResponseRequest, store=ResponseStore(0), owner=b""))
-    routes = {route.path: route for route in (*GENERATION_ROUTES, responses)}
     model = settings.model_names[0].rstrip("/")
     first_uses: dict[object, int] = {}  # The line of each custom_id.
     file.seek(0)
@@ -77,7 +73,7 @@ def read_lines(file: TextIO, settings: Settings) -> Iterator[BatchLine]:
                 raise RequestError(f"custom_id must be unique, and line {first} has the same.")
             if len(data) > settings.max_body_size:
                 raise TooLarge(f"The line is larger than {settings.max_body_size} bytes (--max-body-size).")
-            request = _read_request(fields, routes)
+            request = _read_request(fields)
         except RequestError as error:
             request = error
         digest = hashlib.blake2b(b"%a %d %b" % (model, index, data), digest_size=16)
@@ -106,14 +102,14 @@ def _read_custom_id(fields: Fields) -> str | int:
     return custom_id
 
 
-def _read_request(fields: Fields, routes: dict[str, GenerationRoute]) -> BatchRequest:
+def _read_request(fields: Fields) -> BatchRequest:
     fields.require("url", "body")
     if fields.string("method", "POST").strip().upper() != "POST":
         raise fields.invalid("method", "POST")
-    route = routes.get("/" + fields.string("url").strip().strip("/").lower())
-    if route is None:
-        raise NotFound(*fields.invalid("url", f"one of {', '.join(sorted(routes))}").args)
+    path = "/" + fields.string("url").strip().strip("/").lower()
+    if path not in _PATHS:
+        raise NotFound(*fields.invalid("url", f"one of {', '.join(_PATHS)}").args)
     body = Fields(fields.child("body").values)  # Its errors name the fields as the server's do.
     if body.flag("stream"):
         raise RequestError("stream is refused in a batch, where each reply is one line.")
-    return BatchRequest(route, body)
+    return BatchRequest(path, body)

@@ -228,7 +228,6 @@ _REFUSED = {
     "a second cap on the batch; use --max-running-requests": "max_running_requests_cap max_num_active_seqs",
     "this cap on the queue; use --max-queued-requests": "max_num_queued_reqs max_num_queued_tokens",
     "this cap on tokenizing; use --max-body-size": "max_tokenize_tokens",
-    "request priorities; drop the flag": "enable_priority_scheduling",
     "preempting for a priority; priorities order only the queue": "priority_scheduling_preemption_threshold",
     "naming its traces by a flag; set OTEL_SERVICE_NAME": "otlp_service_name",
     "TLS or HTTP/2; put a proxy in front": "ssl_keyfile ssl_certfile ssl_* enable_ssl_refresh enable_http2 http2_*",

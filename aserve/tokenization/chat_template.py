@@ -4,13 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
 from aserve.errors import RequestError, StartError
 from aserve.settings.files import read_text
 from aserve.tokenization import rewrites
+from aserve.tokenization.cancellation import cancellable_templates
 from aserve.tokenization.conversation import Conversation, Message
 from aserve.tokenization.probes import apply_rewrites, find_rewrites
 from aserve.tokenization.rewrites import Rewrite
@@ -25,6 +26,7 @@ _RESERVED = frozenset(
 _TOOL_PROMPT = "You can call these functions:\n{listing}\n\n"
 _PLAIN_CALL_PROMPT = "To call one, reply with only JSON: {example}\n\n"
 _CALL_PROMPT = "To call one, write:\n{example}\n\n"
+_MANY_MESSAGES = 1024  # Fewer are rendered before it is worth stopping.
 # SGLang's `--chat-template chatml` begins with this system message unless the chat has its own.
 _CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
@@ -47,9 +49,8 @@ class ChatTemplate:
     ) -> None:
         self._hf = hf_tokenizer
         self._override = override and read_override(override)
-        self.turn_ends = (
-            _CHATML_ENDS if self._override == _CHATML else ()
-        )  # Tokens that end a reply, beside the model's.
+        # Tokens that end a reply, beside the model's.
+        self.turn_ends = _CHATML_ENDS if self._override == _CHATML else ()
         self._default_kwargs = dict(default_kwargs or {})
         stored = self._override or getattr(hf_tokenizer, "chat_template", None) or ""
         self.text: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
@@ -111,7 +112,8 @@ class ChatTemplate:
         template = self._hf.get_chat_template(self._override, arguments.get("tools"))
         conversations: Any = [list(map(self._with_reasoning_keys, messages))]
         template_kwargs = self._hf.special_tokens_map | self._default_kwargs | arguments
-        return render_jinja_template(conversations, chat_template=template, **template_kwargs)[0][0]
+        with cancellable_templates() if len(messages) > _MANY_MESSAGES else nullcontext():
+            return render_jinja_template(conversations, chat_template=template, **template_kwargs)[0][0]
 
     def _with_reasoning_keys(self, message: Message) -> Message:
         if "reasoning_content" not in message or "reasoning_content" in self._identifiers:

@@ -71,6 +71,16 @@ def test_every_flag_is_honoured_accepted_with_a_notice_or_refused_with_a_remedy(
         ("--kv-cache-dtype bf16", {"kv_cache_dtype": "bfloat16"}),
         ("--enable-log-requests", {"log_requests": True, "log_requests_level": 1}),
         ("--enable-log-requests --log-requests-level 3", {"log_requests": True, "log_requests_level": 3}),
+        ("--log-requests --log-requests-format JSON", {"log_requests": True, "log_requests_format": "json"}),
+        ("--scheduling-policy priority", {"scheduling_policy": "priority"}),
+        (
+            "--enable-priority-scheduling --schedule-low-priority-values-first --default-priority-value -3",
+            {
+                "enable_priority_scheduling": True,
+                "schedule_low_priority_values_first": True,
+                "default_priority_value": -3,
+            },
+        ),
         ("--distributed-executor-backend mp --dp-size 1 -pp 1 --task generate", {}),
         ("--generation-config vllm", {"sampling_defaults": "openai"}),
         ("--attention-backend TRITON_ATTN --load-format hf", {"attention_backend": "triton"}),

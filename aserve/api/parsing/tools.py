@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.parsing.fields import Fields
 from aserve.api.replies.parsers import Tool, ToolOptions
 
-MAX_TOOLS = 1024
+MAX_TOOLS = MAX_ENTRIES
 TOOL_TYPES = ("function", "custom")
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -23,8 +24,9 @@ def read_tool(given: Fields) -> DeclaredTool:
     if kind == "function":
         fields.child("parameters")
         fields.string("description")
+        strict = fields.flag("strict")
         function = {key: value for key, value in fields.values.items() if value is not None and key != "type"}
-        return DeclaredTool(function, Tool(name, function.get("parameters"), fields.flag("strict")))
+        return DeclaredTool(function, Tool(name, function.get("parameters"), strict))
     description, grammar = fields.string("description", ""), details_of(fields.child("format"), "grammar")
     tool = Tool(name, _CUSTOM_PARAMETERS, is_custom=True)
     if definition := grammar.string("definition"):
@@ -56,7 +58,7 @@ def read_tool_choice(body: Fields) -> ToolOptions:
 
 
 def details_of(holder: Fields, kind: str) -> Fields:
-    return holder.child(kind) if kind in holder.values else holder
+    return holder if holder.get(kind) is None else holder.child(kind)
 
 
 def read_name(fields: Fields) -> str:
