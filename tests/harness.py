@@ -46,7 +46,8 @@ class Harness:
         }
         self.settings = EngineSettings(model=str(folder), **{**defaults, **settings})
         self.events = queue.SimpleQueue()
-        self.thread = EngineThread(self.settings, open_checkpoint(str(folder)), self._hear)
+        checkpoint = open_checkpoint(str(folder), overrides=self.settings.hf_overrides)
+        self.thread = EngineThread(self.settings, checkpoint, self._hear)
         self.replies = {}
         self._triggers = []
         self._keys = itertools.count()

@@ -114,6 +114,16 @@ def _stop_for(slot: tl.tensor, slot_positions: tl.tensor, end: tl.tensor) -> tl.
     return tl.where(slot == LIVE, end, tl.load(slot_positions + slot))
 
 
+@triton.jit
+def _stop_before(slot: tl.tensor, slot_positions: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Where a chunk from `start` stopped last on its way to `stop`, the position for `slot`."""
+    done = start
+    for earlier in tl.static_range(LIVE):
+        position = tl.load(slot_positions + earlier)
+        done = tl.where((earlier < slot) & (position <= stop), tl.maximum(done, position), done)
+    return done
+
+
 @launchable
 @triton.jit(do_not_specialize=["page_table", "slot_positions", "table_stride", "slot_stride"])
 def _save_conv_state(
@@ -206,10 +216,10 @@ def _scan(
         source = page_table + offset + initial_slot(slot_positions + offset, start) * slot_stride
         source_ptrs = state_pointers(storage, source, state_rows, mask_k, PAGE_SIZE, PAGE_STRIDE)
         state = tl.load(source_ptrs[:, None] + offs_v, state_mask & (start > 0), 0.0)
-        done = start
         for slot in range(LIVE + 1):
             stop = _stop_for(slot, slot_positions + offset, end)
             if (start < stop) & (stop <= end):
+                done = _stop_before(slot, slot_positions + offset, start, stop)
                 for block_start in range(done // BLOCK * BLOCK, tl.where(done < stop, stop, 0), BLOCK):
                     is_token = (block_start + lane >= start) & (block_start + lane < stop)
                     token = (first + block_start - start + lane).to(tl.int64)[:, None]
@@ -233,7 +243,6 @@ def _scan(
                 target = page_table + offset + slot * slot_stride
                 target_ptrs = state_pointers(storage, target, state_rows, mask_k, PAGE_SIZE, PAGE_STRIDE)
                 tl.store(target_ptrs[:, None] + offs_v, state, state_mask)
-                done = stop
 
 
 @launchable
