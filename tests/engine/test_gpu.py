@@ -112,13 +112,14 @@ def test_closing_frees_the_memory(checkpoint):
     assert after - before < 64 << 20  # cuBLAS keeps a workspace for each stream.
 
 
-def test_memory_that_runs_out_while_the_weights_load_is_one_sentence(tmp_path):
+def test_memory_that_runs_out_while_the_weights_load_is_one_sentence(tmp_path, monkeypatch):
     save_tiny_model(tmp_path, "llama", **SHAPE)
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 1 << 19}))  # GiBs a layer.
     gc.collect()
     torch.cuda.empty_cache()
     # The driver still reports the card as free, as it does just before another process fills it.
+    monkeypatch.setattr("torch.cuda.get_per_process_memory_fraction", lambda device: 1.0)
     allowed = torch.cuda.memory_reserved() + (512 << 20)
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:

@@ -50,7 +50,7 @@ def start_runner(
     check_weights_fit(plan, _free_after_collecting(device, settings))
     began = time.monotonic()
     try:
-        with compiler_pool(device):
+        with compiler_pool(device) as compilers:
             self_checks = prepare_self_checks(plan.attention, plan.limits, MAX_CHUNKS)
             free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
             model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
@@ -63,8 +63,9 @@ def start_runner(
                 runner = ModelRunner(plan, model, exchange)
             if device.type == "cuda":
                 runner.allocate_cache(0)
-                with compile_only():
-                    runner.request_kernels()
+                if compilers.has_missed_cache:  # With a warm cache, asking ahead would only cost time.
+                    with compile_only():
+                        runner.request_kernels()
                 _prove_kernels(model, plan)
         on_loaded()  # No collective has run since the weights began to load.
         if device.type == "cuda":
