@@ -102,3 +102,16 @@ def test_help_needs_neither_torch_nor_transformers():
     assert "--model" in output
     assert "aserve" in packages
     assert not packages & {"torch", "triton", "transformers"}
+
+
+def test_the_command_reaches_a_tokenizer_without_the_compiler_and_leaves_transformers_whole():
+    script = """
+import sys
+from aserve.cli.head_start import import_transformers
+import_transformers()
+import aserve.engine.thread, aserve.tokenization.loading
+print("torch._dynamo" in sys.modules)
+from transformers.generation import GenerationMixin
+print(hasattr(GenerationMixin, "generate"))
+"""
+    assert loaded_by("-c", script)[0].split() == ["False", "True"]

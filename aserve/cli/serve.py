@@ -13,6 +13,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
+from aserve.cli.head_start import import_transformers, wake_gpu
 from aserve.errors import AserveError, EngineError, StartError
 from aserve.process import tune_process
 from aserve.settings import Settings
@@ -29,8 +30,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
     # Starting makes a million objects that stay, and collections would visit them again and again.
     if not settings.enable_torch_compile:  # Compiling makes too much garbage for that.
         gc.disable()
-    # Some releases of transformers import scikit-learn, SciPy and pandas for a feature that aserve never uses.
-    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+    wake_gpu(settings)
     if settings.has_followers and settings.nnodes == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     _allow_many_connections()
@@ -87,6 +87,11 @@ async def _serve(settings: Settings) -> None:
         task.result()
         return True
 
+    async def start() -> None:
+        if not settings.node_rank:  # Other nodes only watch over their ranks' processes.
+            await asyncio.to_thread(import_transformers)
+        await service.start()
+
     service = FollowerNode(settings) if settings.node_rank else Service(settings)
     frontend = service if isinstance(service, FollowerNode) else Frontend(service)
     app = frontend.application()
@@ -99,7 +104,7 @@ async def _serve(settings: Settings) -> None:
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
             raise StartError(f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from error
-        if not await until_signal(service.start()):
+        if not await until_signal(start()):
             os._exit(0)  # Nothing needs saving, and a normal exit would wait for a download or a compiler.
         tune_process()
         gc.enable()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-# Libraries set themselves up on first use, which a capture cannot record. So sizes up to this one first run eagerly.
+# Libraries set themselves up on first use, which a capture cannot record. So some sizes up to this first run eagerly.
 _MAX_WARM_UP_SIZE = 512
 
 
@@ -29,7 +29,7 @@ class CudaGraphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def capture(self, size: int, work: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> None:
-        if size <= _MAX_WARM_UP_SIZE:
+        if size <= _MAX_WARM_UP_SIZE and (size.bit_count() == 1 or not self._graphs):
             work()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")  # A host may use the GPU on other threads.

@@ -1,0 +1,35 @@
+"""Shortcuts that make `aserve serve` ready sooner. They affect the whole process, so only the command takes them."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+from importlib import import_module
+
+from aserve.settings import Settings
+
+
+def wake_gpu(settings: Settings) -> None:
+    """Does the slow first steps that need no GIL, in the background, while Python is busy importing."""
+    if settings.device.lower() in ("auto", "cuda") and not settings.node_rank:
+        threading.Thread(target=_wake_first_gpu, name="aserve-wake-gpu", daemon=True).start()
+
+
+def _wake_first_gpu() -> None:
+    """Whatever fails here fails again when the engine starts, and is explained there."""
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")  # Through torch, these calls would hold the GIL.
+        if driver.cuInit(0) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
+def import_transformers() -> None:
+    """Leaves out what some of its releases import for features that aserve never uses."""
+    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # With SciPy and pandas.
+    # The module behind AutoTokenizer takes this class, and so torch._dynamo, only to give remote models a `generate`.
+    lazy_names = vars(import_module("transformers.generation"))
+    lazy_names["GenerationMixin"] = type("GenerationMixin", (), {})
+    try:
+        import_module("transformers.models.auto.auto_factory")
+    finally:
+        del lazy_names["GenerationMixin"]
