@@ -13,7 +13,9 @@ from aserve.layers.weights import Param, Source, Tensors, Weights
 
 _MTP_MARK = "eh_proj.weight"  # Only a multi-token prediction layer has it.
 # Activations are always scaled as they come, so their stored scales are among these.
-_UNUSED = re.compile(r"^mtp\.|\.rotary_emb\.|[._](input|output|activation)_scale(_ub)?$|\.(q|k|v|kv|prob)_scale$")
+_UNUSED = re.compile(
+    r"^mtp\.|\.rotary_emb\.|\.weight_shape$|[._](input|output|activation)(_global)?_scale(_ub)?$|\.(q|k|v|kv|prob)_scale$"
+)
 
 
 def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False) -> None:
@@ -33,6 +35,7 @@ def _match(weights: Weights, tensors: Tensors, allow_unused: bool) -> tuple[list
         _check_source(source, tensors)
     if not allow_unused:
         left = tensors.keys() - {source.name for source in sources}
+        left -= {name for name in left if _is_placeholder_bias(name, tensors)}
         _check_all_used({name for name in left if not name.startswith(tuple(weights.ignored_prefixes))})
     return params, tensors
 
@@ -120,7 +123,7 @@ def _check_source(source: Source, tensors: Tensors) -> None:
 
 def _check_convertible(source: Source, stored: Tensor) -> None:
     name = source.name
-    if source.dtype.itemsize == 1:
+    if source.dtype.itemsize == 1 or not source.dtype.is_floating_point:
         raise StartError(
             f"The tensor {name} is {stored.dtype}, but its quantization needs {source.dtype}; drop --quantization if "
             "it is given, or correct the config."
@@ -132,6 +135,11 @@ def _check_convertible(source: Source, stored: Tensor) -> None:
         )
     if not stored.is_floating_point() or stored.element_size() == 1:
         raise StartError(f"The tensor {name} is quantized ({stored.dtype}), which is not supported.")
+
+
+def _is_placeholder_bias(name: str, tensors: Tensors) -> bool:
+    """AutoGPTQ stores a bias of zeros for a layer that has none."""
+    return name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in tensors and not tensors[name].any()
 
 
 def _check_all_used(left: set[str]) -> None:

@@ -34,7 +34,8 @@ class Linear:
         self.format = format = loader.common_format(f"{name}.weight" for name in outputs)
         format.check_shard(sources[0].name, inputs.columns)
         output_sizes = [size for shard in shards.values() for size in shard.sizes]
-        self.matrix = matrix = format.allocate(scope.empty, output_sizes, inputs.size)
+        self.matrix = matrix = format.allocate(scope.empty, output_sizes, inputs)
+        format.add_linear_check(scope.kernel_checks, matrix, inputs.size)
 
         def params(tensors: Tensors) -> list[Param]:
             parts = split_outputs(matrix, [shard.size for shard in shards.values()])

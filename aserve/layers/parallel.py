@@ -69,6 +69,11 @@ class Shard:
     def along(self, dim: int) -> "Shard":
         return replace(self, dim=dim)
 
+    def in_blocks(self, size: int) -> "Shard":
+        """For a tensor that has one entry for each `size` of this one's, such as its scales."""
+        spans = tuple(range(span.start // size, span.stop // size) for span in self.spans)
+        return replace(self, whole=self.whole // size, spans=spans)
+
     def deinterleave(self, sizes: list[int]) -> "Shard":
         """For one span that repeats parts of these sizes: all the first parts, then all the second, and so on."""
         (span,) = self.spans

@@ -239,7 +239,7 @@ def test_published_spellings(tmp_path, family, remove, changes):
         ("llama", {"model_type": None}, "model_type None"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification is not a causal"),
         ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
         ("llama", {"num_hidden_layers": 0}, "num_hidden_layers 0"),
         ("llama", {"num_hidden_layers": 1}, r"holds model\.layers\.1\."),
         ("llama", {"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),

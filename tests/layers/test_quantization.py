@@ -136,10 +136,10 @@ def test_written_by_compressed_tensors(tmp_path, preset, name):
 @pytest.mark.parametrize(
     ("config", "pattern"),
     [
-        ({"quant_method": "gptq"}, r"quantized \(gptq\)"),
+        ({"quant_method": "bitsandbytes"}, r"quantized \(bitsandbytes\).*use the float model, or a copy in AWQ"),
         ({"quant_method": "fp8", "weight_block_size": [64, 0]}, r"two positive numbers, not \[64, 0\]"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo 'NVFP4'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         (compressed_tensors("int", "channel", num_bits=4), "group_0.weights.num_bits 4"),
         (compressed_tensors("int", "group"), "strategy 'group'"),

@@ -102,7 +102,7 @@ def triton_fused_linear(
         triton_rms_norm(normed, x, norm_weight, eps, accumulate=False)
         x = normed
     if tiling is None:
-        _cublas_linear(out, x, weight, bias, activation, accumulate, scale)
+        cublas_linear(out, x, weight, bias, activation, accumulate, scale)
         return
     if M == 1:
         _gemv[(cdiv(N, tiling.block_n),)](
@@ -193,7 +193,7 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
     return tiling._replace(block_n=tiling.block_n // 2, split_k=1)
 
 
-def _cublas_linear(
+def cublas_linear(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, accumulate: bool, scale: float
 ) -> None:
     if activation:
@@ -227,7 +227,7 @@ def weight_rows(start_n: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATE
 
 
 @triton.jit
-def _sum_within_thread(x: tl.tensor) -> tl.tensor:
+def sum_within_thread(x: tl.tensor) -> tl.tensor:
     """[rows, K] to [rows, K // 8]. One thread loads eight adjacent columns, so this saves registers with no shuffle."""
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
 
@@ -277,9 +277,9 @@ def _gemv(
             w_tile = tl.load(w_ptrs + start_k, mask_k, 0.0, eviction_policy="evict_first")
         x_tile = tl.load(x + start_k + offs_k, mask_k, 0.0).to(tl.float32)
         if norm_weight is not None:
-            squares += _sum_within_thread(x_tile * x_tile)
+            squares += sum_within_thread(x_tile * x_tile)
             x_tile *= tl.load(norm_weight + start_k + offs_k, mask_k, 0.0)
-        acc += _sum_within_thread(w_tile.to(tl.float32) * x_tile)
+        acc += sum_within_thread(w_tile.to(tl.float32) * x_tile)
     if norm_weight is not None:  # The norm's divisor is one number, so it can wait until after the product.
         y = tl.sum(acc, 1) * tl.rsqrt(tl.sum(squares, 1) / K + eps)
     else:

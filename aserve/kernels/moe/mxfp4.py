@@ -44,12 +44,6 @@ _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 _FACTOR_BIAS, _EPILOGUE_FACTOR = tl.constexpr(126 - 32), tl.constexpr(2.0**32)
 MAX_EXPONENT = 254 - _FACTOR_BIAS.value
 
-# For gate_up and down. One token has too few tiles to fill the GPU, so each keeps many loads in flight.
-_SINGLE_TOKEN_TILINGS = (
-    Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=8),
-    Tiling(16, 16, BLOCK_K, num_warps=1, num_stages=8),
-)
-
 
 def pack(codes: Tensor, scales: Tensor, blocks: Tensor, exponents: Tensor) -> None:
     """From the stored `blocks` [..., N, K / 32, 16], low nibble first, and their `exponents` [..., N, K / 32]."""
@@ -78,8 +72,18 @@ def unpack(codes: Tensor, scales: Tensor, in_features: int) -> Tensor:
 
 def widen(nibbles: Tensor, exponents: Tensor) -> Tensor:
     """From [..., groups, 32] and [..., groups] to float32 [..., K]."""
-    values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=nibbles.device)
-    return (values[nibbles.int()] * torch.exp2(exponents.float() - 127)[..., None]).flatten(-2)
+    return (e2m1_values(nibbles) * torch.exp2(exponents.float() - 127)[..., None]).flatten(-2)
+
+
+def e2m1_values(codes: Tensor) -> Tensor:
+    return torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
+
+
+def nearest_e2m1(values: Tensor) -> Tensor:
+    """The codes, as uint8."""
+    magnitudes = torch.tensor(E2M1, device=values.device)
+    nearest = torch.bucketize(values.abs().contiguous(), (magnitudes[1:] + magnitudes[:-1]) / 2, out_int32=True)
+    return nearest.to(torch.uint8).add_(values < 0, alpha=8)
 
 
 @custom_op("out")
@@ -117,9 +121,8 @@ def triton_mxfp4_experts(
 ) -> None:
     """`matrices` are the codes and scales of gate_up, then those of down."""
     num_experts, num_pairs = len(matrices[0]), topk_ids.numel()
-    tiling = down_tiling = grouped_tiling(expert_load(topk_ids, num_experts, 0), x.element_size(), chip(x.device))
-    if len(x) == 1 and x.element_size() == 2:
-        tiling, down_tiling = _SINGLE_TOKEN_TILINGS
+    load = expert_load(topk_ids, num_experts, 0)
+    tiling, down_tiling = grouped_tilings(len(x) == 1, load, x.element_size(), chip(x.device))
     by_expert = sort_by_expert(topk_ids, num_experts) if len(x) > 1 else None
     intermediate = x.new_empty((num_pairs, matrices[0].shape[1] // 2))
     expert_out = x.new_empty((num_pairs, x.shape[1]))
@@ -129,8 +132,14 @@ def triton_mxfp4_experts(
 
 
 @functools.cache
-def grouped_tiling(load: int, element_size: int, device: Chip) -> Tiling:
-    """`block_m` counts tokens and `block_n` weight rows."""
+def grouped_tilings(single_token: bool, load: int, element_size: int, device: Chip) -> tuple[Tiling, Tiling]:
+    """For gate_up and for down. `block_m` counts tokens and `block_n` weight rows."""
+    if single_token and element_size == 2:  # Its tiles are too few to fill the GPU, so each keeps many loads in flight.
+        return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=8), Tiling(16, 16, BLOCK_K, num_warps=1, num_stages=8)
+    return (_grouped_tiling(load, element_size, device),) * 2
+
+
+def _grouped_tiling(load: int, element_size: int, device: Chip) -> Tiling:
     if element_size > 2:
         return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=2)
     if load <= 8:
@@ -152,7 +161,7 @@ def grouped_gemm(
     tiling: Tiling,
     activation: str | None,
 ) -> None:
-    """`out` has a row for each pair. A single token needs no `by_expert`: each of its pairs is a tile."""
+    """`out` has a row for each pair."""
     codes, scales = matrix
     (num_pairs, N), (num_experts, num_weight_rows) = out.shape, codes.shape[:2]
     expert_pairs, expert_counts = by_expert or (None, None)
@@ -244,15 +253,11 @@ def _mxfp4_grouped_gemm(
     n_blocks = (N + BLOCK_N - 1) // BLOCK_N
     pid_m, pid_n = tl.program_id(0) // n_blocks, tl.program_id(0) % n_blocks
     pdl_wait(PDL)
-    if expert_pairs is None:
-        expert = tl.maximum(tl.load(topk_ids + pid_m), 0)  # Padding has NO_EXPERT, and may use any weights.
-        pair, mask_m = pid_m + tl.zeros((BLOCK_M,), tl.int32), tl.arange(0, BLOCK_M) == 0
-    else:
-        expert, offs_m = find_expert_tile(expert_counts, pid_m, NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M)
-        if expert >= NUM_EXPERTS:
-            return
-        mask_m = offs_m < tl.load(expert_counts + expert)
-        pair = tl.load(expert_pairs + expert * num_tokens + offs_m, mask_m, 0)
+    expert, pair, mask_m = tile_pairs(
+        topk_ids, expert_pairs, expert_counts, num_tokens, pid_m, NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M
+    )
+    if expert >= NUM_EXPERTS:
+        return
 
     lane = tl.arange(0, 32)
     w_rows = weight_rows(pid_n * BLOCK_N, N, BLOCK_N, GATED=ACTIVATION is not None)
@@ -269,11 +274,48 @@ def _mxfp4_grouped_gemm(
             acc = tl.dot(_widen(words, exponents, group, x.dtype.element_ty), x_tile, acc, input_precision="ieee")
     if x.dtype.element_ty == tl.bfloat16:
         acc *= _EPILOGUE_FACTOR
+    store_pairs(out, acc, bias, expert * WEIGHT_ROWS + w_rows, pair, mask_m, pid_n * BLOCK_N, N, ACTIVATION)
+
+
+@triton.jit
+def tile_pairs(
+    topk_ids: tl.tensor,
+    expert_pairs: tl.tensor,
+    expert_counts: tl.tensor,
+    num_tokens: tl.tensor,
+    pid_m: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """A tile's expert, its BLOCK_M pairs and their mask. A single token is not sorted: each of its pairs is a tile."""
+    if expert_pairs is None:
+        expert = tl.maximum(tl.load(topk_ids + pid_m), 0)  # Padding has NO_EXPERT, and may use any weights.
+        return expert, pid_m + tl.zeros((BLOCK_M,), tl.int32), tl.arange(0, BLOCK_M) == 0
+    else:
+        expert, offs_m = find_expert_tile(expert_counts, pid_m, NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+        mask_m = offs_m < tl.load(expert_counts + expert, expert < NUM_EXPERTS, 0)
+        return expert, tl.load(expert_pairs + expert * num_tokens + offs_m, mask_m, 0), mask_m
+
+
+@triton.jit
+def store_pairs(
+    out: tl.tensor,
+    acc: tl.tensor,
+    bias: tl.tensor,
+    offs_bias: tl.tensor,
+    pair: tl.tensor,
+    mask_m: tl.tensor,
+    start_n: tl.tensor,
+    N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """The epilogue for `acc` [weight rows, pairs]."""
     if bias is not None:
-        acc += tl.load(bias + expert * WEIGHT_ROWS + w_rows).to(tl.float32)[:, None]
+        acc += tl.load(bias + offs_bias).to(tl.float32)[:, None]
     y = tl.trans(acc)
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N, 2)))
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
         y = act_and_mul(gate, up, ACTIVATION)
-    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    offs_n = start_n + tl.arange(0, y.shape[1])
     tl.store(out + pair.to(tl.int64)[:, None] * N + offs_n[None, :], y, mask_m[:, None] & (offs_n < N)[None, :])

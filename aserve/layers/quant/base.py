@@ -13,7 +13,8 @@ from aserve.layers.weights import KernelChecks, Source, Tensors
 Matrix = tuple[Tensor, ...]
 """A weight [out_features, in_features], or a stack of experts' weights, as the tensors of its format.
 
-The first has a row for each output. Any other, such as scales, has a row for each equal run of outputs.
+Rows are the last dimension but one. The first tensor has a row for each output. Any other, such as scales, has a row
+for each equal run of outputs.
 """
 
 Allocate = Callable[..., Tensor]
@@ -74,7 +75,7 @@ class WeightFormat(ABC):
         return self
 
     @abstractmethod
-    def allocate(self, empty: Allocate, output_sizes: Sequence[int], in_features: int, *experts: int) -> Matrix:
+    def allocate(self, empty: Allocate, output_sizes: Sequence[int], inputs: int | Shard, *experts: int) -> Matrix:
         """One matrix for projections of these sizes, stacked so that `split_outputs` can part them again."""
 
     def can_split_inputs(self, in_features: int) -> bool:
@@ -116,3 +117,6 @@ class WeightFormat(ABC):
 
     def add_kernel_check(self, checks: KernelChecks, weights: ExpertWeights, activation: str) -> None:  # noqa: B027
         """For a format whose kernels the start should compare with plain torch."""
+
+    def add_linear_check(self, checks: KernelChecks, matrix: Matrix, in_features: int) -> None:  # noqa: B027
+        """The same for a linear layer."""

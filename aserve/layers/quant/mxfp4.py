@@ -1,7 +1,7 @@
 """MXFP4 experts, as gpt-oss is published. They stay in 4 bits, and activations stay in the model's dtype."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -25,7 +25,8 @@ class MXFP4Format(WeightFormat):
     name: str = "mxfp4"
     input_block = GROUP
 
-    def allocate(self, empty: Allocate, output_sizes: Sequence[int], in_features: int, *experts: int) -> Matrix:
+    def allocate(self, empty: Allocate, output_sizes: Sequence[int], inputs: int | Shard, *experts: int) -> Matrix:
+        in_features = Shard.of(inputs).size
         if in_features % GROUP:
             raise StartError(
                 f"MXFP4 has a scale for each {GROUP} inputs, but the config gives an expert {in_features}."
@@ -39,8 +40,7 @@ class MXFP4Format(WeightFormat):
         shard, shape = weight.shard, (*weight.shape[:-1], weight.shape[-1] // GROUP)
         assert shard is not None
         if shard.dim != ROWS:
-            spans = tuple(range(span.start // GROUP, span.stop // GROUP) for span in shard.spans)
-            shard = replace(shard, whole=shape[-1], spans=spans)
+            shard = shard.in_blocks(GROUP)
         scales = Source(f"{weight.name}_scales", shape, torch.uint8, shard)
         if (
             (stored := tensors.get(scales.name)) is not None
@@ -62,14 +62,10 @@ class MXFP4Format(WeightFormat):
 
     def quantize(self, matrix: Matrix, weight: Tensor) -> None:
         """Rounds to the nearest code, with the smallest scale that clips nothing."""
-        values = torch.tensor(E2M1, device=weight.device)
         for codes, scales, part in zip(*(t.split(_EXPERTS_AT_ONCE) for t in (*matrix, weight)), strict=True):
             groups = part.contiguous().unflatten(-1, (-1, GROUP))
             powers = (groups.abs().amax(-1).float() / E2M1[-1]).log2().ceil().clamp(-127, mxfp4.MAX_EXPONENT - 127)
-            magnitudes = torch.bucketize(
-                groups.abs() / powers.exp2()[..., None], (values[1:] + values[:-1]) / 2, out_int32=True
-            )
-            nibbles = magnitudes.to(torch.uint8).add_(groups < 0, alpha=8)
+            nibbles = mxfp4.nearest_e2m1(groups / powers.exp2()[..., None])
             mxfp4.pack(codes, scales, nibbles[..., ::2] | nibbles[..., 1::2] << 4, (powers + 127).to(torch.uint8))
 
     def experts(self, weights: ExpertWeights, x: Tensor, routed: Routed, activation: str, fusion: Fusion) -> Tensor:

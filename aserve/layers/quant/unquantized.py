@@ -16,8 +16,8 @@ from aserve.layers.weights import Source, Tensors
 class FloatFormat(WeightFormat):
     name: str = "float"
 
-    def allocate(self, empty: Allocate, output_sizes: Sequence[int], in_features: int, *experts: int) -> Matrix:
-        return (empty(*experts, sum(output_sizes), in_features),)
+    def allocate(self, empty: Allocate, output_sizes: Sequence[int], inputs: int | Shard, *experts: int) -> Matrix:
+        return (empty(*experts, sum(output_sizes), Shard.of(inputs).size),)
 
     def sources(self, tensors: Tensors, weight: Source) -> tuple[Source, ...]:
         return (weight,)

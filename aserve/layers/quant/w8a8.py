@@ -42,7 +42,8 @@ class W8A8Format(WeightFormat):
             return sum(output_sizes), 1
         return sum(output_sizes) // math.gcd(SCALE_BLOCK, *output_sizes), cdiv(in_features, SCALE_BLOCK)
 
-    def allocate(self, empty: Allocate, output_sizes: Sequence[int], in_features: int, *experts: int) -> Matrix:
+    def allocate(self, empty: Allocate, output_sizes: Sequence[int], inputs: int | Shard, *experts: int) -> Matrix:
+        in_features = Shard.of(inputs).size
         codes = empty(*experts, sum(output_sizes), in_features, dtype=self.dtype)
         return codes, empty(*experts, *self.scale_shape(output_sizes, in_features), dtype=torch.float32)
 
