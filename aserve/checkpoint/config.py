@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -79,6 +79,9 @@ UNDECLARED_ENTRIES = (
     "use_bidirectional_attention",
 )
 """A family may read these although its config class has no default for them."""
+# Wrappers that can hold any text model, each with the type that it holds unless its text_config names one.
+_OPEN_WRAPPERS = {"idefics3": "llama", "kimi_k25": "deepseek_v3", "mistral3": "mistral"}
+_ALIASES = {"kimi_k2": "deepseek_v3"}  # Other names of a type, which transformers does not know.
 # These outrank the same entries of a wrapper's text_config.
 _WRAPPER_ENTRIES = (
     "architectures",
@@ -90,9 +93,29 @@ _WRAPPER_ENTRIES = (
 )
 
 
+def check_model_type(stored: Mapping[str, Any], served: Collection[str]) -> None:
+    """A wrapper passes if its text model is of a `served` type."""
+    known = sorted({*served, *(name.removesuffix("_text") for name in served), *_OPEN_WRAPPERS, *_ALIASES})
+    part, model_type = "config", stored["model_type"]
+    if model_type in known:
+        part, model_type, known = "text_config", _text_model_type(stored), sorted(served)
+    if model_type not in known:
+        raise StartError(f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}.")
+
+
+def _text_model_type(stored: Mapping[str, Any]) -> Any:
+    """The type of the config that `parse_config` makes."""
+    model_type, text = stored["model_type"], stored.get("text_config")
+    if model_type in _OPEN_WRAPPERS:
+        model_type = (isinstance(text, dict) and text.get("model_type")) or _OPEN_WRAPPERS[model_type]
+    elif f"{model_type}_text" in CONFIG_MAPPING:
+        model_type = f"{model_type}_text"
+    return _ALIASES.get(str(model_type), model_type)
+
+
 def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any] | None = None) -> Any:
     """Of a multimodal wrapper, the result is the text model's config."""
-    if f"{stored['model_type']}_text" in CONFIG_MAPPING:
+    if _text_model_type(stored) != stored["model_type"]:
         stored = _text_config(stored, path)
     config_class = CONFIG_MAPPING[stored["model_type"]]
     if overrides:
@@ -114,11 +137,13 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
 
 
 def _text_config(wrapper: dict[str, Any], path: Path) -> dict[str, Any]:
-    text = wrapper.get("text_config") or {}
+    # Qwen2.5-VL was published with its text model's entries at the top.
+    flat = {name: value for name, value in wrapper.items() if name not in ("text_config", "vision_config")}
+    text = wrapper.get("text_config") or flat
     if not isinstance(text, dict):
         raise StartError(f"{path} has text_config {text!r}, but it must be a JSON object.")
     outer = {name: wrapper[name] for name in _WRAPPER_ENTRIES if wrapper.get(name) is not None}
-    return {**text, **outer, "model_type": f"{wrapper['model_type']}_text"}
+    return {**text, **outer, "model_type": _text_model_type(wrapper)}
 
 
 def _has_rope_by_layer_type(config_class: Any) -> bool:

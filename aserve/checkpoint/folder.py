@@ -1,5 +1,6 @@
 """Finds a checkpoint and reads everything in it except the weights."""
 
+import copy
 import json
 import os
 from collections.abc import Collection, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from aserve.checkpoint.config import parse_config
+from aserve.checkpoint.config import check_model_type, parse_config
 from aserve.errors import StartError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
@@ -24,6 +25,7 @@ class Checkpoint:
     revision: str | None  # The commit that a hub model's name led to, so that all its files are of one. Else None.
     folder: Path
     config: Any  # A transformers config, with its defaults filled in and its spellings unified.
+    stored_config: Mapping[str, Any]  # All of config.json, without overrides. A wrapper describes its towers here.
     generation_config: Mapping[str, Any]
     eos_token_ids: frozenset[int]  # Those of the two config files. The tokenizer may name one more.
 
@@ -51,16 +53,17 @@ class Checkpoint:
 def read_checkpoint(
     name: str, revision: str | None, model_types: Collection[str], overrides: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    """A config of a type outside `model_types` is refused before it is parsed."""
+    """A text model of a type outside `model_types` is refused before it is parsed."""
     folder = find_folder(name, revision)
     config_file, generation_file = folder / "config.json", folder / "generation_config.json"
-    config = _read_config(name, config_file, model_types, overrides or {})
+    stored = _read_config(name, config_file, model_types, overrides or {})
+    config = parse_config(copy.deepcopy(stored), config_file, overrides)  # Config classes edit what they are given.
     generation_config = read_json(generation_file) if os.path.lexists(generation_file) else {}
     ends = _token_ids(getattr(config, "eos_token_id", None), config_file)
     ends += _token_ids(generation_config.get("eos_token_id"), generation_file)
     known_ends = frozenset(token for token in ends if 0 <= token < config.vocab_size)
     commit = None if folder == Path(os.path.expanduser(name)) else folder.name  # The hub's cache names a folder so.
-    return Checkpoint(name, commit, folder, config, generation_config, known_ends)
+    return Checkpoint(name, commit, folder, config, stored, generation_config, known_ends)
 
 
 def find_folder(name: str, revision: str | None = None, patterns: list[str] | None = None) -> Path:
@@ -128,7 +131,7 @@ def _token_ids(stored: Any, path: Path) -> list[int]:
     return list(map(int, ids))
 
 
-def _read_config(name: str, path: Path, model_types: Collection[str], overrides: Mapping[str, Any]) -> Any:
+def _read_config(name: str, path: Path, model_types: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not path.exists():
         if path.with_name("adapter_config.json").exists():
             raise StartError(f"{path.parent} holds only an adapter; merge it into its base model first.")
@@ -137,13 +140,10 @@ def _read_config(name: str, path: Path, model_types: Collection[str], overrides:
         if path.with_name("params.json").exists():
             raise StartError(f"{name} has params.json but no config.json; name a copy in the format of transformers.")
     stored = read_json(path)
-    model_type = stored["model_type"] = overrides.get("model_type", stored.get("model_type"))
-    if not isinstance(model_type, str) or model_type not in model_types:
-        raise StartError(
-            f"The config's model_type {model_type!r} is not supported; aserve runs {', '.join(model_types)}."
-        )
+    stored["model_type"] = overrides.get("model_type", stored.get("model_type"))
+    check_model_type(stored, model_types)
     modelopt_file = path.with_name("hf_quant_config.json")
     if not stored.get("quantization_config") and modelopt_file.exists():
         modelopt = read_json(modelopt_file).get("quantization")
         stored["quantization_config"] = {**(modelopt if isinstance(modelopt, dict) else {}), "quant_method": "modelopt"}
-    return parse_config(stored, path, overrides)
+    return stored

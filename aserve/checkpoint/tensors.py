@@ -10,8 +10,9 @@ from aserve.checkpoint.folder import Checkpoint
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # Of trainers.
 _BARE = re.compile(r"^(?=(embed_tokens|layers\.|norm\.|per_layer_))")  # Saved without its head.
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")  # In a multimodal wrapper.
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")  # In a multimodal wrapper.
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
+_TOWER = "visual."  # Of Qwen2.5-VL, whose text model has no prefix of its own.
 
 
 def stored_names(checkpoint: Checkpoint) -> set[str]:
@@ -33,6 +34,7 @@ def usual_name(name: str) -> str:
 def _usual_names(stored: Iterable[str]) -> dict[str, str]:
     """A wrapper's towers and projectors are left out, since only text is served."""
     names = {name: _WRAPPERS.sub("", name) for name in stored}
+    names = {old: new for old, new in names.items() if not new.startswith(_TOWER)}
     if any(map(_LANGUAGE_MODEL.match, names.values())):
         names = {
             old: new

@@ -23,17 +23,19 @@ _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "mixtral": mixtral.mixtral,
     "phi3": phi3.phi3,
     "qwen2": llama.qwen2,
+    "qwen2_5_vl_text": llama.qwen2,
     "qwen3": llama.qwen3,
     "qwen3_5_moe_text": qwen3_5.qwen3_5,
     "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen3_moe.qwen3_moe,
     "qwen3_next": qwen3_5.qwen3_5,
+    "qwen3_vl_moe_text": qwen3_moe.qwen3_moe,
+    "qwen3_vl_text": llama.qwen3,
 }
 
 
 def open_checkpoint(name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
-    wrappers = {model_type.removesuffix("_text") for model_type in _FAMILIES}  # Their text models are served.
-    return read_checkpoint(name, revision, sorted({*_FAMILIES, *wrappers}), overrides)
+    return read_checkpoint(name, revision, _FAMILIES, overrides)
 
 
 def find_family(config: Any) -> Callable[[Scope, Any], Decoder]:

@@ -82,6 +82,8 @@ class Experts:
         else:
             gate_up = loader.source(_STACKED[0], (num_routed, 2 * shard.whole, hidden_size), shard + shard)
             down = loader.source(_STACKED[1], (num_routed, hidden_size, shard.whole), shard.columns)
+            if _is_transposed(tensors, gate_up) and _is_transposed(tensors, down):  # As Qwen3-VL was published.
+                gate_up, down = gate_up._replace(transposed=True), down._replace(transposed=True)
             yield loader.param(tensors, gate_up, self.format, select_experts(self.weights.gate_up, slice(num_routed)))
             yield loader.param(tensors, down, self.format, select_experts(self.weights.down, slice(num_routed)))
         if self.num_shared:
@@ -99,6 +101,12 @@ class Experts:
             yield loader.param(tensors, loader.source(name, (shard.whole, self.hidden_size), shard), self.format, half)
         down = loader.source(down_name, (self.hidden_size, shard.whole), shard.columns)
         yield loader.param(tensors, down, self.format, select_experts(self.weights.down, index))
+
+
+def _is_transposed(tensors: Tensors, stack: Source) -> bool:
+    """A square stack passes too, but a layer's two stacks are never both square."""
+    stored, (experts, outputs, inputs) = tensors.get(stack.name), stack.shape
+    return stored is not None and stored.element_size() > 1 and stored.shape == (experts, inputs, outputs)
 
 
 class InterleavedExperts(Experts):

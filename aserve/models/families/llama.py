@@ -25,9 +25,14 @@ def qwen2(scope: Scope, config: Any) -> Decoder:
 
 
 def qwen3(scope: Scope, config: Any) -> Decoder:
-    bias = config.attention_bias
+    bias, can_slide = config.attention_bias, config.model_type == "qwen3"  # Qwen3-VL's layers never do.
     return _decoder(
-        scope, config, lambda index: layer_window(config, index), qkv_bias=bias, output_bias=bias, qk_norm=True
+        scope,
+        config,
+        lambda index: layer_window(config, index) if can_slide else None,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
     )
 
 

@@ -15,8 +15,10 @@ from aserve.models.decoder import Decoder, DecoderLayer
 def qwen3_moe(scope: Scope, config: Any) -> Decoder:
     cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
     hidden_size, bias, activation = config.hidden_size, config.attention_bias, config.hidden_act
-    options = {"qkv_bias": bias, "output_bias": bias, "qk_norm": True, "window": config.sliding_window}
-    routing = Routing(config.num_experts_per_tok, config.norm_topk_prob)
+    is_vl = config.model_type == "qwen3_vl_moe_text"  # It has no window, and always normalises.
+    window = None if is_vl else config.sliding_window
+    options = {"qkv_bias": bias, "output_bias": bias, "qk_norm": True, "window": window}
+    routing = Routing(config.num_experts_per_tok, is_vl or config.norm_topk_prob)
 
     def make_layer(scope: Scope, index: int) -> DecoderLayer:
         self_attn = Attention(scope / "self_attn", config, cos_sin_cache, **options)
