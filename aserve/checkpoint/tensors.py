@@ -13,6 +13,12 @@ _BARE = re.compile(r"^(?=(embed_tokens|layers\.|norm\.|per_layer_))")  # Saved w
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")  # In a multimodal wrapper.
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
 _TOWER = "visual."  # Of Qwen2.5-VL, whose text model has no prefix of its own.
+_PREFIXES = {  # Applied in turn.
+    "model.blocks.": "model.layers.",  # Kimi K2.5, once transformers has saved it.
+    "backbone.": "model.",  # These three are Nemotron-H's.
+    "model.embeddings.": "model.embed_tokens.",
+    "model.norm_f.": "model.norm.",
+}
 
 
 def stored_names(checkpoint: Checkpoint) -> set[str]:
@@ -28,7 +34,11 @@ def stored_tensors(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor
 
 def usual_name(name: str) -> str:
     inner = _LANGUAGE_MODEL.sub("", name)
-    return _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
+    name = _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
+    for theirs, ours in _PREFIXES.items():
+        if name.startswith(theirs):
+            name = ours + name.removeprefix(theirs)
+    return name
 
 
 def _usual_names(stored: Iterable[str]) -> dict[str, str]:
