@@ -1,4 +1,7 @@
-"""Gated activations: `activation(gate) * up`. "swigluoai" is gpt-oss's form, which also clamps and shifts."""
+"""Gated activations: `activation(gate) * up`. "swigluoai" is gpt-oss's form, which also clamps and shifts.
+
+"relu2" has no gate. It is `relu(up) * up`, so the one projection stands for both.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,10 @@ from aserve.kernels.launch import cdiv, custom_op, launchable, pdl_launch_depend
 
 SWIGLU_ALPHA, SWIGLU_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)
 _BLOCK = 1024
+
+
+def is_gated(activation: str | None) -> bool:
+    return activation not in (None, "relu2")
 
 
 def apply_gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -27,13 +34,15 @@ def reference_act_and_mul(gate: Tensor, up: Tensor, activation: str) -> Tensor:
         return F.gelu(gate, approximate="tanh") * up
     if activation == "sigmoid":
         return gate.sigmoid() * up
+    if activation == "relu2":
+        return gate.relu() * up
     gate, up = gate.clamp(max=SWIGLU_LIMIT.value), up.clamp(-SWIGLU_LIMIT.value, SWIGLU_LIMIT.value)
     return gate * torch.sigmoid(SWIGLU_ALPHA.value * gate) * (up + 1)
 
 
 def reference_gate(x: Tensor, activation: str) -> Tensor:
     """For rows that are `gate`, then `up`."""
-    gate, up = x.chunk(2, dim=-1)
+    gate, up = x.chunk(2, dim=-1) if is_gated(activation) else (x, x)
     return reference_act_and_mul(gate, up, activation)
 
 
@@ -66,6 +75,8 @@ def act_and_mul(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.
         return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
     elif ACTIVATION == "sigmoid":
         return tl.sigmoid(gate) * up
+    elif ACTIVATION == "relu2":
+        return tl.maximum(gate, 0.0) * up
     else:
         gate = tl.minimum(gate, SWIGLU_LIMIT)
         return gate * tl.sigmoid(gate * SWIGLU_ALPHA) * (tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1.0)

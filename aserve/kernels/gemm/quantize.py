@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.activation import act_and_mul, reference_gate
+from aserve.kernels.activation import act_and_mul, is_gated, reference_gate
 from aserve.kernels.launch import chip, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 from aserve.kernels.norm import reference_rms_norm
 
@@ -76,9 +76,9 @@ def triton_quantize(
     eps: float = 0.0,
     gate: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns codes [M, K] and scales [M, scales_per_row]. With the activation `gate`, `x` is [M, 2 * K]."""
+    """Returns codes [M, K] and scales [M, scales_per_row]. With a gated activation `gate`, `x` is [M, 2 * K]."""
     M = x.shape[0]
-    K = x.shape[1] // 2 if gate else x.shape[1]
+    K = x.shape[1] // 2 if is_gated(gate) else x.shape[1]
     codes = x.new_empty((M, K), dtype=dtype)
     scales = x.new_empty((M, scales_per_row), dtype=torch.float32)
     block_k = next_power_of_2(K)
@@ -152,7 +152,9 @@ def _quantize(
         weight = tl.load(norm_weight + offs_k, mask, 0.0)
     pdl_wait(PDL)
     y = tl.load(x + row * x_stride + offs_k, mask, 0.0).to(tl.float32)
-    if ACTIVATION is not None:
+    if ACTIVATION == "relu2":
+        y = act_and_mul(y, y, ACTIVATION)
+    elif ACTIVATION is not None:
         y = act_and_mul(y, tl.load(x + row * x_stride + K + offs_k, mask, 0.0).to(tl.float32), ACTIVATION)
     if norm_weight is not None:
         y = y * tl.rsqrt(tl.sum(tl.sum(y * y, 1)) / K + eps) * weight

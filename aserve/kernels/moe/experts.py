@@ -1,6 +1,7 @@
 """Fused MoE: the experts' gated MLPs, and their weighted sum.
 
 `gate_up` is [experts, 2 * intermediate_size, hidden_size] and `down` [experts, hidden_size, intermediate_size].
+For an activation without a gate, `gate_up` has only the up projection's rows.
 `topk_ids` and `topk_weights` are [tokens, slots], as `route` returns them. A pair is one slot of one token, numbered
 `token * slots + slot`.
 
@@ -16,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.activation import act_and_mul
+from aserve.kernels.activation import act_and_mul, is_gated
 from aserve.kernels.gemm.linear import store_result, weight_rows
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.launch import (
@@ -126,8 +127,8 @@ def gate_up_gemv(
 ) -> None:
     """Fills `intermediate` [slots, intermediate_size] with one token's activations, already times `topk_weights`."""
     num_slots, intermediate_size = intermediate.shape
-    num_experts, _, hidden_size = gate_up.shape
-    _gate_up_gemv[(cdiv(2 * intermediate_size, tiling.block_n), num_slots)](
+    num_experts, num_weight_rows, hidden_size = gate_up.shape
+    _gate_up_gemv[(cdiv(num_weight_rows, tiling.block_n), num_slots)](
         intermediate=intermediate,
         x=x,
         topk_ids=topk_ids,
@@ -138,7 +139,7 @@ def gate_up_gemv(
         N=intermediate_size,
         K=hidden_size,
         ACTIVATION=activation,
-        BLOCK_N=tiling.block_n // 2,
+        BLOCK_N=tiling.block_n // 2 if is_gated(activation) else tiling.block_n,
         BLOCK_K=min(tiling.block_k, next_power_of_2(hidden_size)),
         num_warps=tiling.num_warps,
         **pdl_options(x.device),
@@ -218,7 +219,7 @@ def grouped_gemm(
         K=K,
         ACTIVATION=activation,
         BLOCK_M=tiling.block_m,
-        BLOCK_N=tiling.block_n if activation is None else tiling.block_n // 2,
+        BLOCK_N=tiling.block_n // 2 if is_gated(activation) else tiling.block_n,
         BLOCK_K=tiling.block_k,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
@@ -261,14 +262,15 @@ def _gate_up_gemv(
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
+    ROWS_PER_OUTPUT: tl.constexpr = 1 if ACTIVATION == "relu2" else 2
     slot = tl.program_id(1)
     expert = NUM_ROUTED + slot  # Shared experts are known in advance, so their weights load while the router works.
     if slot >= NUM_SHARED:
         pdl_wait(PDL)
         expert = tl.maximum(tl.load(topk_ids + slot), 0)  # Padding has NO_EXPERT, and may use any weights.
     offs_k = tl.arange(0, BLOCK_K)[None, :]
-    w_rows = weight_rows(tl.program_id(0) * BLOCK_N, N, BLOCK_N, GATED=True)
-    w_row_ptrs = gate_up + expert.to(tl.int64) * (2 * N * K) + w_rows[:, None] * K
+    w_rows = weight_rows(tl.program_id(0) * BLOCK_N, N, BLOCK_N, GATED=ROWS_PER_OUTPUT == 2)
+    w_row_ptrs = gate_up + expert.to(tl.int64) * (ROWS_PER_OUTPUT * N * K) + w_rows[:, None] * K
     w_tile = tl.load(w_row_ptrs + offs_k, offs_k < K, 0.0, eviction_policy="evict_first")
     pdl_wait(PDL)
 
@@ -279,7 +281,11 @@ def _gate_up_gemv(
         if start_k > 0:
             w_tile = tl.load(w_row_ptrs + start_k + offs_k, mask_k, 0.0, eviction_policy="evict_first")
         acc += w_tile.to(tl.float32) * tl.load(x + start_k + offs_k, mask_k, 0.0).to(tl.float32)
-    gate, up = tl.split(tl.reshape(tl.sum(acc, 1), (BLOCK_N, 2)))
+    if ROWS_PER_OUTPUT == 2:
+        gate, up = tl.split(tl.reshape(tl.sum(acc, 1), (BLOCK_N, 2)))
+    else:
+        gate = tl.sum(acc, 1)
+        up = gate
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tl.store(intermediate + slot * N + offs_n, act_and_mul(gate, up, ACTIVATION) * topk_weight, offs_n < N)
 
@@ -390,7 +396,7 @@ def _grouped_gemm(
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
-    ROWS_PER_OUTPUT: tl.constexpr = 1 if ACTIVATION is None else 2
+    ROWS_PER_OUTPUT: tl.constexpr = 1 if ACTIVATION is None or ACTIVATION == "relu2" else 2
     n_blocks = (N + BLOCK_N - 1) // BLOCK_N
     # Adjacent programs work for the same expert, so they share data in L2.
     pid_m, pid_n = tl.program_id(0) // n_blocks, tl.program_id(0) % n_blocks
@@ -402,7 +408,7 @@ def _grouped_gemm(
     pair = tl.load(expert_pairs + expert * num_tokens + offs_m, mask_m, 0)
 
     offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    w_rows = weight_rows(pid_n * BLOCK_N, N, BLOCK_N, GATED=ACTIVATION is not None)
+    w_rows = weight_rows(pid_n * BLOCK_N, N, BLOCK_N, GATED=ROWS_PER_OUTPUT == 2)
     offs_k = tl.arange(0, BLOCK_K)
     x_ptrs = x + (pair // PAIRS_PER_X_ROW).to(tl.int64)[:, None] * K + offs_k[None, :]
     weight += expert.to(tl.int64) * (ROWS_PER_OUTPUT * N * K)
@@ -415,9 +421,11 @@ def _grouped_gemm(
         acc = tl.dot(x_tile, w_tile, acc, input_precision="ieee")
     if bias is not None:
         acc += tl.load(bias + expert * (ROWS_PER_OUTPUT * N) + w_rows).to(tl.float32)[None, :]
-    if ACTIVATION is not None:
+    if ROWS_PER_OUTPUT == 2:
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N, 2)))
         acc = act_and_mul(gate, up, ACTIVATION)
+    elif ACTIVATION is not None:
+        acc = act_and_mul(acc, acc, ACTIVATION)
     out_ptrs = out + pair.to(tl.int64)[:, None] * N + offs_n[None, :]
     tl.store(out_ptrs, acc, mask_m[:, None] & (offs_n < N)[None, :])
 
