@@ -10,12 +10,13 @@ from aserve.attention.base import Batch, StateCache
 from aserve.errors import StartError
 from aserve.kernels.gated_delta.mixer import gated_delta
 from aserve.kernels.gated_delta.selfcheck import gated_delta_error
-from aserve.kernels.gated_delta.state import GatedDeltaShape, GatedDeltaWeights, PagedState, StepIndices
+from aserve.kernels.gated_delta.state import GatedDeltaShape, GatedDeltaWeights
+from aserve.kernels.recurrent.state import PagedState, StepIndices
+from aserve.layers.conv import declare_conv
 from aserve.layers.linear import Linear
 from aserve.layers.norm import RMSNorm
 from aserve.layers.parallel import Shard
 from aserve.layers.scope import Scope
-from aserve.layers.weights import Param, Source
 
 _GATE_ACTIVATIONS = {"swish": "silu", "silu": "silu", "sigmoid": "sigmoid"}
 
@@ -46,7 +47,7 @@ class GatedDeltaNet:
         conv_size = config.linear_conv_kernel_dim
         self.shape = shape = GatedDeltaShape(key.size // k_dim, scalar.size, k_dim, v_dim, conv_size, scope.max_drafts)
         self.weights = GatedDeltaWeights(
-            conv=_declare_conv(scope, key + key + value, conv_size),
+            conv=declare_conv(scope, key + key + value, conv_size),
             A_log=scope.param("A_log", scalar, dtype=torch.float32),
             dt_bias=scope.param("dt_bias", scalar, dtype=torch.float32),
             norm=scope.param("norm.weight", v_dim, dtype=torch.float32),
@@ -98,12 +99,3 @@ def _check(config: Any) -> tuple[int, str]:
             "supported."
         )
     return ratio, _GATE_ACTIVATIONS[gate]
-
-
-def _declare_conv(scope: Scope, channels: Shard, conv_size: int) -> Tensor:
-    """Stored as [channels, 1, conv_size], and held transposed."""
-    weight = scope.empty(conv_size, channels.size, dtype=torch.float32)
-    source = Source(f"{scope.prefix}conv1d.weight", (channels.whole, 1, conv_size), weight.dtype, channels.along(0))
-    params = [Param((source,), lambda stored: weight.copy_(stored[:, 0].T))]
-    scope.declare(lambda tensors: params)
-    return weight

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from aserve.kernels.gated_delta.selfcheck import Entry, gated_delta_error, step_error
+from aserve.kernels.gated_delta.selfcheck import gated_delta_error, step_error
 from aserve.kernels.gated_delta.state import GatedDeltaShape
+from aserve.kernels.recurrent.selfcheck import Entry
 from tests.tiny import DEVICE
 
 SMALL = GatedDeltaShape(num_k_heads=1, num_v_heads=2, head_k_dim=16, head_v_dim=40, conv_size=4)

@@ -14,19 +14,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.gated_delta.state import (
-    L2_EPS,
-    GatedDeltaShape,
-    GatedDeltaWeights,
+from aserve.kernels.gated_delta.state import L2_EPS, GatedDeltaShape, GatedDeltaWeights, log_decay
+from aserve.kernels.launch import launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.recurrent.chunks import (
+    BLOCK,
+    blocks_by_chunk,
+    count_block_programs,
+    dot_size,
+    find_block,
+)
+from aserve.kernels.recurrent.conv import convolve_block
+from aserve.kernels.recurrent.state import (
     PagedState,
     StepIndices,
-    initial_slot,
-    log_decay,
-    state_pointers,
 )
-from aserve.kernels.launch import cdiv, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
-BLOCK = tl.constexpr(64)
 _BLOCK_BITS = tl.constexpr(6)
 
 
@@ -35,10 +37,6 @@ class Blocks(NamedTuple):
     log_decays: Tensor  # G, [tokens, num_v_heads]
     solve: Tensor  # [tokens, num_v_heads, BLOCK]
     scores: Tensor  # [tokens, num_v_heads, BLOCK]
-
-
-def dot_size(size: int) -> int:
-    return max(next_power_of_2(size), 16)
 
 
 def prepare_blocks(
@@ -57,8 +55,7 @@ def prepare_blocks(
         solve=qkvz.new_empty((tokens, heads, BLOCK.value)),
         scores=qkvz.new_empty((tokens, heads, BLOCK.value)),
     )
-    # A chunk may add a block at each end. Most steps have few chunks, so programs loop over such further blocks.
-    block_programs = cdiv(tokens, BLOCK.value) + min(max_chunks, 4)
+    block_programs = count_block_programs(tokens, max_chunks)
     common = {
         "qkv": blocks.qkv,
         "positions": step.positions,
@@ -104,25 +101,6 @@ def prepare_blocks(
     return blocks
 
 
-@triton.jit
-def _blocks_by_chunk(positions: tl.tensor, chunk_bounds: tl.tensor, NUM_CHUNKS: tl.constexpr) -> tl.tensor:
-    chunk = tl.arange(0, triton.next_power_of_2(NUM_CHUNKS))
-    first = tl.load(chunk_bounds + chunk, chunk < NUM_CHUNKS, 0)
-    length = tl.load(chunk_bounds + chunk + 1, chunk < NUM_CHUNKS, 0) - first
-    return tl.cdiv(tl.load(positions + first, length > 0, 0) % BLOCK + length, BLOCK)
-
-
-@triton.jit
-def _find_block(block: tl.tensor, counts: tl.tensor, positions: tl.tensor, chunk_bounds: tl.tensor) -> tl.tuple:
-    """Its chunk's first token and position, and for each of its BLOCK lanes the token and whether it is one."""
-    is_earlier = tl.cumsum(counts) <= block
-    chunk = tl.sum(is_earlier.to(tl.int32))
-    first, end = tl.load(chunk_bounds + chunk), tl.load(chunk_bounds + chunk + 1)
-    start = tl.load(positions + first)
-    token = first - start % BLOCK + (block - tl.sum(tl.where(is_earlier, counts, 0))) * BLOCK + tl.arange(0, BLOCK)
-    return first, start, token.to(tl.int64), (token >= first) & (token < end)
-
-
 @launchable
 @triton.jit(do_not_specialize=["page_table", "slot_positions", "table_stride", "slot_stride"])
 def _causal_conv(
@@ -153,35 +131,20 @@ def _causal_conv(
     """One program serves one head of q, k or v, which `head` counts in that order."""
     pdl_launch_dependents(PDL)
     CONV_CHANNELS: tl.constexpr = 2 * NUM_K_HEADS * K_DIM + NUM_V_HEADS * V_DIM
+    RING_START: tl.constexpr = NUM_V_HEADS * K_DIM * V_DIM
+    RING_CHANNELS: tl.constexpr = CONV_CHANNELS + 2 * NUM_V_HEADS
     head, offs_d = tl.program_id(0), tl.arange(0, BLOCK_D)
     is_value = head >= 2 * NUM_K_HEADS
     channels = head * K_DIM + tl.maximum(head - 2 * NUM_K_HEADS, 0) * (V_DIM - K_DIM) + offs_d
     mask_d = (offs_d < tl.where(is_value, V_DIM, K_DIM)) | (K_DIM == BLOCK_D and V_DIM == BLOCK_D)
-    last_tap = conv_weight + (CONV_SIZE - 1) * CONV_CHANNELS + channels
-    counts = _blocks_by_chunk(positions, chunk_bounds, NUM_CHUNKS)
+    counts = blocks_by_chunk(positions, chunk_bounds, NUM_CHUNKS)
     pdl_wait(PDL)
     for block in range(tl.program_id(1), tl.sum(counts), tl.num_programs(1)):
-        first, start, token, is_token = _find_block(block, counts, positions, chunk_bounds)
-        acc = tl.zeros((BLOCK, BLOCK_D), tl.float32)
-        for back in tl.static_range(CONV_SIZE):
-            mask = (is_token & (token - back >= first))[:, None] & mask_d[None, :]
-            raw = tl.load(qkvz + (token - back)[:, None] * QKVZ_STRIDE + channels[None, :], mask, 0.0)
-            acc += raw.to(tl.float32) * tl.load(last_tap - back * CONV_CHANNELS, mask_d, 0.0)[None, :]
-        if (start > 0) & (tl.min(token) < first + CONV_SIZE - 1):  # Its first tokens reach back before the chunk.
-            row = tl.load(rows + first)
-            pages = (
-                page_table + row * table_stride + initial_slot(slot_positions + row * table_stride, start) * slot_stride
-            )
-            for age in tl.static_range(1, CONV_SIZE):
-                index = (start - age) % RING_SIZE * (CONV_CHANNELS + 2 * NUM_V_HEADS) + channels
-                exists = mask_d & (start >= age)
-                ring_ptrs = state_pointers(
-                    storage, pages, NUM_V_HEADS * K_DIM * V_DIM + index, exists, PAGE_SIZE, PAGE_STRIDE
-                )
-                recalled = tl.load(ring_ptrs, exists, 0.0)
-                for back in tl.static_range(age, CONV_SIZE):
-                    term = recalled * tl.load(last_tap - back * CONV_CHANNELS, mask_d, 0.0)
-                    acc += tl.where((token - back == first - age)[:, None], term[None, :], 0.0)
+        first, start, token, is_token = find_block(block, counts, positions, chunk_bounds)
+        inputs = (qkvz, QKVZ_STRIDE, conv_weight, CONV_CHANNELS)
+        ring = (storage, PAGE_SIZE, PAGE_STRIDE, RING_START, RING_SIZE, RING_CHANNELS)
+        tables = (rows, page_table, slot_positions, table_stride, slot_stride)
+        acc = convolve_block(inputs, ring, tables, channels, mask_d, first, start, token, is_token, CONV_SIZE)
         acc *= tl.sigmoid(acc)
         if not is_value:
             acc *= tl.rsqrt(tl.sum(acc * acc, 1, keep_dims=True) + L2_EPS) * tl.where(
@@ -217,10 +180,10 @@ def _solve_blocks(
     DOT_TYPE: tl.constexpr = tl.float32 if qkv.dtype.element_ty == tl.float32 else tl.float16
     head, offs_k = tl.program_id(0), tl.arange(0, BLOCK_K)[None, :]
     i, j = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    counts = _blocks_by_chunk(positions, chunk_bounds, NUM_CHUNKS)
+    counts = blocks_by_chunk(positions, chunk_bounds, NUM_CHUNKS)
     pdl_wait(PDL)
     for block in range(tl.program_id(1), tl.sum(counts), tl.num_programs(1)):
-        _first, _start, token, is_token = _find_block(block, counts, positions, chunk_bounds)
+        _first, _start, token, is_token = find_block(block, counts, positions, chunk_bounds)
         beta = tl.sigmoid(tl.load(ba + token * BA_STRIDE + head, is_token, 0.0).to(tl.float32))
         a = tl.load(ba + token * BA_STRIDE + NUM_V_HEADS + head, is_token, 0.0).to(tl.float32)
         G = tl.cumsum(tl.where(is_token, log_decay(a, tl.load(A_log + head), tl.load(dt_bias + head)), 0.0))

@@ -5,16 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul
-from aserve.kernels.gated_delta.state import (
-    L2_EPS,
-    LIVE,
-    GatedDeltaShape,
-    GatedDeltaWeights,
-    PagedState,
-    StepIndices,
-    log_decay,
-    state_pointers,
-)
+from aserve.kernels.gated_delta.state import L2_EPS, GatedDeltaShape, GatedDeltaWeights, log_decay
 from aserve.kernels.launch import (
     cdiv,
     chip,
@@ -24,6 +15,13 @@ from aserve.kernels.launch import (
     pdl_options,
     pdl_wait,
     prefetch_rows,
+)
+from aserve.kernels.recurrent.conv import convolve_token, raw_input, remember
+from aserve.kernels.recurrent.state import (
+    LIVE,
+    PagedState,
+    StepIndices,
+    state_pointers,
 )
 
 _PROGRAMS_PER_SM = 32  # Beyond this, each program loops over several tokens.
@@ -150,10 +148,10 @@ def _gated_delta_decode(
                 token_index = first + position - start
                 x = qkvz + token_index * QKVZ_STRIDE
                 conv = (conv_weight, CONV_CHANNELS, QKVZ_STRIDE)
-                qk = _convolve(x, conv, ring, qk_channels, mask_qk, position, start, CONV_SIZE)
-                v = _convolve(x, conv, ring, v_channels, mask_v, position, start, CONV_SIZE)
+                qk = convolve_token(x, conv, ring, qk_channels, mask_qk, position, start, CONV_SIZE)
+                v = convolve_token(x, conv, ring, v_channels, mask_v, position, start, CONV_SIZE)
                 ba_ptrs = ba + token_index * BA_STRIDE + ba_channels
-                gates = _input(ba_ptrs, ring, CONV_CHANNELS + ba_channels, ba_channels >= 0, position, start)
+                gates = raw_input(ba_ptrs, ring, CONV_CHANNELS + ba_channels, ba_channels >= 0, position, start)
                 b, a = tl.split(gates)
                 q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0, keep_dims=True) + L2_EPS))
 
@@ -173,49 +171,7 @@ def _gated_delta_decode(
                     out_ptrs = out + (token_index * NUM_V_HEADS + head) * V_DIM + offs_v
                     tl.store(out_ptrs, act_and_mul(z, y, GATE_ACTIVATION), mask_v)
                     # Heads that share a key head all write the same q and k.
-                    _remember(x + qk_channels, ring, qk_channels, mask_qk, position)
-                    _remember(x + v_channels, ring, v_channels, mask_v, position)
-                    _remember(ba_ptrs, ring, CONV_CHANNELS + ba_channels, ba_channels >= 0, position)
+                    remember(x + qk_channels, ring, qk_channels, mask_qk, position)
+                    remember(x + v_channels, ring, v_channels, mask_v, position)
+                    remember(ba_ptrs, ring, CONV_CHANNELS + ba_channels, ba_channels >= 0, position)
     pdl_wait(PDL)  # Even a program with no work waits, or the next kernel could overtake the one before this.
-
-
-@triton.jit
-def _ring_pointers(ring: tl.tuple, channels: tl.tensor, mask: tl.tensor, position: tl.tensor) -> tl.tensor:
-    storage, pages, PAGE_SIZE, PAGE_STRIDE, RING_START, RING_SIZE, RING_CHANNELS = ring
-    index = RING_START + position % RING_SIZE * RING_CHANNELS + channels
-    return state_pointers(storage, pages, index, mask, PAGE_SIZE, PAGE_STRIDE)
-
-
-@triton.jit
-def _input(
-    x_ptrs: tl.tensor, ring: tl.tuple, channels: tl.tensor, mask: tl.tensor, position: tl.tensor, start: tl.tensor
-) -> tl.tensor:
-    """The raw input at `position`: from the step if that is `start` or later, else from the ring, or zeros before 0."""
-    in_ring = mask & (position >= 0) & (position < start)
-    recalled = tl.load(_ring_pointers(ring, channels, in_ring, position), in_ring, 0.0)
-    return recalled + tl.load(x_ptrs, mask & (position >= start), 0.0).to(tl.float32)
-
-
-@triton.jit
-def _convolve(
-    x: tl.tensor,
-    conv: tl.tuple,
-    ring: tl.tuple,
-    channels: tl.tensor,
-    mask: tl.tensor,
-    position: tl.tensor,
-    start: tl.tensor,
-    CONV_SIZE: tl.constexpr,
-) -> tl.tensor:
-    """The causal convolution and its SiLU. `x` is where the row of `position` is, or would be, in the step."""
-    weight, CONV_CHANNELS, X_STRIDE = conv
-    acc = tl.zeros(channels.shape, tl.float32)
-    for back in tl.static_range(CONV_SIZE):
-        raw = _input(x - back * X_STRIDE + channels, ring, channels, mask, position - back, start)
-        acc += raw * tl.load(weight + (CONV_SIZE - 1 - back) * CONV_CHANNELS + channels, mask, 0.0)
-    return acc * tl.sigmoid(acc)
-
-
-@triton.jit
-def _remember(x_ptrs: tl.tensor, ring: tl.tuple, channels: tl.tensor, mask: tl.tensor, position: tl.tensor) -> None:
-    tl.store(_ring_pointers(ring, channels, mask, position), tl.load(x_ptrs, mask).to(tl.float32), mask)

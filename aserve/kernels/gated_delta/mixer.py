@@ -6,8 +6,12 @@ from aserve.kernels.gated_delta.blocks import prepare_blocks
 from aserve.kernels.gated_delta.decode import gated_delta_decode
 from aserve.kernels.gated_delta.reference import reference_gated_delta
 from aserve.kernels.gated_delta.scan import gated_norm, scan_chunks
-from aserve.kernels.gated_delta.state import GatedDeltaShape, GatedDeltaWeights, PagedState, StepIndices
+from aserve.kernels.gated_delta.state import GatedDeltaShape, GatedDeltaWeights
 from aserve.kernels.launch import custom_op
+from aserve.kernels.recurrent.state import (
+    PagedState,
+    StepIndices,
+)
 
 
 def gated_delta(

@@ -10,20 +10,29 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul
-from aserve.kernels.gated_delta.blocks import BLOCK, Blocks, dot_size
-from aserve.kernels.gated_delta.state import (
+from aserve.kernels.gated_delta.blocks import Blocks
+from aserve.kernels.gated_delta.state import GatedDeltaShape
+from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.recurrent.chunks import (
+    BLOCK,
+    CHUNK_PROGRAMS,
+    chunk_arguments,
+    count_chunks,
+    dot_size,
+    stop_before,
+    stop_for,
+)
+from aserve.kernels.recurrent.conv import save_conv_state
+from aserve.kernels.recurrent.state import (
     LIVE,
-    GatedDeltaShape,
     PagedState,
     StepIndices,
     initial_slot,
     state_pointers,
 )
-from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 _BLOCK_V = 32  # A state's columns are independent, so several programs share a head.
-_CHUNK_PROGRAMS = 4  # Each loops over further chunks.
-_RING_BLOCK, _NORM_ROWS = 512, 32
+_NORM_ROWS = 32
 
 
 def scan_chunks(
@@ -36,33 +45,8 @@ def scan_chunks(
     max_chunks: int,
 ) -> None:
     """Fills the chunks' rows of `out`, before the norm, and saves their states."""
-    chunk_programs, block_v = min(max_chunks, _CHUNK_PROGRAMS), min(dot_size(shape.head_v_dim), _BLOCK_V)
-    common = {
-        "storage": paged.storage,
-        "page_table": paged.page_table,
-        "slot_positions": paged.slot_positions,
-        "rows": step.rows,
-        "positions": step.positions,
-        "chunk_bounds": step.chunk_bounds,
-        "table_stride": paged.page_table.stride(0),
-        "slot_stride": paged.page_table.stride(1),
-        "PAGE_SIZE": paged.storage.shape[1],
-        "PAGE_STRIDE": paged.storage.stride(0),
-        "NUM_CHUNKS": len(step.chunk_bounds) - 1,
-        "CONV_CHANNELS": shape.conv_channels,
-        **pdl_options(out.device),
-    }
-    _save_conv_state[(cdiv(shape.conv_channels, _RING_BLOCK), chunk_programs)](
-        qkvz=qkvz,
-        QKVZ_STRIDE=qkvz.stride(0),
-        CONV_SIZE=shape.conv_size,
-        RING_START=shape.ring_start,
-        RING_SIZE=shape.ring_size,
-        RING_CHANNELS=shape.ring_channels,
-        BLOCK_D=_RING_BLOCK,
-        num_stages=1,
-        **common,
-    )
+    chunk_programs, block_v = min(max_chunks, CHUNK_PROGRAMS), min(dot_size(shape.head_v_dim), _BLOCK_V)
+    save_conv_state(qkvz, paged, step, shape, max_chunks)
     roomy = out.element_size() == 2 and chip(out.device).shared_bytes >= 160 << 10
     _scan[(cdiv(shape.head_v_dim, block_v), shape.num_v_heads, chunk_programs)](
         out=out,
@@ -78,7 +62,7 @@ def scan_chunks(
         BLOCK_V=block_v,
         num_warps=4 if out.element_size() == 2 else 8,
         num_stages=2 if roomy else 1,
-        **common,
+        **chunk_arguments(paged, step, shape),
     )
 
 
@@ -100,77 +84,6 @@ def gated_norm(out: Tensor, z: Tensor, weight: Tensor, chunk_bounds: Tensor, eps
         BLOCK_V=next_power_of_2(len(weight)),
         **pdl_options(out.device),
     )
-
-
-@triton.jit
-def _count_chunks(chunk_bounds: tl.tensor, NUM_CHUNKS: tl.constexpr) -> tl.tensor:
-    chunk, end = tl.arange(0, triton.next_power_of_2(NUM_CHUNKS)), tl.load(chunk_bounds + NUM_CHUNKS)
-    return tl.sum((tl.load(chunk_bounds + chunk, chunk < NUM_CHUNKS, end) < end).to(tl.int32))
-
-
-@triton.jit
-def _stop_for(slot: tl.tensor, slot_positions: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The position whose state belongs in `slot`, for a chunk that ends at `end`."""
-    return tl.where(slot == LIVE, end, tl.load(slot_positions + slot))
-
-
-@triton.jit
-def _stop_before(slot: tl.tensor, slot_positions: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """Where a chunk from `start` stopped last on its way to `stop`, the position for `slot`."""
-    done = start
-    for earlier in tl.static_range(LIVE):
-        position = tl.load(slot_positions + earlier)
-        done = tl.where((earlier < slot) & (position <= stop), tl.maximum(done, position), done)
-    return done
-
-
-@launchable
-@triton.jit(do_not_specialize=["page_table", "slot_positions", "table_stride", "slot_stride"])
-def _save_conv_state(
-    qkvz: tl.tensor,
-    storage: tl.tensor,
-    page_table: tl.tensor,
-    slot_positions: tl.tensor,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    chunk_bounds: tl.tensor,
-    table_stride: int,
-    slot_stride: int,
-    QKVZ_STRIDE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    NUM_CHUNKS: tl.constexpr,
-    CONV_CHANNELS: tl.constexpr,
-    CONV_SIZE: tl.constexpr,
-    RING_START: tl.constexpr,
-    RING_SIZE: tl.constexpr,
-    RING_CHANNELS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A chunk shorter than the convolution's history carries the rest over from the state that it started from."""
-    pdl_launch_dependents(PDL)
-    channels = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)
-    pdl_wait(PDL)
-    for chunk in range(tl.program_id(1), _count_chunks(chunk_bounds, NUM_CHUNKS), tl.num_programs(1)):
-        first = tl.load(chunk_bounds + chunk)
-        start, offset = tl.load(positions + first), tl.load(rows + first) * table_stride
-        end = start + tl.load(chunk_bounds + chunk + 1) - first
-        source = page_table + offset + initial_slot(slot_positions + offset, start) * slot_stride
-        for slot in range(LIVE + 1):
-            stop = _stop_for(slot, slot_positions + offset, end)
-            if (start < stop) & (stop <= end):
-                for age in tl.static_range(1, CONV_SIZE):
-                    position = stop - age
-                    mask = (channels < CONV_CHANNELS) & (position >= 0)
-                    index = RING_START + position % RING_SIZE * RING_CHANNELS + channels
-                    source_ptrs = state_pointers(storage, source, index, mask, PAGE_SIZE, PAGE_STRIDE)
-                    raw = tl.load(source_ptrs, mask & (position < start), 0.0)
-                    x_ptrs = qkvz + (first + position - start).to(tl.int64) * QKVZ_STRIDE + channels
-                    raw += tl.load(x_ptrs, mask & (position >= start), 0.0).to(tl.float32)
-                    target = page_table + offset + slot * slot_stride
-                    tl.store(state_pointers(storage, target, index, mask, PAGE_SIZE, PAGE_STRIDE), raw, mask)
-                tl.debug_barrier()  # The next slot may be the source.
 
 
 @launchable
@@ -209,7 +122,7 @@ def _scan(
     state_rows, state_mask = (head * K_DIM + offs_k) * V_DIM, mask_k[:, None] & mask_v
     q_channels = head // (NUM_V_HEADS // NUM_K_HEADS) * K_DIM + offs_k[None, :]
     pdl_wait(PDL)
-    for chunk in range(tl.program_id(2), _count_chunks(chunk_bounds, NUM_CHUNKS), tl.num_programs(2)):
+    for chunk in range(tl.program_id(2), count_chunks(chunk_bounds, NUM_CHUNKS), tl.num_programs(2)):
         first = tl.load(chunk_bounds + chunk)
         start, offset = tl.load(positions + first), tl.load(rows + first) * table_stride
         end = start + tl.load(chunk_bounds + chunk + 1) - first
@@ -217,9 +130,9 @@ def _scan(
         source_ptrs = state_pointers(storage, source, state_rows, mask_k, PAGE_SIZE, PAGE_STRIDE)
         state = tl.load(source_ptrs[:, None] + offs_v, state_mask & (start > 0), 0.0)
         for slot in range(LIVE + 1):
-            stop = _stop_for(slot, slot_positions + offset, end)
+            stop = stop_for(slot, slot_positions + offset, end)
             if (start < stop) & (stop <= end):
-                done = _stop_before(slot, slot_positions + offset, start, stop)
+                done = stop_before(slot, slot_positions + offset, start, stop)
                 for block_start in range(done // BLOCK * BLOCK, tl.where(done < stop, stop, 0), BLOCK):
                     is_token = (block_start + lane >= start) & (block_start + lane < stop)
                     token = (first + block_start - start + lane).to(tl.int64)[:, None]
