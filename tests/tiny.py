@@ -60,6 +60,13 @@ _HYBRID = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25},
 }
 _QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+_GLM_EXPERTS = {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "routed_scaling_factor": 1.8,
+}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 1.5}
 
 
 def longrope(pairs, **more):
@@ -145,8 +152,59 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         },
     },
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+        "head_dim": 32,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 12,
+        "n_groups": 4,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "time_step_min": 1e-6,  # Some releases of transformers floor the time step here, though only in prompts.
+        "rescale_prenorm_residual": False,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+        "moe_shared_expert_intermediate_size": 96,
+        "routed_scaling_factor": 1.5,
+    },
+    "granite": _GRANITE,
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["linear_attention", "full_attention"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "intermediate_size": 48,
+        "shared_intermediate_size": 80,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+    },
+    "glm4_moe": {**_GLM_EXPERTS, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": {**_GLM_EXPERTS, **_LATENT},
+    "minimax_m2": {
+        "head_dim": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5},
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 16.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 32,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+    "smollm3": {"no_rope_layer_interval": 2},
 }
-HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid"]
 # As Gemma 4 E2B and E4B.
 GEMMA4_EDGE = {
     "num_hidden_layers": 6,
@@ -161,8 +219,8 @@ GEMMA4_EDGE = {
 
 def save_tiny_model(folder, family="llama", seed=0, **overrides):
     entries = copy.deepcopy({**_COMMON, **FAMILIES[family], **overrides})
-    if "layer_types" in entries:
-        entries["layer_types"] = list(islice(cycle(entries["layer_types"]), entries["num_hidden_layers"]))
+    for name in entries.keys() & {"layer_types", "layers_block_type"}:
+        entries[name] = list(islice(cycle(entries[name]), entries["num_hidden_layers"]))
     config = transformers.AutoConfig.for_model(family, **entries)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
@@ -174,6 +232,12 @@ def save_tiny_model(folder, family="llama", seed=0, **overrides):
                 tensor.uniform_(-6, -1)
             elif name.endswith("sinks"):
                 tensor.normal_(1, 1)
+            elif name.endswith(".D"):
+                tensor.normal_(0.5, 0.3)
+            if name.endswith(("mixer.dt_bias", "mamba.dt_bias")):  # Long steps, so that Mamba's state matters.
+                tensor.normal_(-1, 1)
+            elif name.endswith(("mixer.conv1d.weight", "mamba.conv1d.weight")):
+                tensor.normal_(0, 0.5)
             if name.endswith("gate_up_proj_bias"):  # So that the clamps bite.
                 tensor[:, ::7] *= 40
     model.save_pretrained(folder)

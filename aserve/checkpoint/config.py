@@ -51,7 +51,28 @@ _POSITIVE = (
     "linear_value_head_dim",
     "linear_num_key_heads",
     "linear_num_value_heads",
+    "layer_norm_epsilon",
+    "mamba_num_heads",
+    "mamba_head_dim",
+    "ssm_state_size",
+    "n_groups",
+    "conv_kernel",
+    "moe_latent_size",
+    "moe_shared_expert_intermediate_size",
+    "mamba_n_heads",
+    "mamba_n_groups",
+    "mamba_d_state",
+    "mamba_d_conv",
+    "shared_intermediate_size",
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+    "no_rope_layer_interval",
+    "rotary_dim",
 )
+_ZERO_IF_DENSE = ("num_local_experts", "num_experts_per_tok")  # In Granite 4.
+_OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 _POSITIVE_IN_ROPE = (
     "rope_theta",
     "factor",
@@ -123,7 +144,12 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
     stored = {**stored, **_retyped_numbers(stored, config_class)}
     if stored.get("use_sliding_window") is False and not stored.get("sliding_window"):
         stored["sliding_window"] = None
-    _check_positive(stored, _POSITIVE, path)
+    is_dense = stored["model_type"] == "granitemoehybrid" and stored.get("num_local_experts") == 0
+    _check_positive(stored, tuple(name for name in _POSITIVE if not (is_dense and name in _ZERO_IF_DENSE)), path)
+    if stored["model_type"] == "minimax_m2" and stored.get("rotary_dim"):  # Not every transformers reads it.
+        stored.setdefault("partial_rotary_factor", stored["rotary_dim"] / (stored.get("head_dim") or 128))
+    if isinstance(limits := stored.get("time_step_limit"), list):  # JSON has no infinity, so transformers tags it.
+        stored["time_step_limit"] = [math.inf if limit == {"__float__": "Infinity"} else limit for limit in limits]
     if not _has_rope_by_layer_type(config_class):
         _unify_rope(stored, path)
     try:
@@ -132,6 +158,9 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
         raise StartError(f"{path} is invalid: {' '.join(str(error).split()).rstrip('.')}.") from error
     for rope in config.rope_parameters.values() if _has_rope_by_layer_type(config_class) else ():
         _check_positive(rope if isinstance(rope, dict) else {}, _POSITIVE_IN_ROPE, path)
+    _unify_names(config)
+    if "num_hidden_layers" in (overrides or ()) and config.num_hidden_layers != stored["num_hidden_layers"]:
+        raise StartError("--hf-overrides sets num_hidden_layers, but this model's list of layer types decides that.")
     _check_layers(config, path)
     return config
 
@@ -148,7 +177,17 @@ def _text_config(wrapper: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _has_rope_by_layer_type(config_class: Any) -> bool:
     """Such a class merges the spellings itself."""
-    return "full_attention" in (config_class().rope_parameters or ())
+    return "full_attention" in (getattr(config_class(), "rope_parameters", None) or ())
+
+
+def _unify_names(config: Any) -> None:
+    """Gives a hybrid with Mamba the entries that every other config has, under their usual names."""
+    if config.model_type == "nemotron_h":
+        config.rms_norm_eps = config.layer_norm_epsilon
+        config.rope_parameters = {}  # It has no positions, whatever is stored.
+        config.mtp_layers_block_type = [_OLDER_LAYER_TYPES.get(name, name) for name in config.mtp_layers_block_type]
+    if config.model_type in ("nemotron_h", "granitemoehybrid"):
+        config.layer_types = [_OLDER_LAYER_TYPES.get(name, name) for name in config.layer_types]
 
 
 def _check_layers(config: Any, path: Path) -> None:
@@ -159,12 +198,13 @@ def _check_layers(config: Any, path: Path) -> None:
                 f"which {layer.num_key_value_heads} key-value heads cannot share evenly."
             )
     layer_types = getattr(config, "layer_types", None) or ()
-    other_type = "linear_attention" if hasattr(config, "linear_num_key_heads") else "sliding_attention"
-    if unknown := set(layer_types) - {"full_attention", other_type}:
+    is_hybrid = any(hasattr(config, name) for name in ("linear_num_key_heads", "mamba_n_heads", "mamba_num_heads"))
+    known = {"full_attention", "linear_attention" if is_hybrid else "sliding_attention"}
+    if unknown := set(layer_types) - known - ({"mlp", "moe"} if config.model_type == "nemotron_h" else set()):
         raise StartError(f"{path} has the layer type {unknown.pop()!r}, which aserve does not support.")
     if 0 < len(layer_types) < config.num_hidden_layers:
         raise StartError(f"{path} has {len(layer_types)} layer_types for {config.num_hidden_layers} layers.")
-    if set(layer_types) == {"linear_attention"}:
+    if is_hybrid and "full_attention" not in layer_types:
         raise StartError(f"{path} has only layers of linear attention, but aserve needs one with a KV cache.")
 
 

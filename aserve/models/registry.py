@@ -7,7 +7,24 @@ from aserve.checkpoint.config import check_generates_text
 from aserve.checkpoint.folder import Checkpoint, read_checkpoint
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder
-from aserve.models.families import deepseek, gemma, gemma4, gpt_oss, llama, minicpm3, mixtral, phi3, qwen3_5, qwen3_moe
+from aserve.models.families import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama,
+    minicpm3,
+    minimax_m2,
+    ministral3,
+    mixtral,
+    nemotron_h,
+    phi3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "deepseek_v2": deepseek.deepseek,
@@ -16,11 +33,18 @@ _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma4.gemma4,
     "gemma4_unified_text": gemma4.gemma4,
+    "glm4_moe": glm4_moe.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoehybrid": granite.granite4,
     "llama": llama.llama,
     "minicpm3": minicpm3.minicpm3,
+    "minimax_m2": minimax_m2.minimax_m2,
+    "ministral3": ministral3.ministral3,
     "mistral": llama.mistral,
     "mixtral": mixtral.mixtral,
+    "nemotron_h": nemotron_h.nemotron_h,
     "phi3": phi3.phi3,
     "qwen2": llama.qwen2,
     "qwen2_5_vl_text": llama.qwen2,
@@ -31,6 +55,7 @@ _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "qwen3_next": qwen3_5.qwen3_5,
     "qwen3_vl_moe_text": qwen3_moe.qwen3_moe,
     "qwen3_vl_text": llama.qwen3,
+    "smollm3": smollm3.smollm3,
 }
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from aserve.checkpoint.tensors import usual_name
 from aserve.errors import StartError
 from aserve.models.loader import BuildOptions, load_model
 from aserve.models.registry import find_family, open_checkpoint
@@ -159,7 +160,10 @@ def test_each_missing_tensor_is_named(tmp_path, family):
     for name in tensors:
         if not re.search(r"layers\.0\.|experts\.(?!1\.)\d", name):  # One layer and one expert stand for the rest.
             put_tensors(tmp_path, {key: tensor for key, tensor in tensors.items() if key != name})
-            assert_refused(tmp_path, f"lacks the tensor {name}")
+            known_as = re.sub(
+                r"(?<=moe\.)(\w+put_linear|router\.layer).*", "(experts|router)", usual_name(name)
+            )  # Granite's.
+            assert_refused(tmp_path, f"lacks the tensor {known_as}")
 
 
 def test_an_untied_model_saved_without_its_head(tmp_path, model):
@@ -199,7 +203,7 @@ def test_rope_spellings(tmp_path, spelling):
     assert_serves(tmp_path, model)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if not family.startswith(("gemma3", "gemma4"))])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if not re.match("gemma[34]|nemotron", family)])
 def test_no_default_overrides_a_stored_theta(tmp_path, family):
     """For the families with one RoPE for all layers. test_wrappers.py has Gemma 3's older spelling."""
     for spelling in (
@@ -208,7 +212,8 @@ def test_no_default_overrides_a_stored_theta(tmp_path, family):
         {"rope_theta": 123.0, "rope_parameters": {"rope_type": "default"}},
         {"rope_parameters": {"rope_theta": 123.0}, "rope_scaling": {"type": "default"}},
     ):
-        (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **spelling}))
+        layers = {"num_hidden_layers": 1, "layer_types": ["attention"]} if family == "granitemoehybrid" else {}
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **layers, **spelling}))
         assert open_checkpoint(str(tmp_path)).config.rope_parameters["rope_theta"] == 123.0
 
 

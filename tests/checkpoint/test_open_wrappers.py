@@ -51,6 +51,10 @@ def test_a_wrapper_serves_its_text_model(tmp_path, wrapper):
     assert open_checkpoint(str(tmp_path)).stored_config == stored_config(tmp_path)
 
 
+def test_mistral_3_may_hold_a_ministral(tmp_path):
+    assert_serves(tmp_path, save_wrapper(tmp_path, "mistral3", "ministral3"))
+
+
 def test_the_flat_config_of_qwen2_5_vl(tmp_path):
     model, config = save_wrapper(tmp_path, "qwen2_5_vl"), stored_config(tmp_path)
     flat = config.pop("text_config") | config | {"rope_theta": 10000.0}

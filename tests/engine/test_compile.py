@@ -34,6 +34,7 @@ from tests.tiny import DEVICE, FAMILIES, GEMMA4_EDGE, HYBRIDS, save_tiny_model
 
 # Dense and routed layers, linear and full attention, or heads of two sizes. A window alone makes no new kind.
 KINDS = dict.fromkeys(["deepseek_v2", "deepseek_v3", *HYBRIDS, "gemma4_text", "gemma4_unified_text"], 2)
+KINDS |= {"glm4_moe": 2, "glm4_moe_lite": 2, "nemotron_h": 4}
 
 
 def graphs_so_far():
@@ -90,7 +91,18 @@ def compile_for_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "gemma2", "minicpm3", "deepseek_v3", "qwen3_5_text", "gemma4_text", "gpt_oss"]
+    "family",
+    [
+        "qwen3",
+        "gemma2",
+        "minicpm3",
+        "deepseek_v3",
+        "qwen3_5_text",
+        "gemma4_text",
+        "gpt_oss",
+        "granitemoehybrid",
+        "minimax_m2",
+    ],
 )
 def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a_gpu):
     """Any copy of the cache or of the residual would be a kernel of Inductor's own."""
@@ -100,7 +112,7 @@ def test_the_gpu_form_is_our_kernels_and_no_copy(tmp_path, family, compile_for_a
     for source in sources:
         code = "\n".join(line for line in source.splitlines() if not line.lstrip().startswith("#"))
         operators = set(re.findall(r"torch\.ops\.aserve\.(\w+)", code))
-        assert "triton_fused_linear" in operators and operators & {"attend", "gated_delta_op"}
+        assert "triton_fused_linear" in operators and operators & {"attend", "gated_delta_op", "mamba_op"}
         assert not re.findall(r"(?<!aserve\.)\b\w*_fused\w*|extern_kernels\.\w+|torch\.ops\.aten\.\w+|\.copy_\(", code)
 
 

@@ -73,7 +73,12 @@ def launch_the_rest(capability):
     from aserve.kernels.attention import mla_tail, rope
     from aserve.kernels.gated_delta import state
     from aserve.kernels.gated_delta.mixer import gated_delta
+    from aserve.kernels.group_norm import group_norm, mean_squares
+    from aserve.kernels.mamba.mixer import mamba
+    from aserve.kernels.mamba.state import MambaShape, MambaWeights
+    from aserve.kernels.moe.experts import triton_fused_experts
     from aserve.kernels.moe.mxfp4 import triton_mxfp4_experts
+    from aserve.kernels.recurrent.state import PagedState, StepIndices
 
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -95,12 +100,19 @@ def launch_the_rest(capability):
     penalties.triton_record_tokens(penalty_state, table, table, row)
     weights = state.GatedDeltaWeights(wide(4, 8192), wide(32), wide(32), wide(128))
     paged, indices = (
-        state.PagedState(wide(4, 1 << 14), empty(4, 4, 36), table),
-        state.StepIndices(row, row, empty(65), row),
+        PagedState(wide(4, 1 << 14), empty(4, 4, 36), table),
+        StepIndices(row, row, empty(65), row),
     )
     shape = state.GatedDeltaShape(16, 32, 128, 128, 4, max_drafts=3)
     options = {"eps": 0.1, "gate_activation": "silu", "max_chunks": 1, "use_triton": True}
     gated_delta(real(4, 12288), real(4, 64), weights, paged, indices, shape, **options)
+    mamba_weights = MambaWeights(wide(4, 6144), wide(6144), wide(64), wide(64), wide(64), wide(2))
+    mamba_shape = MambaShape(64, 8, 64, 128, 4, max_drafts=3)
+    gated = mamba(real(4, 10304), mamba_weights, paged, indices, mamba_shape, max_chunks=1, use_triton=True)
+    group_norm(gated, wide(4096), 512, 0.1, mean_squares(gated, 512), ranks=2)
+    for tokens in (1, 64):
+        x, experts = real(tokens, 2688), (real(130, 1856, 2688), real(130, 2688, 1856))
+        triton_fused_experts(x, x, empty(tokens, 8), wide(tokens, 8), *experts, 2, "relu2", True, 1.0)
     matrices = [part for N in (5760, 2880) for part in (empty(32, N, 23, 32, dtype=torch.int16), empty(32, N, 23))]
     for tokens in (1, 2000):
         x = real(tokens, 2880)

@@ -25,6 +25,9 @@ EXPECTED = {
     "_attend_recent",
     "_gated_delta_decode",
     "_scan",
+    "_mamba_decode",
+    "_mamba_scan",
+    "_group_norm",
     "_mxfp4_grouped_gemm",
 }
 

@@ -4,7 +4,7 @@ import pytest
 
 from aserve.messages import LogprobParams
 from tests.harness import Harness, assert_matches_oracle, random_prompts
-from tests.tiny import DEVICE, oracle_logprobs
+from tests.tiny import DEVICE, HYBRIDS, oracle_logprobs
 
 HTTP_SETTINGS = {
     "device": DEVICE,
@@ -43,7 +43,7 @@ async def assert_serves_over_http(client, model):
     prompts = random_prompts(1, 23, 24, 25, 41, 72, 150)
     cold = await generate(prompts, 0)
     warm = await generate([prompts[-1], prompts[-1][:140] + prompts[1], prompts[-2] + cold[-2]["output_ids"]], -1)
-    has_state = hasattr(model.config, "linear_num_key_heads")  # Then a hit needs a snapshot, and those are fewer.
+    has_state = model.config.model_type in HYBRIDS  # Then a hit needs a snapshot, and those are fewer.
     assert [reply["meta_info"]["cached_tokens"] for reply in warm] == ([64, 64, 0] if has_state else [144, 128, 80])
 
 

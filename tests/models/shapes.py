@@ -67,4 +67,47 @@ TRUE_SHAPES = {
     ),
     "gemma4_unified_text": _shape(8, 2, **_GEMMA4, num_hidden_layers=4, num_kv_shared_layers=2),  # Gemma-4-E4B's heads
     "gpt_oss": _shape(64, 8, head_dim=64, intermediate_size=320, num_local_experts=16, num_experts_per_tok=4),  # 20b
+    "nemotron_h": _shape(  # Nemotron-3-Nano-30B-A3B
+        32,
+        2,
+        head_dim=128,
+        mamba_num_heads=64,
+        mamba_head_dim=64,
+        n_groups=8,
+        ssm_state_size=128,
+        n_routed_experts=16,
+        num_experts_per_tok=6,
+        moe_intermediate_size=192,
+        moe_shared_expert_intermediate_size=384,
+    ),
+    "granite": _shape(16, 4, hidden_size=1024, attention_multiplier=1 / 64),  # Granite-3.3-2B, with half of its heads.
+    "granitemoehybrid": _shape(  # Granite-4.0-H-Tiny, with half of its heads.
+        6,
+        2,
+        hidden_size=768,
+        attention_multiplier=1 / 128,
+        mamba_n_heads=24,
+        mamba_d_state=128,
+        intermediate_size=128,
+        shared_intermediate_size=256,
+        num_local_experts=16,
+        num_experts_per_tok=6,
+    ),
+    "glm4_moe": _shape(  # GLM-4.6
+        96, 8, head_dim=128, n_routed_experts=20, num_experts_per_tok=8, moe_intermediate_size=128
+    ),
+    "glm4_moe_lite": _shape(  # GLM-4.7-Flash
+        20,
+        20,
+        **_DEEPSEEK | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+        q_lora_rank=768,
+        n_routed_experts=16,
+        num_experts_per_tok=4,
+        moe_intermediate_size=192,
+    ),
+    "minimax_m2": _shape(  # MiniMax-M2
+        48, 8, head_dim=128, intermediate_size=128, num_local_experts=16, num_experts_per_tok=8
+    ),
+    "ministral3": _shape(32, 8, head_dim=128),  # Ministral-3-8B
+    "smollm3": _shape(8, 2, hidden_size=1024),  # SmolLM3-3B, with half of its heads.
 }

@@ -1,17 +1,22 @@
 """Options of each family beyond those in FAMILIES, against transformers."""
 
 import logging
+import math
 import subprocess
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from aserve.errors import StartError
 from aserve.kernels.gemm.linear import reference_fused_linear
 from aserve.kernels.moe.routing import route
 from aserve.layers.mla_prefill import MHAPrefill
 from aserve.messages import LogprobParams
+from aserve.models.registry import open_checkpoint
+from tests.engine.distributed.cluster import Cluster
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
 from tests.models.shapes import TRUE_SHAPES
@@ -42,6 +47,26 @@ VARIANTS = {
         {"shared_expert_intermediate_size": 96, "attention_bias": True},
     ),
     "dense layers, short convolution": ("qwen3_next", {"mlp_only_layers": [0], "linear_conv_kernel_dim": 2}),
+    "latent experts, biases": (
+        "nemotron_h",
+        {"moe_latent_size": 24, "mlp_bias": True, "use_bias": True, "use_conv_bias": False, "conv_kernel": 2},
+    ),
+    "shared expert apart, expert groups": (
+        "nemotron_h",
+        {"moe_shared_expert_intermediate_size": 56, "n_group": 3, "topk_group": 2, "norm_topk_prob": False},
+    ),
+    "biased shared expert": ("nemotron_h", {"mlp_bias": True}),
+    "Mamba groups under one norm, limited time steps": (
+        "granitemoehybrid",
+        {"mamba_n_groups": 2, "mamba_proj_bias": True, "time_step_limit": (0.2, 0.5)},
+    ),
+    "dense Granite 4 with RoPE": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "attention_bias": True},
+    ),
+    "no head norms": ("glm4_moe", {"use_qk_norm": False, "attention_bias": False, "n_group": 3, "topk_group": 2}),
+    "windows without positions": ("smollm3", {"use_sliding_window": True, "sliding_window": 24}),
+    "scaled queries in a window": ("ministral3", {"sliding_window": 24}),
     "no caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "dense layers, window": (
         "qwen3_moe",
@@ -60,6 +85,69 @@ VARIANTS = {
 @pytest.mark.parametrize(("family", "overrides"), VARIANTS.values(), ids=VARIANTS)
 def test_variant(tmp_path, family, overrides):
     assert_serves(tmp_path, save_tiny_model(tmp_path, family, **overrides))
+
+
+@pytest.mark.parametrize("name", ["latent experts, biases", "Mamba groups under one norm, limited time steps"])
+def test_variant_on_two_ranks(tmp_path, name):
+    family, overrides = VARIANTS[name]
+    model = save_tiny_model(tmp_path, family, **overrides)
+    with Cluster(tmp_path, 2, device="cpu") as cluster:
+        assert_matches_oracle(model, *cluster.generate(random_prompts(45), 4))
+
+
+@pytest.mark.parametrize(
+    ("family", "remove", "changes"),
+    [
+        ("nemotron_h", ["layers_block_type"], {"hybrid_override_pattern": "M-*E", "rope_theta": 10000}),
+        (
+            "nemotron_h",
+            [],
+            {"layers_block_type": ["mamba", "mlp", "attention", "moe"], "time_step_limit": [0, math.inf]},
+        ),
+        ("granitemoehybrid", ["time_step_limit"], {"layer_types": ["mamba", "attention"]}),
+        ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rope_theta": 10000, "rotary_dim": 16}),
+        ("glm4_moe", ["rope_parameters", "partial_rotary_factor"], {"rope_theta": 10000}),
+    ],
+)
+def test_published_spellings(tmp_path, family, remove, changes):
+    model = save_tiny_model(tmp_path, family)
+    edit_config(tmp_path, remove, **changes)
+    assert_serves(tmp_path, model)
+
+
+def test_experts_without_a_gate_may_be_stored_as_stacks(tmp_path):
+    model = save_tiny_model(tmp_path, "nemotron_h")
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.3.mixer.experts.up_proj" in load_file(tmp_path / "model.safetensors")
+    assert_serves(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act is 'silu'"),
+        ("nemotron_h", {"mamba_hidden_act": "gelu"}, "activation 'gelu'"),
+        ("nemotron_h", {"n_groups": 3}, "cannot share its 3 groups"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "mlp"]}, "needs one with a KV cache"),
+        ("nemotron_h", {"time_step_limit": [1.0, 0.5]}, "time_step_limit"),
+        ("granitemoehybrid", {"num_experts_per_tok": 0}, "num_experts_per_tok 0"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling 0"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("smollm3", {"no_rope_layers": [1]}, "1 no_rope_layers"),
+    ],
+)
+def test_refusals(tmp_path, family, changes, cause):
+    save_tiny_model(tmp_path, family)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(StartError, match=cause), Harness(tmp_path):
+        pass
+
+
+def test_an_override_of_the_depth_is_refused_where_it_would_do_nothing(tmp_path):
+    save_tiny_model(tmp_path, "nemotron_h")
+    with pytest.raises(StartError, match="list of layer types decides"):
+        open_checkpoint(str(tmp_path), overrides={"num_hidden_layers": 3})
 
 
 def test_a_mistral_whose_config_windows_only_some_layers(tmp_path):

@@ -75,7 +75,8 @@ def _find_prediction_layer(draft: Checkpoint, load_format: str) -> type[NextN]:
     """Now rather than after the target's weights, which can take minutes to load."""
     if (head := find_nextn(draft.config)) is None:
         raise StartError(
-            f"NEXTN needs a DeepSeek or Qwen3.5 prediction layer, and {draft.name} is a {draft.config.model_type}."
+            "NEXTN needs the prediction layer of a DeepSeek, GLM, Nemotron or Qwen3.5, "
+            f"and {draft.name} is a {draft.config.model_type}."
         )
     if load_format != "dummy" and (names := stored_names(draft)) and not head.is_among(names):
         raise StartError(

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from torch import Tensor
 
 from aserve.errors import StartError
-from aserve.layers.mlp import GatedMLP, kernel_activation
+from aserve.kernels.activation import is_gated
+from aserve.layers.mlp import GatedMLP, SquaredReluMLP, kernel_activation
 from aserve.layers.parallel import Shard
 from aserve.layers.quant.base import ExpertWeights, Fusion, Routed, WeightFormat, select_experts, split_outputs
 from aserve.layers.quant.loader import MatrixLoader
@@ -20,6 +22,9 @@ _STACKED = ("experts.gate_up_proj", "experts.down_proj")  # How transformers hol
 class Experts:
     """Shared experts are cut to the routed ones' size where they can be, and become experts that every token takes."""
 
+    _stacked = _STACKED
+    shared_mlp: GatedMLP | SquaredReluMLP | None  # Those that cannot be cut.
+
     def __init__(
         self,
         scope: Scope,
@@ -28,33 +33,34 @@ class Experts:
         intermediate_size: int,
         num_experts: int,
         activation: str,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
         shared_size: int = 0,
         shared_name: str = "shared_experts",
     ) -> None:
-        """`names` are those of one expert's three projections, and `shared_size` is the shared MLP's channels."""
+        """`names` are those of one expert's projections, and `shared_size` is the shared MLP's channels."""
         if shared_size < 0:
             raise StartError(
                 f"The config's n_shared_experts is {shared_size // intermediate_size}, but it cannot be negative."
             )
-        self.activation = kernel_activation(activation)
+        self.activation = self._kernel_activation(activation)
+        self._activation_name = activation
         self.tp_group = scope.tp_group
         self.hidden_size, self.num_routed = hidden_size, num_experts
         self._names, self._shared_name = names, shared_name
         loader = scope.matrix_loader
         self.format = format = self._find_format(scope)
         self._shard = shard = self._shard_channels(intermediate_size)
-        format.check_shard(scope.prefix + self._weight_names("experts.0")[2], shard.columns)
+        format.check_shard(scope.prefix + self._weight_names("experts.0")[-1], shard.columns)
 
         self.num_shared, rest = divmod(shared_size, intermediate_size)
         self.shared_mlp = None
         can_split = not rest and (self.num_shared == 1 or format.can_split_inputs(shard.size))
         if shared_size and not (can_split and loader.common_format(self._weight_names(shared_name)) == format):
-            self.num_shared, self.shared_mlp = 0, GatedMLP(scope / shared_name, hidden_size, shared_size, activation)
+            self.num_shared, self.shared_mlp = 0, self._make_mlp(scope / shared_name, shared_size)
 
         total = num_experts + self.num_shared
         self.weights = ExpertWeights(
-            gate_up=format.allocate(scope.empty, [shard.size] * 2, hidden_size, total),
+            gate_up=format.allocate(scope.empty, [shard.size] * (len(names) - 1), hidden_size, total),
             down=format.allocate(scope.empty, [hidden_size], shard.size, total),
         )
         scope.declare(partial(self._params, loader))
@@ -62,11 +68,17 @@ class Experts:
     def __call__(self, x: Tensor, routed: Routed, fusion: Fusion) -> Tensor:
         return self.format.experts(self.weights, x, routed, self.activation, fusion)
 
+    def _kernel_activation(self, name: str) -> str:
+        return kernel_activation(name)
+
+    def _make_mlp(self, scope: Scope, intermediate_size: int) -> GatedMLP | SquaredReluMLP:
+        return GatedMLP(scope, self.hidden_size, intermediate_size, self._activation_name)
+
     def _find_format(self, scope: Scope) -> WeightFormat:
         stored = self._weight_names("experts.0")
         if scope.has(stored[0]):
             stored = list(chain.from_iterable(self._weight_names(f"experts.{i}") for i in range(self.num_routed)))
-        return scope.matrix_loader.common_format(_STACKED if scope.has(_STACKED[0]) else stored)
+        return scope.matrix_loader.common_format(self._stacked if scope.has(self._stacked[0]) else stored)
 
     def _shard_channels(self, intermediate_size: int) -> Shard:
         return self.tp_group.shard(intermediate_size, "channels of an expert")
@@ -80,9 +92,10 @@ class Experts:
             for index in range(num_routed):
                 yield from self._one_expert(loader, tensors, f"experts.{index}", shard, index)
         else:
-            gate_up = loader.source(_STACKED[0], (num_routed, 2 * shard.whole, hidden_size), shard + shard)
-            down = loader.source(_STACKED[1], (num_routed, hidden_size, shard.whole), shard.columns)
-            if _is_transposed(tensors, gate_up) and _is_transposed(tensors, down):  # As Qwen3-VL was published.
+            outputs = shard + shard if is_gated(self.activation) else shard
+            gate_up = loader.source(self._stacked[0], (num_routed, outputs.whole, hidden_size), outputs)
+            down = loader.source(self._stacked[1], (num_routed, hidden_size, shard.whole), shard.columns)
+            if _are_transposed(tensors, gate_up, down):
                 gate_up, down = gate_up._replace(transposed=True), down._replace(transposed=True)
             yield loader.param(tensors, gate_up, self.format, select_experts(self.weights.gate_up, slice(num_routed)))
             yield loader.param(tensors, down, self.format, select_experts(self.weights.down, slice(num_routed)))
@@ -96,17 +109,35 @@ class Experts:
     ) -> Iterator[Param]:
         """Loads the channels `shard` of a stored MLP as expert `index`."""
         *up_names, down_name = self._weight_names(module)
-        halves = split_outputs(select_experts(self.weights.gate_up, index), [shard.size] * 2)
+        halves = split_outputs(select_experts(self.weights.gate_up, index), [shard.size] * len(up_names))
         for name, half in zip(up_names, halves, strict=True):
             yield loader.param(tensors, loader.source(name, (shard.whole, self.hidden_size), shard), self.format, half)
         down = loader.source(down_name, (self.hidden_size, shard.whole), shard.columns)
         yield loader.param(tensors, down, self.format, select_experts(self.weights.down, index))
 
 
-def _is_transposed(tensors: Tensors, stack: Source) -> bool:
-    """A square stack passes too, but a layer's two stacks are never both square."""
-    stored, (experts, outputs, inputs) = tensors.get(stack.name), stack.shape
-    return stored is not None and stored.element_size() > 1 and stored.shape == (experts, inputs, outputs)
+def _are_transposed(tensors: Tensors, *stacks: Source) -> bool:
+    """As Qwen3-VL was published. One stack may be square, so it takes both to tell."""
+    if any(stack.name not in tensors or tensors[stack.name].element_size() == 1 for stack in stacks):
+        return False
+    shapes = [(tensors[stack.name].shape, stack.shape) for stack in stacks]
+    are_swapped = all(stored == (experts, inputs, outputs) for stored, (experts, outputs, inputs) in shapes)
+    return are_swapped and any(stored != needed for stored, needed in shapes)
+
+
+class SquaredReluExperts(Experts):
+    """They have no gate, so `weights.gate_up` holds only the up projections."""
+
+    _stacked = ("experts.up_proj", "experts.down_proj")
+
+    def __init__(self, scope: Scope, **sizes: Any) -> None:
+        super().__init__(scope, **sizes, activation="relu2", names=("up_proj", "down_proj"))
+
+    def _kernel_activation(self, name: str) -> str:
+        return name
+
+    def _make_mlp(self, scope: Scope, intermediate_size: int) -> SquaredReluMLP:
+        return SquaredReluMLP(scope, self.hidden_size, intermediate_size)
 
 
 class InterleavedExperts(Experts):

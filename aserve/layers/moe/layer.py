@@ -6,6 +6,8 @@ from torch import Tensor
 from aserve.attention.base import Batch
 from aserve.errors import StartError
 from aserve.kernels.moe.routing import SHARED_GATE_ROWS, RouterWeights, Routing, route
+from aserve.layers.linear import Linear
+from aserve.layers.mlp import SquaredReluMLP
 from aserve.layers.moe.experts import Experts
 from aserve.layers.norm import RMSNorm
 from aserve.layers.parallel import Shard
@@ -28,11 +30,12 @@ class Router:
         logit_bias: str | None = None,
         expert_scales: str | None = None,
         shared_gate: str | None = None,
+        hidden_size: int | None = None,
     ) -> None:
-        num_experts = experts.num_routed
+        num_experts, hidden_size = experts.num_routed, hidden_size or experts.hidden_size
         _check(routing, num_experts)
         self.routing = routing._replace(shared=experts.num_shared, shared_gate=shared_gate is not None)
-        self.gate = gate = scope.empty(num_experts + SHARED_GATE_ROWS * self.routing.shared_gate, experts.hidden_size)
+        self.gate = gate = scope.empty(num_experts + SHARED_GATE_ROWS * self.routing.shared_gate, hidden_size)
         _declare_rows(scope, name, gate[:num_experts])
         if shared_gate:
             _declare_rows(scope, shared_gate, gate[num_experts : num_experts + 1])
@@ -69,6 +72,28 @@ class FusedMoE:
         elif experts.shared_mlp is not None:
             out = experts.shared_mlp.partial_sum(x, None, out, scale)
         return tp_group.all_reduce(out)
+
+
+class LatentMoE:
+    """The routed experts work in a narrower space, between two projections. The router and the shared MLP do not."""
+
+    def __init__(self, scope: Scope, router: Router, experts: Experts, shared_mlp: SquaredReluMLP, bias: bool) -> None:
+        self.router, self.experts, self.shared_mlp = router, experts, shared_mlp
+        hidden_size = router.gate.shape[1]
+        self.fc1 = Linear(scope, hidden_size, {"fc1_latent_proj": experts.hidden_size}, bias)
+        # Each rank projects its own partial sum, which spares an all-reduce.
+        self.fc2 = Linear(scope, Shard.of(experts.hidden_size), {"fc2_latent_proj": hidden_size}, bias)
+
+    def __call__(
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        assert norm is not None  # The router's kernel applies it.
+        router, tp_group = self.router, self.experts.tp_group
+        weights = RouterWeights(router.gate, norm.weight, router.correction_bias)
+        x, topk_ids, topk_weights = route(x, weights, norm.eps, batch.rows, router.routing)
+        latent = self.experts(self.fc1(x), Routed(topk_ids, topk_weights, num_shared=0), Fusion())
+        out = self.fc2(latent, residual=tp_group.on_first_rank(residual), scale=scale)
+        return tp_group.all_reduce(self.shared_mlp.partial_sum(x, None, out, scale))
 
 
 def _declare_rows(scope: Scope, name: str, rows: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and R1: latent attention, a few dense layers, then routed and shared experts."""
+"""DeepSeek, Kimi K2 and GLM-4.7-Flash: latent attention, a few dense layers, then routed and shared experts."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from aserve.layers.mlp import GatedMLP
 from aserve.layers.moe.experts import Experts
 from aserve.layers.moe.layer import FusedMoE, Router
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Decoder, DecoderLayer
+from aserve.models.decoder import Decoder, DecoderLayer, Sublayer
 
 _GROUP_LEADERS = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 
@@ -19,17 +19,27 @@ def deepseek(scope: Scope, config: Any) -> Decoder:
     return Decoder(scope, config, lambda layer, index: deepseek_layer(layer, config, rope, index < dense_layers))
 
 
+def glm4_moe_lite(scope: Scope, config: Any) -> Decoder:
+    rope, kinds = deepseek_rope(scope, config), config.mlp_layer_types
+    if len(kinds) < config.num_hidden_layers:
+        raise StartError(f"The config has {len(kinds)} mlp_layer_types for {config.num_hidden_layers} layers.")
+    return Decoder(scope, config, lambda layer, index: deepseek_layer(layer, config, rope, kinds[index] != "sparse"))
+
+
 def deepseek_rope(scope: Scope, config: Any) -> MLARope:
     return MLARope(scope, config, interleaved=getattr(config, "rope_interleave", True))
 
 
 def deepseek_layer(scope: Scope, config: Any, rope: MLARope, dense: bool) -> DecoderLayer:
     self_attn = MLAAttention(scope / "self_attn", config, rope)
+    return DecoderLayer(scope, config, self_attn, deepseek_mlp(scope / "mlp", config, dense))
+
+
+def deepseek_mlp(scope: Scope, config: Any, dense: bool) -> Sublayer:
     if not dense:
-        return DecoderLayer(scope, config, self_attn, _experts(scope / "mlp", config))
+        return _experts(scope, config)
     bias = config.model_type == "deepseek_v2" and getattr(config, "mlp_bias", False)
-    mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
-    return DecoderLayer(scope, config, self_attn, mlp)
+    return GatedMLP(scope, config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
 
 
 def _experts(scope: Scope, config: Any) -> FusedMoE:

@@ -14,11 +14,7 @@ from aserve.models.decoder import Decoder, DecoderLayer
 def mixtral(scope: Scope, config: Any) -> Decoder:
     cos_sin_cache = rope_cache(scope, config, get_head_dim(config))
     routing = Routing(config.num_experts_per_tok, normalize=True)
-    # transformers saves the experts under the first name, and the published checkpoints have the second.
-    name, other = "mlp", "block_sparse_moe"
-    if not scope.has("model.layers.0.mlp.gate.weight"):
-        name, other = other, name
-    scope.weights.renames[f".{other}."] = f".{name}."
+    name = mixtral_moe_name(scope)
 
     def make_layer(scope: Scope, index: int) -> DecoderLayer:
         self_attn = Attention(scope / "self_attn", config, cos_sin_cache, window=config.sliding_window)
@@ -33,3 +29,12 @@ def mixtral(scope: Scope, config: Any) -> Decoder:
         return DecoderLayer(scope, config, self_attn, FusedMoE(Router(scope / name, routing, experts), experts))
 
     return Decoder(scope, config, make_layer)
+
+
+def mixtral_moe_name(scope: Scope) -> str:
+    # transformers saves the experts under the first name, and the published checkpoints have the second.
+    name, other = "mlp", "block_sparse_moe"
+    if not scope.has("model.layers.0.mlp.gate.weight"):
+        name, other = other, name
+    scope.weights.renames[f".{other}."] = f".{name}."
+    return name

@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import LlamaConfig
 from transformers.modeling_layers import MtpLayer
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3DecoderLayer, DeepseekV3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
 
@@ -120,7 +119,9 @@ class NextN(Head):
         super().__init__(target)
         self.index = target.config.num_hidden_layers
         config = copy.deepcopy(target.config)
-        self.layer = MtpLayer(config, DeepseekV3DecoderLayer, DeepseekV3RMSNorm, self.index)
+        if hasattr(config, "mlp_layer_types"):
+            config.mlp_layer_types = [*config.mlp_layer_types, "sparse"]
+        self.layer = MtpLayer(config, type(target.model.layers[0]), type(target.model.norm), self.index)
         self.rotary = target.model.rotary_emb
 
     def forward(self, tokens, states, mask, angles):
@@ -179,3 +180,28 @@ class QwenMtp(Head):
     def add_to(self, folder):
         own = {f"mtp.{name}": tensor for name, tensor in self.state_dict().items()}
         save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")
+
+
+class NemotronMtp(Head):
+    """The target's last two layers, attention and experts, with the published parts around them."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        hidden_size = target.config.hidden_size
+        self.layers = first, last = copy.deepcopy(target.model.layers[-2:])
+        first.eh_proj = nn.Linear(2 * hidden_size, hidden_size, bias=False)
+        first.enorm, first.hnorm, last.final_layernorm = (copy.deepcopy(target.model.norm_f) for _ in range(3))
+
+    @property
+    def fc(self):
+        return self.layers[0].eh_proj
+
+    def rotary(self, states, positions):
+        return None
+
+    def forward(self, tokens, states, mask, angles):
+        first, last = self.layers
+        joined = torch.cat([first.enorm(self.target.model.embeddings(tokens)), first.hnorm(states)], dim=-1)
+        return last.final_layernorm(last(first(first.eh_proj(joined), attention_mask=mask)))
+
+    add_to = QwenMtp.add_to

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tests.engine.speculation.heads import Eagle, Eagle3, NextN, QwenMtp
+from tests.engine.speculation.heads import Eagle, Eagle3, NemotronMtp, NextN, QwenMtp
 from tests.harness import Harness
 from tests.tiny import save_tiny_model
 
@@ -77,9 +77,10 @@ def _make_draft(model, algorithm, options, noise):
         for tensor in draft.parameters():
             tensor.add_(noise * torch.randn_like(tensor))
         return draft
-    kind = Eagle3 if algorithm == "EAGLE3" else NextN if model.config.model_type == "deepseek_v3" else Eagle
+    family = model.config.model_type
+    kind = Eagle3 if algorithm == "EAGLE3" else NextN if family.startswith(("deepseek_v3", "glm4")) else Eagle
     if algorithm == "NEXTN" and kind is Eagle:
-        kind = QwenMtp
+        kind = NemotronMtp if family == "nemotron_h" else QwenMtp
     draft = kind(model, **options).randomize()
     if kind is Eagle3:
         favour(draft.lm_head.weight, *map(draft.ids.tolist().index, FAVOURITES))

@@ -14,6 +14,10 @@ from tests.tiny import HYBRIDS, oracle_logprobs
 CASES = {
     **{name: recipe for name, recipe in RECIPES.items() if name != "NGRAM"},
     "Qwen's MTP": {"algorithm": "NEXTN", "family": "qwen3_5_moe_text", "export": False},
+    "GLM's MTP": {"algorithm": "NEXTN", "family": "glm4_moe", "export": False},
+    "GLM's MTP with latent attention": {"algorithm": "NEXTN", "family": "glm4_moe_lite", "export": False},
+    "Nemotron's MTP": {"algorithm": "NEXTN", "family": "nemotron_h", "export": False},
+    "a draft with Mamba": {"algorithm": "STANDALONE", "family": "granitemoehybrid", "noise": 0.005},
     "a draft with recurrent state": {"algorithm": "STANDALONE", "family": "qwen3_5_text"},
     "EAGLE without a bias": {"algorithm": "EAGLE", "head_options": {"bias": False}},
     "EAGLE3 on the usual layers": {"algorithm": "EAGLE3", "num_hidden_layers": 8},
