@@ -148,8 +148,8 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
     _check_positive(stored, tuple(name for name in _POSITIVE if not (is_dense and name in _ZERO_IF_DENSE)), path)
     if stored["model_type"] == "minimax_m2" and stored.get("rotary_dim"):  # Not every transformers reads it.
         stored.setdefault("partial_rotary_factor", stored["rotary_dim"] / (stored.get("head_dim") or 128))
-    if isinstance(limits := stored.get("time_step_limit"), list):  # JSON has no infinity, so transformers tags it.
-        stored["time_step_limit"] = [math.inf if limit == {"__float__": "Infinity"} else limit for limit in limits]
+    if isinstance(limits := stored.get("time_step_limit"), list):
+        stored["time_step_limit"] = [_as_float(limit) for limit in limits]
     if not _has_rope_by_layer_type(config_class):
         _unify_rope(stored, path)
     try:
@@ -234,6 +234,11 @@ def _retyped_numbers(stored: dict[str, Any], config_class: Any) -> dict[str, Any
         elif type(value) is float and value.is_integer() and int in allowed and float not in allowed:
             changed[field.name] = int(value)
     return changed
+
+
+def _as_float(stored: Any) -> Any:
+    """JSON has no infinity, so transformers writes a tag for it."""
+    return math.inf if stored == {"__float__": "Infinity"} else float(stored) if type(stored) is int else stored
 
 
 def _check_positive(stored: dict[str, Any], names: tuple[str, ...], path: Path) -> None:

@@ -22,15 +22,7 @@ from aserve.layers.scope import Scope
 
 class Mamba2:
     def __init__(
-        self,
-        scope: Scope,
-        config: Any,
-        whole: MambaShape,
-        *,
-        activation: str,
-        bias: bool,
-        conv_bias: bool,
-        norm_groups: int,
+        self, scope: Scope, config: Any, whole: MambaShape, *, activation: str, bias: bool, conv_bias: bool
     ) -> None:
         """`whole` is the shape over all ranks."""
         _check(whole, activation)
@@ -56,8 +48,8 @@ class Mamba2:
             D=vector("D", heads),
             dt_limits=_constant(scope, _dt_limits(config)),
         )
-        weight, size = vector("norm.weight", inner), min(inner.whole // norm_groups, inner.size)
-        self.norm = GroupRMSNorm(weight, size, config.rms_norm_eps, tp_group if norm_groups == 1 else SINGLE_RANK)
+        weight, size = vector("norm.weight", inner), inner.size // shape.num_groups
+        self.norm = GroupRMSNorm(weight, size, config.rms_norm_eps, tp_group if whole.num_groups == 1 else SINGLE_RANK)
         self.state = scope.state_cache(shape.state_size, shape.state_dim)
         scope.kernel_checks.setdefault(f"Mamba-2, {shape}", partial(_kernel_error, shape, self.state))
 

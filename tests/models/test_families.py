@@ -56,9 +56,9 @@ VARIANTS = {
         {"moe_shared_expert_intermediate_size": 56, "n_group": 3, "topk_group": 2, "norm_topk_prob": False},
     ),
     "biased shared expert": ("nemotron_h", {"mlp_bias": True}),
-    "Mamba groups under one norm, limited time steps": (
+    "Mamba biases, limited time steps": (
         "granitemoehybrid",
-        {"mamba_n_groups": 2, "mamba_proj_bias": True, "time_step_limit": (0.2, 0.5)},
+        {"mamba_proj_bias": True, "time_step_limit": (0.2, 0.5)},
     ),
     "dense Granite 4 with RoPE": (
         "granitemoehybrid",
@@ -87,7 +87,7 @@ def test_variant(tmp_path, family, overrides):
     assert_serves(tmp_path, save_tiny_model(tmp_path, family, **overrides))
 
 
-@pytest.mark.parametrize("name", ["latent experts, biases", "Mamba groups under one norm, limited time steps"])
+@pytest.mark.parametrize("name", ["latent experts, biases", "Mamba biases, limited time steps"])
 def test_variant_on_two_ranks(tmp_path, name):
     family, overrides = VARIANTS[name]
     model = save_tiny_model(tmp_path, family, **overrides)

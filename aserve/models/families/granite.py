@@ -66,7 +66,7 @@ def _mamba(scope: Scope, config: Any) -> Mamba2:
         config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_head, config.mamba_d_state, config.mamba_d_conv
     )
     biases = {"bias": config.mamba_proj_bias, "conv_bias": config.mamba_conv_bias}
-    return Mamba2(scope / "mamba", config, shape, activation=config.hidden_act, norm_groups=1, **biases)
+    return Mamba2(scope / "mamba", config, shape, activation=config.hidden_act, **biases)
 
 
 def _mlp(scope: Scope, config: Any) -> Sublayer:

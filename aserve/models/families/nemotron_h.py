@@ -43,7 +43,7 @@ def _mixer(scope: Scope, config: Any, cos_sin_cache: Tensor, layer_type: str) ->
             config.mamba_num_heads, config.n_groups, config.mamba_head_dim, config.ssm_state_size, config.conv_kernel
         )
         biases = {"bias": config.use_bias, "conv_bias": config.use_conv_bias}
-        return Mamba2(scope, config, shape, activation=config.mamba_hidden_act, norm_groups=config.n_groups, **biases)
+        return Mamba2(scope, config, shape, activation=config.mamba_hidden_act, **biases)
     if config.mlp_hidden_act != "relu2":
         raise StartError(f"The config's mlp_hidden_act is {config.mlp_hidden_act!r}, but only relu2 is supported.")
     if layer_type == "mlp":
