@@ -17,6 +17,7 @@ from aserve.layers.mla_prefill import MHAPrefill
 from aserve.messages import LogprobParams
 from aserve.models.registry import open_checkpoint
 from tests.engine.distributed.cluster import Cluster
+from tests.engine.speculation.pairs import accepted, make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
 from tests.models.shapes import TRUE_SHAPES
@@ -113,6 +114,20 @@ def test_published_spellings(tmp_path, family, remove, changes):
     model = save_tiny_model(tmp_path, family)
     edit_config(tmp_path, remove, **changes)
     assert_serves(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["nemotron_h", "granite", "granitemoehybrid", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ministral3", "smollm3"],
+)
+def test_drafts_after_chunks_and_after_a_prefix_hit(tmp_path, family):
+    pair, (prompt,) = make_pair(tmp_path, "STANDALONE", family, noise=0.005), random_prompts(110)
+    with pair.drafting(chunked_prefill_size=40) as engine:
+        replies = engine.generate([prompt, prompt[:9]], 24) + engine.generate([prompt], 24)
+    assert replies[-1].prefill.cached_tokens >= 64
+    assert accepted(replies) > 0
+    for reply in replies:
+        assert_matches_oracle(pair.model, reply)
 
 
 def test_experts_without_a_gate_may_be_stored_as_stacks(tmp_path):
@@ -272,6 +287,18 @@ def test_layers_drive_the_gpu_kernels_correctly(tmp_path, expanded, monkeypatch)
     assert [bool(decodes) for decodes, _ in expanded] == [False, True]
     for reply in replies:
         assert_matches_oracle(model, reply)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="every other test runs these kernels on a GPU")
+def test_nemotrons_layers_drive_the_gpu_kernels_correctly(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 32, "mamba_num_heads": 2, "n_groups": 2, "n_routed_experts": 4}
+    model = save_tiny_model(tmp_path, "nemotron_h", **sizes)
+    with Harness(tmp_path) as engine, monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cuda", property(lambda self: self.shape[-1:] != (512,)))  # Not the logits.
+        patch.setattr("aserve.layers.quant.unquantized.fused_linear", reference_linear)
+        patch.setattr("aserve.layers.embedding.fused_linear", reference_linear)
+        (reply,) = engine.generate(random_prompts(9), 3)
+    assert_matches_oracle(model, reply)
 
 
 def reference_linear(x, weight, bias=None, *, norm_weight, eps, activation=None, residual=None, scale, dtype=None):
