@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -51,7 +51,28 @@ _POSITIVE = (
     "linear_value_head_dim",
     "linear_num_key_heads",
     "linear_num_value_heads",
+    "layer_norm_epsilon",
+    "mamba_num_heads",
+    "mamba_head_dim",
+    "ssm_state_size",
+    "n_groups",
+    "conv_kernel",
+    "moe_latent_size",
+    "moe_shared_expert_intermediate_size",
+    "mamba_n_heads",
+    "mamba_n_groups",
+    "mamba_d_state",
+    "mamba_d_conv",
+    "shared_intermediate_size",
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+    "no_rope_layer_interval",
+    "rotary_dim",
 )
+_ZERO_IF_DENSE = ("num_local_experts", "num_experts_per_tok")  # In Granite 4.
+_OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 _POSITIVE_IN_ROPE = (
     "rope_theta",
     "factor",
@@ -79,6 +100,9 @@ UNDECLARED_ENTRIES = (
     "use_bidirectional_attention",
 )
 """A family may read these although its config class has no default for them."""
+# Wrappers that can hold any text model, each with the type that it holds unless its text_config names one.
+_OPEN_WRAPPERS = {"idefics3": "llama", "kimi_k25": "deepseek_v3", "mistral3": "mistral"}
+_ALIASES = {"kimi_k2": "deepseek_v3"}  # Other names of a type, which transformers does not know.
 # These outrank the same entries of a wrapper's text_config.
 _WRAPPER_ENTRIES = (
     "architectures",
@@ -90,9 +114,29 @@ _WRAPPER_ENTRIES = (
 )
 
 
+def check_model_type(stored: Mapping[str, Any], served: Collection[str]) -> None:
+    """A wrapper passes if its text model is of a `served` type."""
+    known = sorted({*served, *(name.removesuffix("_text") for name in served), *_OPEN_WRAPPERS, *_ALIASES})
+    part, model_type = "config", stored["model_type"]
+    if model_type in known:
+        part, model_type, known = "text_config", _text_model_type(stored), sorted(served)
+    if model_type not in known:
+        raise StartError(f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}.")
+
+
+def _text_model_type(stored: Mapping[str, Any]) -> Any:
+    """The type of the config that `parse_config` makes."""
+    model_type, text = stored["model_type"], stored.get("text_config")
+    if model_type in _OPEN_WRAPPERS:
+        model_type = (isinstance(text, dict) and text.get("model_type")) or _OPEN_WRAPPERS[model_type]
+    elif f"{model_type}_text" in CONFIG_MAPPING:
+        model_type = f"{model_type}_text"
+    return _ALIASES.get(str(model_type), model_type)
+
+
 def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any] | None = None) -> Any:
     """Of a multimodal wrapper, the result is the text model's config."""
-    if f"{stored['model_type']}_text" in CONFIG_MAPPING:
+    if _text_model_type(stored) != stored["model_type"]:
         stored = _text_config(stored, path)
     config_class = CONFIG_MAPPING[stored["model_type"]]
     if overrides:
@@ -100,7 +144,12 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
     stored = {**stored, **_retyped_numbers(stored, config_class)}
     if stored.get("use_sliding_window") is False and not stored.get("sliding_window"):
         stored["sliding_window"] = None
-    _check_positive(stored, _POSITIVE, path)
+    is_dense = stored["model_type"] == "granitemoehybrid" and stored.get("num_local_experts") == 0
+    _check_positive(stored, tuple(name for name in _POSITIVE if not (is_dense and name in _ZERO_IF_DENSE)), path)
+    if stored["model_type"] == "minimax_m2" and stored.get("rotary_dim"):  # Not every transformers reads it.
+        stored.setdefault("partial_rotary_factor", stored["rotary_dim"] / (stored.get("head_dim") or 128))
+    if isinstance(limits := stored.get("time_step_limit"), list):
+        stored["time_step_limit"] = [_as_float(limit) for limit in limits]
     if not _has_rope_by_layer_type(config_class):
         _unify_rope(stored, path)
     try:
@@ -109,21 +158,36 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
         raise StartError(f"{path} is invalid: {' '.join(str(error).split()).rstrip('.')}.") from error
     for rope in config.rope_parameters.values() if _has_rope_by_layer_type(config_class) else ():
         _check_positive(rope if isinstance(rope, dict) else {}, _POSITIVE_IN_ROPE, path)
+    _unify_names(config)
+    if "num_hidden_layers" in (overrides or ()) and config.num_hidden_layers != stored["num_hidden_layers"]:
+        raise StartError("--hf-overrides sets num_hidden_layers, but this model's list of layer types decides that.")
     _check_layers(config, path)
     return config
 
 
 def _text_config(wrapper: dict[str, Any], path: Path) -> dict[str, Any]:
-    text = wrapper.get("text_config") or {}
+    # Qwen2.5-VL was published with its text model's entries at the top.
+    flat = {name: value for name, value in wrapper.items() if name not in ("text_config", "vision_config")}
+    text = wrapper.get("text_config") or flat
     if not isinstance(text, dict):
         raise StartError(f"{path} has text_config {text!r}, but it must be a JSON object.")
     outer = {name: wrapper[name] for name in _WRAPPER_ENTRIES if wrapper.get(name) is not None}
-    return {**text, **outer, "model_type": f"{wrapper['model_type']}_text"}
+    return {**text, **outer, "model_type": _text_model_type(wrapper)}
 
 
 def _has_rope_by_layer_type(config_class: Any) -> bool:
     """Such a class merges the spellings itself."""
-    return "full_attention" in (config_class().rope_parameters or ())
+    return "full_attention" in (getattr(config_class(), "rope_parameters", None) or ())
+
+
+def _unify_names(config: Any) -> None:
+    """Gives a hybrid with Mamba the entries that every other config has, under their usual names."""
+    if config.model_type == "nemotron_h":
+        config.rms_norm_eps = config.layer_norm_epsilon
+        config.rope_parameters = {}  # It has no positions, whatever is stored.
+        config.mtp_layers_block_type = [_OLDER_LAYER_TYPES.get(name, name) for name in config.mtp_layers_block_type]
+    if config.model_type in ("nemotron_h", "granitemoehybrid"):
+        config.layer_types = [_OLDER_LAYER_TYPES.get(name, name) for name in config.layer_types]
 
 
 def _check_layers(config: Any, path: Path) -> None:
@@ -134,12 +198,13 @@ def _check_layers(config: Any, path: Path) -> None:
                 f"which {layer.num_key_value_heads} key-value heads cannot share evenly."
             )
     layer_types = getattr(config, "layer_types", None) or ()
-    other_type = "linear_attention" if hasattr(config, "linear_num_key_heads") else "sliding_attention"
-    if unknown := set(layer_types) - {"full_attention", other_type}:
+    is_hybrid = any(hasattr(config, name) for name in ("linear_num_key_heads", "mamba_n_heads", "mamba_num_heads"))
+    known = {"full_attention", "linear_attention" if is_hybrid else "sliding_attention"}
+    if unknown := set(layer_types) - known - ({"mlp", "moe"} if config.model_type == "nemotron_h" else set()):
         raise StartError(f"{path} has the layer type {unknown.pop()!r}, which aserve does not support.")
     if 0 < len(layer_types) < config.num_hidden_layers:
         raise StartError(f"{path} has {len(layer_types)} layer_types for {config.num_hidden_layers} layers.")
-    if set(layer_types) == {"linear_attention"}:
+    if is_hybrid and "full_attention" not in layer_types:
         raise StartError(f"{path} has only layers of linear attention, but aserve needs one with a KV cache.")
 
 
@@ -169,6 +234,11 @@ def _retyped_numbers(stored: dict[str, Any], config_class: Any) -> dict[str, Any
         elif type(value) is float and value.is_integer() and int in allowed and float not in allowed:
             changed[field.name] = int(value)
     return changed
+
+
+def _as_float(stored: Any) -> Any:
+    """JSON has no infinity, so transformers writes a tag for it."""
+    return math.inf if stored == {"__float__": "Infinity"} else float(stored) if type(stored) is int else stored
 
 
 def _check_positive(stored: dict[str, Any], names: tuple[str, ...], path: Path) -> None:

@@ -10,8 +10,15 @@ from aserve.checkpoint.folder import Checkpoint
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # Of trainers.
 _BARE = re.compile(r"^(?=(embed_tokens|layers\.|norm\.|per_layer_))")  # Saved without its head.
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")  # In a multimodal wrapper.
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")  # In a multimodal wrapper.
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
+_TOWER = "visual."  # Of Qwen2.5-VL, whose text model has no prefix of its own.
+_PREFIXES = {  # Applied in turn.
+    "model.blocks.": "model.layers.",  # Kimi K2.5, once transformers has saved it.
+    "backbone.": "model.",  # These three are Nemotron-H's.
+    "model.embeddings.": "model.embed_tokens.",
+    "model.norm_f.": "model.norm.",
+}
 
 
 def stored_names(checkpoint: Checkpoint) -> set[str]:
@@ -27,12 +34,17 @@ def stored_tensors(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor
 
 def usual_name(name: str) -> str:
     inner = _LANGUAGE_MODEL.sub("", name)
-    return _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
+    name = _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
+    for theirs, ours in _PREFIXES.items():
+        if name.startswith(theirs):
+            name = ours + name.removeprefix(theirs)
+    return name
 
 
 def _usual_names(stored: Iterable[str]) -> dict[str, str]:
     """A wrapper's towers and projectors are left out, since only text is served."""
     names = {name: _WRAPPERS.sub("", name) for name in stored}
+    names = {old: new for old, new in names.items() if not new.startswith(_TOWER)}
     if any(map(_LANGUAGE_MODEL.match, names.values())):
         names = {
             old: new
