@@ -64,6 +64,33 @@ class Share(NamedTuple):
     name: Hashable
 
 
+class ProcessedImage(Struct, frozen=True, array_like=True):
+    """An image as the vision tower takes it: resized and cut up, but still in 8 bits."""
+
+    key: bytes  # A hash of the rest.
+    pixels: bytes
+    shape: tuple[int, ...]
+    grid: tuple[int, int]  # Rows and columns: of tiles if it has several spans, and otherwise of tokens.
+    span_length: int  # Its features take the place of `num_spans` runs of so many tokens.
+    num_spans: int = 1
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_spans * self.span_length
+
+
+class ImageSpan(NamedTuple):
+    """A run of a prompt's tokens, in whose place the model sees an image's features from `first_feature` on."""
+
+    start: int
+    image: ProcessedImage
+    first_feature: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.image.span_length
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One prompt and one sample. Prompt plus budget fits `EngineInfo.max_request_tokens`."""
@@ -76,6 +103,7 @@ class Request:
     shares: tuple[Share, ...] = ()  # Those it belongs to, the widest first. With none, it keeps the order of arrival.
     # Whatever decides the KV beside the tokens, such as an adapter or an image, with the position from which it counts.
     extra_keys: tuple[tuple[int, bytes], ...] = ()
+    image_spans: tuple[ImageSpan, ...] = ()  # In order. Each image's key is among `extra_keys`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,18 +6,18 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aserve.actors.service import Service
 from aserve.api.budgets import Lease, deadline_of, within
-from aserve.api.dialects.anthropic import count_tokens
+from aserve.api.dialects.anthropic import count_tokens, read_prompt
 from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.errors import ErrorFormat, WrongMethod, anthropic_error, status_of
 from aserve.api.parsing.fields import Fields, invalid, parse_body
-from aserve.api.served_model import ServedModel
+from aserve.api.served_model import ChatPrompt, ServedModel
 from aserve.api.types import ApiRequest, Delta, RequestContext
 from aserve.errors import RequestError
 from aserve.http import info
@@ -29,7 +29,7 @@ from aserve.http.replies import error_response, for_client, json_response, not_f
 from aserve.http.request_id import REQUEST_ID, request_id_of
 from aserve.http.routes import GENERATION_ROUTES, RESPONSES_PATH, GenerationRoute, Route, responses_route
 from aserve.http.sse import send_events
-from aserve.http.tokens import detokenize, tokenize
+from aserve.http.tokens import detokenize, read_chat_to_tokenize, tokenize
 
 T = TypeVar("T")
 
@@ -186,6 +186,23 @@ class Frontend:
         body = await read_body(request, self._settings, context.lease)
         return await self._parse_in_worker(lambda fields, served: json_response(answer(fields, served)), body, context)
 
+    async def _answer_about_chat(
+        self,
+        read: Callable[[Fields, ServedModel], ChatPrompt | None],
+        answer: Callable[[Fields, Any, ServedModel], object],
+        request: web.Request,
+        context: RequestContext,
+    ) -> web.Response:
+        """`answer` gets the text of the chat that `read` finds, with its images' tokens in it, or None."""
+        service = self._service
+        body = await read_body(request, self._settings, context.lease)
+        fields, chat = await self._parse_in_worker(lambda fields, served: (fields, read(fields, served)), body, context)
+        async with within(deadline_of(self._settings, None, context.arrival_time)):
+            text = await service.input_processor.expand_images(chat, context) if chat else None
+            return await service.workers.run_text(
+                lambda: json_response(answer(fields, text, service.served)), len(body)
+            )
+
     async def _create_response(self, request: web.Request, context: RequestContext) -> web.StreamResponse:
         owner, limit = caller_of(request, self._settings.api_key), self._service.info.max_request_tokens
         return await self._generate(responses_route(self._responses, owner, limit), request, context)
@@ -200,10 +217,14 @@ class Frontend:
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
     async def _count_tokens(self, request: web.Request, context: RequestContext) -> web.Response:
-        return await self._answer_in_worker(count_tokens, request, context)
+        return await self._answer_about_chat(
+            read_prompt, lambda _, text, served: count_tokens(text, served), request, context
+        )
 
     async def _tokenize(self, request: web.Request, context: RequestContext) -> web.Response:
-        return await self._answer_in_worker(partial(tokenize, self._service.info), request, context)
+        return await self._answer_about_chat(
+            read_chat_to_tokenize, partial(tokenize, self._service.info), request, context
+        )
 
     async def _detokenize(self, request: web.Request, context: RequestContext) -> web.Response:
         return await self._answer_in_worker(detokenize, request, context)

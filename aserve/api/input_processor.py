@@ -4,18 +4,25 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from hashlib import sha256
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import structs
 
 from aserve.api import budgets
 from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.grammar import GrammarSpec
+from aserve.api.images.placeholders import expand_ids, expand_text, find_spans
 from aserve.api.parsing.fields import pack_ids
-from aserve.api.served_model import ServedModel
+from aserve.api.served_model import ChatPrompt, ServedModel
 from aserve.api.shares import shares_of, size_class_of
 from aserve.api.types import GenerateInput, RequestContext, Sample
 from aserve.api.workers import Workers
 from aserve.errors import RequestError
-from aserve.messages import EngineInfo, Grammar, LogprobParams, Request, SamplingParams
+from aserve.messages import EngineInfo, Grammar, ImageSpan, LogprobParams, ProcessedImage, Request, SamplingParams
+
+if TYPE_CHECKING:
+    from aserve.api.images.loading import ImageLoader
 
 _INLINE_CHARS = 256  # Tokenizing this much takes less time than a trip to another thread.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the `n` samples of one seed apart from those of the seeds next to it.
@@ -26,6 +33,7 @@ class _PreparedPrompt(NamedTuple):
     token_ids: Sequence[int]
     is_truncated: bool
     max_new_tokens: int
+    image_spans: tuple[ImageSpan, ...] = ()
 
 
 class InputProcessor:
@@ -34,6 +42,18 @@ class InputProcessor:
         self._info = info
         self._keys = itertools.count()
         self._workers = workers
+        self._images: ImageLoader | None = None
+        if served.vision:
+            from aserve.api.images import loading  # It imports Pillow.
+
+            self._images = loading.ImageLoader(served.settings, served.vision, workers, info.max_request_tokens)
+
+    async def expand_images(self, prompt: ChatPrompt, context: RequestContext) -> str:
+        """The text with all its images' tokens, for a request that counts them."""
+        if not (prompt.images and self._images):
+            return prompt.text
+        (images,) = await self._images.load([prompt.images], context.lease)
+        return await self._workers.run_text(lambda: expand_text(prompt.text, images, self._served), len(prompt.text))
 
     async def process(
         self, inputs: Sequence[GenerateInput], context: RequestContext
@@ -42,7 +62,10 @@ class InputProcessor:
         if count > MAX_ENTRIES:
             raise RequestError(f"The request asks for {count} samples (prompts times n); the limit is {MAX_ENTRIES}.")
         chars = sum(len(gen_input.prompt) for gen_input in inputs if isinstance(gen_input.prompt, str))
-        if chars > _INLINE_CHARS:
+        if self._images and any(gen_input.images for gen_input in inputs):
+            images = await self._images.load([gen_input.images for gen_input in inputs], context.lease)
+            prompts = await self._workers.run_text(lambda: list(map(self._prepare, inputs, images)), chars)
+        elif chars > _INLINE_CHARS:
             prompts = await self._workers.run_text(lambda: list(map(self._prepare, inputs)), chars)
         else:
             prompts = list(map(self._prepare, inputs))
@@ -60,14 +83,18 @@ class InputProcessor:
         requests: list[Request] = []
         for prompt in prompts:
             gen_input, options = prompt.input, prompt.input.options
-            logprob_params, extra_keys = _engine_logprob_params(prompt), _extra_keys(gen_input)
+            logprob_params, extra_keys = _engine_logprob_params(prompt), _extra_keys(prompt)
             for index in range(options.n):
                 sampling = self._sampling_params(prompt, index)
                 grammar = grammars[options.grammar].pop() if options.grammar else None
                 if gen_input.thinking_budget:
                     grammar = gen_input.thinking_budget.start(grammar)
                 key = next(self._keys)
-                requests.append(Request(key, prompt.token_ids, sampling, logprob_params, grammar, shares, extra_keys))
+                requests.append(
+                    Request(
+                        key, prompt.token_ids, sampling, logprob_params, grammar, shares, extra_keys, prompt.image_spans
+                    )
+                )
                 rid = f"{gen_input.rid}_{index}" if options.n > 1 else gen_input.rid
                 samples.append(Sample(len(samples), rid, gen_input, prompt.token_ids, prompt.is_truncated))
         return samples, requests
@@ -102,22 +129,30 @@ class InputProcessor:
                 f"The {spec.kind} grammar took over {seconds:g} s to compile (--grammar-timeout)."
             ) from None
 
-    def _prepare(self, gen_input: GenerateInput) -> _PreparedPrompt:
+    def _prepare(self, gen_input: GenerateInput, images: Sequence[ProcessedImage] = ()) -> _PreparedPrompt:
         options, logprob_params = gen_input.options, gen_input.logprob_params
-        all_ids = self._tokenize(gen_input)
+        all_ids = self._tokenize(gen_input, images)
         max_tokens = options.max_tokens
         if options.max_tokens_may_shrink and len(all_ids) + (max_tokens or 0) > self._info.max_request_tokens:
             max_tokens = None
         token_ids, max_new_tokens = self._fit_to_context(all_ids, max_tokens, options.sampling.min_new_tokens)
         if logprob_params and (logprob_params.prompt_start or 0) > len(token_ids):
             raise RequestError(f"logprob_start_len lies beyond the prompt's {len(token_ids)} tokens.")
-        return _PreparedPrompt(gen_input, token_ids, len(token_ids) < len(all_ids), max_new_tokens)
+        is_truncated, spans = len(token_ids) < len(all_ids), tuple[ImageSpan, ...]()
+        if images:
+            token = self._served.require_vision("The prompt").image_token_id
+            if is_truncated and token_ids.count(token) < sum(image.num_tokens for image in images):
+                raise self._too_long(len(all_ids), max_new_tokens)  # Truncating never cuts an image off.
+            spans = find_spans(token_ids, [_salted(image, _salt(gen_input)) for image in images], token)
+        return _PreparedPrompt(gen_input, token_ids, is_truncated, max_new_tokens, spans)
 
-    def _tokenize(self, gen_input: GenerateInput) -> Sequence[int]:
-        if not isinstance(gen_input.prompt, str):
-            return gen_input.prompt
+    def _tokenize(self, gen_input: GenerateInput, images: Sequence[ProcessedImage]) -> Sequence[int]:
+        prompt = gen_input.prompt
+        if not isinstance(prompt, str):
+            return expand_ids(prompt, images, self._served) if images else prompt
         tokenizer = self._served.require_tokenizer("A text prompt")
-        ids = tokenizer.encode(gen_input.prompt, gen_input.add_special_tokens, self._info.max_request_tokens).tolist()
+        prompt = expand_text(prompt, images, self._served) if images else prompt
+        ids = tokenizer.encode(prompt, gen_input.add_special_tokens, self._info.max_request_tokens).tolist()
         # Checked like a client's ids, because a tokenizer may know tokens that the model has no embedding for.
         return pack_ids("the tokenized prompt", ids, self._served.vocab_size)
 
@@ -160,12 +195,22 @@ def _engine_logprob_params(prompt: _PreparedPrompt) -> LogprobParams | None:
     return params
 
 
-def _extra_keys(gen_input: GenerateInput) -> tuple[tuple[int, bytes], ...]:
-    """A salt enters the first page's key, and through it every later one."""
+def _extra_keys(prompt: _PreparedPrompt) -> tuple[tuple[int, bytes], ...]:
+    """A salt enters the first page's key, and through it every later one. An image enters where it begins."""
+    salt, images = _salt(prompt.input), ((span.start, span.image.key) for span in prompt.image_spans)
+    return ((0, salt), *images) if salt else tuple(images)
+
+
+def _salt(gen_input: GenerateInput) -> bytes:
     scheduling = gen_input.options.scheduling
     if not (scheduling.cache_salt or scheduling.extra_key):
-        return ()
-    return ((0, ascii((scheduling.cache_salt, scheduling.extra_key)).encode()),)
+        return b""
+    return ascii((scheduling.cache_salt, scheduling.extra_key)).encode()
+
+
+def _salted(image: ProcessedImage, salt: bytes) -> ProcessedImage:
+    """So that the feature cache, too, tells no one what another has sent."""
+    return structs.replace(image, key=sha256(image.key + salt).digest()) if salt else image
 
 
 def _fit_to_memory(prompts: list[_PreparedPrompt], lease: budgets.Lease) -> list[_PreparedPrompt]:
@@ -174,7 +219,7 @@ def _fit_to_memory(prompts: list[_PreparedPrompt], lease: budgets.Lease) -> list
     Otherwise requests that ran out of memory would come straight back, and make those that are left run out too.
     """
     samples = repeated = prompt_logprobs = 0
-    for gen_input, token_ids, _, _ in prompts:
+    for gen_input, token_ids, *_ in prompts:
         n, params, grammar = gen_input.options.n, gen_input.logprob_params, gen_input.options.grammar
         grammar_chars = len(grammar.text) + len(grammar.alternative) if grammar else 0
         samples += len(token_ids) * budgets.BYTES_PER_PROMPT_TOKEN

@@ -2,17 +2,19 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from aserve.api.grammar import GrammarCompiler
+from aserve.api.images.sources import ImageProcessor, ImageSource
 from aserve.api.replies.parsers import ReplyFormat
 from aserve.errors import RequestError, StartError
 from aserve.settings import Settings
 from aserve.tokenization.chat_template import ChatTemplate, read_override
 from aserve.tokenization.conversation import Conversation
+from aserve.tokenization.image_parts import ImageText, markers_in
 from aserve.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ _DEFAULT_RANGES = {
 }
 
 
+class ChatPrompt(NamedTuple):
+    text: str
+    images: Sequence[ImageSource] = ()  # The text has a placeholder for each.
+
+
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     settings: Settings
@@ -44,18 +51,39 @@ class ServedModel:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
     grammars: GrammarCompiler | None
+    vision: ImageProcessor | None = None
+    vision_note: str = ""  # Why a multimodal checkpoint serves only text.
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer, and --skip-tokenizer-init is set.")
         return self.tokenizer
 
-    def apply_chat_template(self, conversation: Conversation) -> str:
+    def require_vision(self, field: str) -> ImageProcessor:
+        if self.vision is None:
+            cause = self.vision_note or "its model has no vision tower"
+            raise RequestError(f"{field} holds an image, but this server takes only text, because {cause}.")
+        return self.vision
+
+    def spell(self, pieces: Sequence[int | str]) -> str:
+        """The text of special tokens, and of the pieces of text among them."""
+        hf = self.require_tokenizer("A text prompt").hf
+        names = {piece: hf.convert_ids_to_tokens(piece) for piece in set(pieces) if isinstance(piece, int)}
+        if missing := [token for token, name in names.items() if name is None]:
+            raise RequestError(f"The tokenizer lacks the token {missing[0]}, which this model needs for images.")
+        return "".join(names[piece] if isinstance(piece, int) else piece for piece in pieces)
+
+    def apply_chat_template(self, conversation: Conversation) -> ChatPrompt:
         self.require_tokenizer("A chat")
         assert self.template
         call_format = self.reply_format.tool_format
         example = call_format.example() if call_format else ""
-        return self.template.render(conversation, example, self.reply_format.has_plain_calls)
+        images, image_text = [conversation.images[marker] for marker in markers_in(conversation)], None
+        if images:
+            vision = self.require_vision(images[0].field)
+            image_text = ImageText(self.spell([vision.placeholder_id]), self.spell(vision.template_ids))
+        text = self.template.render(conversation, example, self.reply_format.has_plain_calls, image_text)
+        return ChatPrompt(text, images)
 
 
 def check_text_settings(settings: Settings) -> None:
@@ -66,7 +94,9 @@ def check_text_settings(settings: Settings) -> None:
         read_override(settings.chat_template)
 
 
-def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedModel:
+def load_served_model(
+    settings: Settings, checkpoint: "Checkpoint", vision: ImageProcessor | None = None, vision_note: str = ""
+) -> ServedModel:
     """Blocks while it reads the tokenizer."""
     tokenizer = template = grammars = None
     eos_ids = checkpoint.eos_token_ids
@@ -98,6 +128,8 @@ def load_served_model(settings: Settings, checkpoint: "Checkpoint") -> ServedMod
         tokenizer=tokenizer,
         template=template,
         grammars=grammars,
+        vision=vision,
+        vision_note=vision_note,
     )
 
 

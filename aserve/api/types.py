@@ -9,6 +9,7 @@ from aserve.api.budgets import BYTES_PER_LOGPROB, Lease
 from aserve.api.errors import DONE, openai_error_events
 from aserve.api.grammar import GrammarSpec
 from aserve.api.grammar.thinking_budget import ThinkingBudget
+from aserve.api.images.sources import ImageSource
 from aserve.messages import LogprobParams, Prefill, SamplingParams, TokenLogprobs
 from aserve.tokenization.detokenize import DetokenizeParams
 
@@ -59,6 +60,7 @@ class GenerateInput:
     add_special_tokens: bool = True  # False for a chat, whose template writes the special tokens.
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
     thinking_budget: ThinkingBudget | None = None  # Set if the options have a budget and the reply may think.
+    images: Sequence[ImageSource] = ()  # The prompt has a placeholder for each.
 
     @property
     def logprobs_per_position(self) -> int:

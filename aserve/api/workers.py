@@ -16,6 +16,7 @@ from aserve.tokenization.cancellation import cancelled
 T = TypeVar("T")
 
 _GRAMMAR_THREADS = 4
+_IMAGE_THREADS = 4  # Each may hold a decoded image of the largest size.
 # The most bytes for each pool of text threads, and its threads. Few work on the largest, which bounds their memory.
 _TEXT_POOLS = ((2**16, 4), (2**20, 4), (math.inf, 2))
 _JSON_BYTES_PER_ENTRY = 64
@@ -27,17 +28,21 @@ class Workers:
         # Separate pools, so that slow grammars and large texts never hold up smaller ones.
         self._text_pools = {most: ThreadPoolExecutor(threads, "aserve-text") for most, threads in _TEXT_POOLS}
         self._grammar_pool = ThreadPoolExecutor(_GRAMMAR_THREADS, "aserve-grammar")
+        self._image_pool = ThreadPoolExecutor(_IMAGE_THREADS, "aserve-image")
         self._is_closed = False
         self._last_grammar_began = 0.0
 
     def close(self) -> None:
         self._is_closed = True
-        for pool in (*self._text_pools.values(), self._grammar_pool):
+        for pool in (*self._text_pools.values(), self._grammar_pool, self._image_pool):
             pool.shutdown(wait=False)
 
     async def run_text(self, work: Callable[[], T], size: int = 0) -> T:
         """For parsing, rendering, tokenizing or serializing about `size` bytes."""
         return await self._run(next(pool for most, pool in self._text_pools.items() if size <= most), work)
+
+    async def run_image(self, work: Callable[[], T]) -> T:
+        return await self._run(self._image_pool, work)
 
     async def run_grammar(self, work: Callable[[], T], seconds: float) -> T:
         """Raises TimeoutError once `work` has run for `seconds`, and Unavailable if no thread frees up as long."""

@@ -55,6 +55,7 @@ class AttentionSpec:
     latent: bool = False  # MLA: the value is the start of the key, so only keys are stored.
     fp8_kv_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
     sinks: bool = False
+    bidirectional_images: bool = False  # An image's token also sees the later ones of its span.
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -125,6 +126,7 @@ class Layout:
     starts: list[int]
     counts: list[int]
     page_tables: NDArray[np.int32]  # The host's copy of `Batch.page_tables`.
+    has_images: bool = False
 
     @property
     def num_decode_tokens(self) -> int:
@@ -138,6 +140,15 @@ class Layout:
 
     def chunks(self) -> list[Run]:
         return self.runs()[self.num_decodes :]
+
+
+class ImageInputs(NamedTuple):
+    """What a model with a vision tower reads in every step with chunks. For text, all but `features` hold zeros."""
+
+    mask: Tensor  # [tokens, 1]: the tokens that stand for features.
+    features: Tensor  # [levels, tokens, hidden_size]: the input embeddings, then DeepStack's for each first layer.
+    span_ends: Tensor | None  # [tokens]: the position after each one's span, if any layer attends both ways.
+    mrope_offsets: Tensor | None  # [tokens, rotary pairs]: added to the rotary positions, beside `Batch.rope_offsets`.
 
 
 def _unbound(layer: AttentionLayer, queries: Tensor) -> Tensor:
@@ -166,6 +177,12 @@ class Batch:
     # With drafts, a recurrent state lags behind: for each decode token, the positions that its request's state covers.
     state_lengths: Tensor | None = None
     commits_state: bool = True  # False where even a decode's first token is a draft.
+    rope_offsets: Tensor | None = None  # [rows]: with M-RoPE, a token's rotary position less its position.
+    images: ImageInputs | None = None
+
+    def span_ends(self, spec: AttentionSpec) -> Tensor | None:
+        """For such layers, the position up to which each token sees later keys. None if they are causal."""
+        return self.images.span_ends if self.images and spec.bidirectional_images else None
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ class TorchBackend(Backend):
     name = "torch"
 
     def bind(self, batch: Batch) -> Attend:
-        spec = self.spec
-        buckets = [self._bucket(batch.page_tables[self.cache_group], runs) for runs in _similar_runs(batch)]
+        spec, page_table = self.spec, batch.page_tables[self.cache_group]
+        buckets = [self._bucket(page_table, runs, batch.span_ends(spec)) for runs in _similar_runs(batch)]
 
         def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
             out = queries.new_zeros((queries.shape[0], spec.heads, spec.v_head_dim))
@@ -57,16 +57,21 @@ class TorchBackend(Backend):
             weights *= torch.sigmoid(scores.logsumexp(-1) - sinks_by_row)[..., None]
         return weights.to(values.dtype) @ values
 
-    def _bucket(self, page_table: Tensor, runs: list[Run]) -> _Bucket:
+    def _bucket(self, page_table: Tensor, runs: list[Run], span_ends: Tensor | None) -> _Bucket:
         spec, page_size, device = self.spec, self.limits.page_size, page_table.device
         size = runs[0].size
         window = spec.window or self.limits.context_length
-        num_keys = max(min(run.start, window - 1) for run in runs) + size
         offsets, rows, starts, _ = torch.tensor(runs, device=device)[:, :, None].unbind(1)
         within = torch.arange(size, device=device)
+        last_keys = starts + within  # [runs, size]: the last that each query sees.
+        reach = size  # From a run's start to the end of its keys.
+        if span_ends is not None:
+            last_keys = torch.maximum(last_keys, span_ends[offsets + within] - 1)
+            reach = int((last_keys - starts).max()) + 1
+        num_keys = max(min(run.start, window - 1) for run in runs) + reach
 
         key = (starts - window + 1).clamp(min=0) + torch.arange(num_keys, device=device)
-        written = torch.minimum(key, starts + size - 1)  # Padding repeats a real key: free slots may hold NaN.
+        written = torch.minimum(key, last_keys[:, -1:])  # Padding repeats a real key: free slots may hold NaN.
         page = page_table[rows, written // page_size].long()
         parts = 1 if spec.latent else 2
         head = torch.arange(parts * spec.kv_heads, device=device).view(parts, 1, spec.kv_heads, 1)
@@ -75,7 +80,8 @@ class TorchBackend(Backend):
         if len(runs) == 1 and size == 1:
             return _Bucket(offsets + within, slots, None)
         distance = (starts + within)[:, :, None] - key[:, None, :]
-        mask = torch.where((distance < 0) | (distance >= window), -torch.inf, 0.0).to(spec.dtype)
+        is_hidden = (key[:, None, :] > last_keys[:, :, None]) | (distance >= window)
+        mask = torch.where(is_hidden, -torch.inf, 0.0).to(spec.dtype)
         return _Bucket(offsets + within, slots, mask.repeat_interleave(spec.heads // spec.kv_heads, 1)[:, None])
 
 

@@ -58,6 +58,7 @@ class TritonBackend(Backend):
                     softcap=spec.softcap,
                     latent=spec.latent,
                     sinks=sinks,
+                    span_ends=batch.span_ends(spec),
                 )
             return out
 

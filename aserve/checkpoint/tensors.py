@@ -32,6 +32,12 @@ def stored_tensors(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor
     return {usual: tensors[name] for name, usual in _usual_names(tensors).items()}
 
 
+def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, str]:
+    """From the stored names of a wrapper's parts beside its text model, to those names without a leading `model.`."""
+    names = {name: _WRAPPERS.sub("", name).removeprefix("model.") for name in stored}
+    return {old: new for old, new in names.items() if new.startswith(prefixes)}
+
+
 def usual_name(name: str) -> str:
     inner = _LANGUAGE_MODEL.sub("", name)
     name = _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
@@ -42,7 +48,7 @@ def usual_name(name: str) -> str:
 
 
 def _usual_names(stored: Iterable[str]) -> dict[str, str]:
-    """A wrapper's towers and projectors are left out, since only text is served."""
+    """A wrapper's towers and projectors are left out, since they load apart."""
     names = {name: _WRAPPERS.sub("", name) for name in stored}
     names = {old: new for old, new in names.items() if not new.startswith(_TOWER)}
     if any(map(_LANGUAGE_MODEL.match, names.values())):

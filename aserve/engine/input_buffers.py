@@ -118,7 +118,7 @@ class InputBuffers:
         )
 
     def layout(self, step: Step) -> Layout:
-        return Layout(step.num_decodes, step.rows, step.starts, step.counts, self.host_page_tables)
+        return Layout(step.num_decodes, step.rows, step.starts, step.counts, self.host_page_tables, bool(step.images))
 
     def begin(self, batch: Batch, shape: PaddedShape) -> None:
         """The device's part: it edits the page tables, and fills in the pending tokens."""

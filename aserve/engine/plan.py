@@ -11,7 +11,10 @@ from aserve.attention.choice import BackendChoice
 from aserve.engine.kv_pool import KVLayout
 from aserve.engine.speculation.config import SpeculativeConfig
 from aserve.layers.parallel import SINGLE_RANK, TPGroup
+from aserve.models.vision.base import Vision
 from aserve.scheduling.cache.config import CacheConfig
+
+_LEAST_FEATURE_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Plan:
     tp_group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
     memory_limit: int | None = None  # What --gpu-memory-utilization allows for weights, steps and pool together.
     hf_overrides: Mapping[str, Any] | None = None  # They apply to every checkpoint that is loaded later, too.
+    vision: Vision | None = None
+    vision_note: str = ""  # Why a multimodal checkpoint serves only text.
+    tower_bytes: int = 0  # Counted in `weight_bytes` too.
 
     def with_step_size(self, max_requests: int, prefill_budget: int) -> "Plan":
         """The plan for steps no larger than before, with the graphs and the compiled sizes held to them."""
@@ -61,6 +67,14 @@ class Plan:
     @property
     def max_step_tokens(self) -> int:
         return self.prefill_budget + self.max_samples
+
+    @property
+    def max_image_tokens(self) -> int:
+        return min(self.vision.max_tokens, self.limits.context_length) if self.vision else 0
+
+    @property
+    def feature_cache_tokens(self) -> int:
+        return max(self.max_image_tokens + self.prefill_budget, _LEAST_FEATURE_TOKENS)
 
     @property
     def cache_config(self) -> CacheConfig:
@@ -94,6 +108,7 @@ class Plan:
             "decode_graph_size": self.decode_graph_size,
             "prefill_graph_size": self.prefill_graph_size,
             "compile_size": self.compile_size,
+            "max_image_tokens": self.max_image_tokens,
             "speculation": self.speculation and str(self.speculation),
         }
 
@@ -124,6 +139,8 @@ class Plan:
             f"CUDA graphs: {'; '.join(graphs) or 'off'}. "
             f"torch.compile: {f'decodes of up to {self.compile_size} {decodes}' if self.compile_size else 'off'}.",
             *([f"Speculation: {self.speculation}."] if self.speculation else []),
+            *([f"Images: up to {self.max_image_tokens} tokens each."] if self.vision else []),
+            *([f"Images: refused, because {self.vision_note}."] if self.vision_note else []),
         ]
 
 

@@ -20,6 +20,7 @@ from aserve.engine.startup.start import make_draft_policy, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
 from aserve.scheduling.cache.manager import CacheManager
+from aserve.scheduling.images import ImageScheduler
 from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import FITTING_CONTEXT, EngineSettings
 
@@ -116,6 +117,7 @@ class EngineThread:
             mixed_tokens=_MIXED_TOKENS if settings.chunked_prefill_size is None else None,
             split_prompts=settings.chunked_prefill_size != -1,
             draft_policy=make_draft_policy(settings, plan),
+            images=_image_scheduler(plan),
             seed=plan.seed,
         )
         pool_tokens = budget.capacity * limits.page_size
@@ -135,3 +137,11 @@ class EngineThread:
             raise _Closed
         if self._leader:
             self._leader.note_progress()
+
+
+def _image_scheduler(plan: Plan) -> ImageScheduler | None:
+    if not (vision := plan.vision):
+        return None
+    return ImageScheduler(
+        plan.feature_cache_tokens, is_bidirectional=bool(vision.bidirectional_tokens), has_mrope=bool(vision.mrope_axes)
+    )

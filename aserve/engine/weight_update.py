@@ -11,6 +11,7 @@ from aserve.layers.weights import Tensors
 from aserve.messages import UpdateWeights
 from aserve.models.decoder import Decoder
 from aserve.models.registry import open_checkpoint
+from aserve.models.vision.tower import VisionTower
 
 # Entries of a config that change no arithmetic, or whose effect the tensors themselves show.
 _MAY_DIFFER = frozenset(
@@ -22,21 +23,30 @@ _MAY_DIFFER = frozenset(
 
 
 def update_weights(
-    model: Decoder, update: UpdateWeights, hf_overrides: Mapping[str, Any] | None, exchange: Exchange
+    model: Decoder,
+    update: UpdateWeights,
+    hf_overrides: Mapping[str, Any] | None,
+    exchange: Exchange,
+    tower: VisionTower | None = None,
 ) -> str | None:
     """Every rank checks before any writes. Returns why the old weights stay, or None. A draft keeps its weights."""
     tensors: Tensors = {}
+    tower_tensors: Tensors = {}
     error = None
     try:
         checkpoint = open_checkpoint(update.model, update.revision, hf_overrides)
         _check_same_model(model.config, checkpoint.config)
         tensors = stored_tensors(checkpoint, "auto")
         model.check(tensors)
+        if tower:
+            tower.check(tower_tensors := tower.stored_tensors(checkpoint, "auto"))
     except StartError as refusal:
         error = str(refusal)
     if first_error := next(filter(None, exchange(error)), None):
         return first_error
     model.load(tensors)
+    if tower:
+        tower.load(tower_tensors)
     return None
 
 

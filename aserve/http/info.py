@@ -36,7 +36,7 @@ def model_info(served: ServedModel) -> dict[str, object]:
         "preferred_sampling_params": settings.override_generation_config,
         "model_type": config.model_type,
         "architectures": config.architectures,
-        "has_image_understanding": False,
+        "has_image_understanding": served.vision is not None,
         "has_audio_understanding": False,
         "reasoning_parser": served.reply_format.reasoning_parser,
         "tool_call_parser": served.reply_format.tool_call_parser,

@@ -38,6 +38,7 @@ class Attention:
         scale: float | None = None,
         window: int | None = None,
         softcap: float | None = None,
+        bidirectional_images: bool = False,
         in_features: int | None = None,
     ) -> None:
         """`fused` says that the checkpoint stores q, k and v as one projection, and `k_eq_v` that it has no v.
@@ -75,6 +76,7 @@ class Attention:
             scale=scale or head_dim**-0.5,
             window=window if window and window < scope.context_length else None,
             softcap=softcap,
+            bidirectional_images=bidirectional_images,
         )
         sink_logits = None
         if sinks:
@@ -96,6 +98,8 @@ class Attention:
             self.eps,
             self.kv_parts,
             self.v_norm,
+            batch.rope_offsets,
+            batch.images.mrope_offsets if batch.images else None,
         )
         out = batch.attend(self.attn, queries).flatten(1)
         if self.gate_size:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from aserve.attention.base import Batch
@@ -96,11 +97,18 @@ class Decoder:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The residual stream after the last layer, [tokens, hidden_size]."""
-        hidden = self.embed_tokens(batch.tokens)
-        for index, (layer, inputs) in enumerate(zip(self.layers, self.layer_inputs(batch.tokens, hidden), strict=True)):
+        tokens, images = batch.tokens, batch.images
+        hidden = self.embed_tokens(tokens)
+        if images:
+            hidden = torch.where(images.mask, images.features[0], hidden)
+            if self.per_layer_embedding:
+                tokens = tokens.masked_fill(images.mask[:, 0], self.config.pad_token_id or 0)
+        for index, (layer, inputs) in enumerate(zip(self.layers, self.layer_inputs(tokens, hidden), strict=True)):
             for buffer in self.aux_hidden_states.get(index, ()):
                 buffer[: len(hidden)] = hidden
             hidden = layer(hidden, batch, *inputs)
+            if images and index + 1 < len(images.features):  # DeepStack.
+                hidden = torch.where(images.mask, hidden + images.features[index + 1], hidden)
         return hidden
 
     def layer_inputs(self, tokens: Tensor, embedded: Tensor) -> list[tuple[Tensor, ...]]:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from aserve.messages import LogprobParams
+from aserve.messages import LogprobParams, ProcessedImage
 
 MAX_CHUNKS = 64
 """Prompt chunks in one step."""
@@ -33,6 +33,7 @@ class RowInit(Struct, frozen=True, array_like=True):
     logprob_params: LogprobParams | None = None
     penalties: Penalties | None = None
     has_grammar: bool = False
+    rope_offset: int = 0  # With M-RoPE, a token's rotary position less its position, after the last image.
 
 
 class PromptLogprobs(Struct, frozen=True, array_like=True):
@@ -41,6 +42,25 @@ class PromptLogprobs(Struct, frozen=True, array_like=True):
     entry: int
     offset: int
     targets: list[int]
+
+
+class ImageSlice(Struct, frozen=True, array_like=True):
+    """Puts `count` of an image's features in the place of the step's tokens from `offset` on."""
+
+    key: bytes
+    offset: int
+    first_feature: int
+    count: int
+    span_end: int  # The position after the span's last token.
+    evicted: list[bytes] = []  # The images whose features the runner drops first.
+    to_encode: ProcessedImage | None = None  # Unless the runner has its features.
+
+
+class MRopeOffsets(Struct, frozen=True, array_like=True):
+    """For the step's tokens from `offset` on, what to add to their rotary positions beside their row's offset."""
+
+    offset: int
+    values: bytes  # [tokens, 3] in int32: time, row and column.
 
 
 class Step(Struct, tag=True, array_like=True):
@@ -65,6 +85,8 @@ class Step(Struct, tag=True, array_like=True):
     common_prefixes: list[tuple[int, int, int]] = []  # A range of the step's decode tokens, and the keys they share.
     prompt_logprobs: list[PromptLogprobs] = []
     num_drafts: int = 0  # To make for each sampled request when the step ends.
+    images: tuple[ImageSlice, ...] = ()
+    mrope_offsets: tuple[MRopeOffsets, ...] = ()
 
     @property
     def num_tokens(self) -> int:

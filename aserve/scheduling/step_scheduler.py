@@ -10,6 +10,7 @@ import numpy as np
 from aserve.scheduling.cache.manager import CacheManager, Hit
 from aserve.scheduling.common_prefix import sort_by_common_prefix
 from aserve.scheduling.draft_length import DraftLengthPolicy
+from aserve.scheduling.images import ImageScheduler
 from aserve.scheduling.request_queue import RequestQueue
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
@@ -42,6 +43,7 @@ class StepScheduler:
         mixed_tokens: int | None = None,
         split_prompts: bool = True,
         draft_policy: DraftLengthPolicy | None = None,
+        images: ImageScheduler | None = None,
         seed: int = 0,
     ) -> None:
         """`mixed_tokens` bounds a step that holds decodes, and so how long prompts can hold up a stream."""
@@ -54,6 +56,7 @@ class StepScheduler:
         self._split_prompts = split_prompts
         self._seeds = np.random.default_rng(seed)
         self._draft_policy = draft_policy
+        self._images = images
         self._lookahead = draft_policy.max_drafts if draft_policy else 0  # Drafting writes KV past a step's own tokens.
         self._num_drafts = 0  # How many the last step made.
         self._chunk_numbers = itertools.count(1)
@@ -82,6 +85,8 @@ class StepScheduler:
     def reset_prefix_cache(self) -> None:
         """Running requests keep their pages, but publish none from now on."""
         self.cache.pool.clear_prefix_cache()
+        if self._images:
+            self._images.clear_cache()
         for sequence in self.running.values():
             sequence.may_publish = False
 
@@ -268,6 +273,7 @@ class StepScheduler:
             logprob_params=request.logprob_params,
             penalties=sequence.penalties(),
             has_grammar=request.grammar is not None,
+            rope_offset=self._images.rope_offset(request.image_spans) if self._images else 0,
         )
         step.admitted.append(row_init)
 
@@ -275,8 +281,16 @@ class StepScheduler:
         """Returns the budget that is left for other requests."""
         step, start = scheduled.step, sequence.num_computed
         end = min(len(sequence.tokens), start + budget)
+        spans = sequence.request.image_spans
+        images = self._images if spans else None
+        if images:  # A step's first chunk may exceed what decodes leave of the budget, or it might never fit.
+            end = images.chunk_end(spans, start, end, may_grow=not step.num_chunks)
+            if end == start:
+                return 0
         if not self.cache.allocate(sequence, end + self._lookahead):
             return 0  # Other requests have taken the room for this chunk's window, and will give it back.
+        if images:
+            images.add_chunk(step, spans, start, end)
         self._ask_for_prompt_logprobs(step, sequence, start, end)
         self._add_entry(scheduled, sequence, end - start)
         step.prompt_tokens += sequence.tokens[start:end]
@@ -287,7 +301,7 @@ class StepScheduler:
         else:
             step.next_prompt_tokens.append(sequence.tokens[end])
         self.cache.publish(sequence)
-        return budget - (end - start)
+        return max(budget - (end - start), 0) if sequence.decoding else 0  # A chunk that stops short comes last.
 
     def _ask_for_prompt_logprobs(self, step: Step, sequence: Sequence, start: int, end: int) -> None:
         """The logits at a position give the logprob of the token after it. A retraction asks for none again."""

@@ -31,7 +31,10 @@ class EngineSettings:
         None,
         choices=["w8a8_int8", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8", "mxfp8", "mxfp4"],
     )
-    language_model_only: bool = option("Load only the text model of a multimodal checkpoint, as always happens.", False)
+    language_model_only: bool = option("Leave out the vision tower, and refuse images.", False)
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        "JSON object of entries that replace those of the image processor's config, such as max_pixels.", None
+    )
     device: str = option("cuda, cuda:N or cpu; auto takes the GPU if there is one.", "auto")
     random_seed: int | None = option("Seeds dummy weights and requests without a seed.", None, aliases=["seed"])
     context_length: int | None = option(

@@ -17,7 +17,7 @@ _ACCEPTED = {
         """
         enable_auto_tool_choice enable_cache_report enable_chunked_prefill enable_metrics enable_mixed_chunk
         enable_prompt_tokens_details enable_reasoning enable_response_store enable_server_load_tracking
-        disable_fastapi_docs disable_multimodal enable_offline_docs language_only max_logprobs= sleep_on_idle
+        disable_fastapi_docs enable_multimodal enable_offline_docs max_logprobs= sleep_on_idle
         allow_deprecated_quantization chat_template_content_format= fail_on_environ_validation skip_server_warmup
         warmups= enable_flash_late_interaction mlx_enable_sampling endpoint_plugin_stop_timeout=
         enable_request_id_headers disable_priority_preemption
@@ -108,15 +108,14 @@ _ACCEPTED = {
         decode_context_parallel_size= dcp_replicate_q_proj dcp_q_replicate dcp_*= attn_cp_size=
         attention_context_parallel_size= enable_prefill_cp cp_*= enable_cp_decode_attn_tp enable_kv_cache_sharding
         """,
-    "Accepted, but aserve serves only text": """
-        limit_mm_per_prompt= limit_mm_data_per_request= mm_enable_dp_encoder mm_device_do_normalize
-        mm_encoder_fp8_scale_save_every_wrap mm_*= media_*= video_pruning_*= allowed_media_domains=
-        allowed_local_media_path= allowed_local_media_paths= allow_local_media_files allow_private_media_hosts
+    "Accepted, but aserve processes images in one way, and no video or audio": """
+        mm_enable_dp_encoder mm_device_do_normalize mm_encoder_fp8_scale_save_every_wrap mm_*= media_*= video_pruning_*=
         image_processor_backend= disable_fast_image_processor enable_broadcast_mm_inputs_process enable_prefix_mm_cache
         enable_mm_global_cache enable_token_space_processor enable_precise_embedding_interpolation
         trust_mm_content_hashes trust_request_mm_kwargs interleave_mm_strings skip_mm_profiling
         disable_chunked_mm_input encoder_cache_size= asr_*=
         """,
+    "Accepted, but aserve reads local images only under --allowed-local-media-path": "allow_local_media_files",
     FROM_CHECKPOINT: "config_format= model_config_parser= model_impl=",
 }
 
@@ -144,9 +143,7 @@ _REFUSED = {
         is_embedding task=auto|generate runner=auto|generate convert=auto|none pooler_config disable_normalize_embedding
         enable_mis prefill_only_disable_kv_cache
         """,
-    "images or audio; drop the flag to serve the text model": """
-        enable_multimodal mm_encoder_only encoder_* enable_adaptive_dispatch_to_encoder ec_*
-        """,
+    "a vision tower on a server of its own": "mm_encoder_only encoder_* enable_adaptive_dispatch_to_encoder ec_*",
     "embeddings as input; send text or token ids": "enable_prompt_embeds enable_mm_embeds",
     "the models that it is for; drop the flag": """
         dllm_* diffusion_config engram_config enable_hi_engram hi_engram_config ple_offload_* inkling2_* cohere_*

@@ -10,6 +10,7 @@ from aserve.settings.option import option
 from aserve.settings.tracing import check_tracing
 
 SECRETS = ("api_key", "admin_api_key")
+_PILLOWS_MAX_PIXELS = 89_478_485  # Beyond these it takes an image for an attack.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -44,6 +45,20 @@ class Settings(EngineSettings):
     stream_interval: int = option("Tokens in a streamed event, after the first.", 1, minimum=1)
     incremental_streaming_output: bool = option(
         "Stream deltas from /generate, not all the output so far.", False, aliases=["stream_output"]
+    )
+
+    max_images_per_prompt: int = option("Most images in one prompt.", 64, minimum=0)
+    max_image_size: int = option("Largest image file, in bytes.", 32 * 2**20, minimum=1)
+    max_image_pixels: int = option(
+        "Most pixels in an image as it is sent.", 2**26, minimum=1, maximum=_PILLOWS_MAX_PIXELS
+    )
+    media_url_timeout: float = option("Seconds that fetching an image may take.", 10.0, minimum=0.001)
+    allowed_media_domains: tuple[str, ...] = option(
+        "The only hosts to fetch images from, public or not; by default any host with a public address.", ()
+    )
+    allow_private_media_hosts: bool = option("Also fetch images from private and loopback addresses.", False)
+    allowed_local_media_path: tuple[str, ...] = option(
+        "Folders whose images a request may name by their path.", (), aliases=["allowed_local_media_paths"]
     )
 
     host: str = option("Address to listen on.", "127.0.0.1")

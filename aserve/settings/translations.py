@@ -1,5 +1,6 @@
 """The flags and values of SGLang and vLLM that stand for settings of ours."""
 
+import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -147,6 +148,21 @@ def _data_parallel_size(size: int, given: Given) -> Meaning:
     )
 
 
+def _image_limit(limits: object, given: Given) -> Meaning:
+    """A JSON object by kind of media, or vLLM's older `image=2,video=0`. A limit may be an object with a `count`."""
+    by_kind = convert(limits, Mapping)
+    if by_kind is None:
+        words = " ".join(map(str, limits)) if isinstance(limits, list | tuple) else str(limits)
+        by_kind = dict(re.findall(r"(\w+)=(\w+)", words))
+        if not by_kind:
+            raise StartError(f'--limit-mm-per-prompt must be a JSON object such as {{"image": 4}}, not {limits!r}.')
+    limit = by_kind.get("image")
+    count = limit.get("count") if isinstance(limit, Mapping) else limit
+    if count is not None and convert(count, int) == 0:
+        return Meaning({"language_model_only": True})
+    return Meaning({} if count is None else {"max_images_per_prompt": count})
+
+
 def _as(setting: str, change: Callable[[Any], object] = lambda value: value) -> Callable[[Any, Given], Meaning]:
     return lambda value, given: Meaning({setting: change(value)})
 
@@ -173,6 +189,8 @@ TRANSLATIONS = {
     "spec_method": Translation(str, lambda method, given: _speculative_config({"method": method}, given)),
     "spec_model": Translation(str, _spec_model),
     "spec_tokens": Translation(None, _as("speculative_num_steps")),
+    **dict.fromkeys(("limit_mm_per_prompt", "limit_mm_data_per_request"), Translation(None, _image_limit)),
+    **dict.fromkeys(("disable_multimodal", "language_only"), Translation(bool, _as("language_model_only"))),
     "master_addr": Translation(None, _master),
     "master_port": Translation(None, _master),
     "headless": Translation(bool, _headless),

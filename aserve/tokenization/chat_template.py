@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +13,7 @@ from aserve.settings.files import read_text
 from aserve.tokenization import rewrites
 from aserve.tokenization.cancellation import cancellable_templates
 from aserve.tokenization.conversation import Conversation, Message
+from aserve.tokenization.image_parts import ImageText, markers_in, with_inline_images, with_parts
 from aserve.tokenization.probes import apply_rewrites, find_rewrites
 from aserve.tokenization.rewrites import Rewrite
 
@@ -58,15 +59,26 @@ class ChatTemplate:
         jinja_tags = re.findall(r"\{[{%].*?[%}]\}", self.text, re.DOTALL)
         self._identifiers = frozenset(re.findall(r"\w+", " ".join(jinja_tags)))
         self._rewrites: dict[bool, list[Rewrite]] = {}  # With tools and without: a model may have two templates.
+        self._needs_parts = False  # Some templates of models that see cannot read a plain text.
         for name in _RESERVED.intersection(self._default_kwargs):
             raise StartError(f"--default-chat-template-kwargs must not set {name}.")
         for tools in (None, [_PROBE_TOOL]) if self.text else ():  # A model may have a template for each.
             self._check_syntax(tools)
+        probe = {"role": "user", "content": "probe_text"}
+        if self.text and "probe_text" not in (self._try([probe]) or ""):
+            self._needs_parts = "probe_text" in (self._try([_with_text_part(probe)]) or "")
 
-    def render(self, conversation: Conversation, call_example: str = "", plain_calls: bool = False) -> str:
+    def render(
+        self,
+        conversation: Conversation,
+        call_example: str = "",
+        plain_calls: bool = False,
+        image_text: ImageText | None = None,
+    ) -> str:
         """If the template cannot show the tools, the prompt lists them, with `call_example` to show how to call one.
 
         With `plain_calls`, tools and calls are written out as text even if the template has its own way.
+        A conversation with images needs `image_text`.
         """
         if not self.text:
             raise RequestError("This model has no chat template; start the server with --chat-template.")
@@ -82,34 +94,44 @@ class ChatTemplate:
                 # A template may need fields that a tool can omit, and may choke on a schema altogether.
                 for form in (tools, list(map(_with_all_fields, tools))):
                     with suppress(Exception):
-                        return self._render(conversation, messages, form)
+                        return self._render(conversation, messages, form, image_text)
             if tools:
                 instruction = (_PLAIN_CALL_PROMPT if plain_calls else _CALL_PROMPT) if call_example else ""
                 messages = _with_tools_as_text(messages, tools, instruction.format(example=call_example))
-            return self._render(conversation, messages, [])
+            return self._render(conversation, messages, [], image_text)
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"The chat template refuses these messages: {' '.join(str(error).split())}") from None
 
-    def _render(self, conversation: Conversation, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+    def _render(
+        self,
+        conversation: Conversation,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        image_text: ImageText | None,
+    ) -> str:
         is_continued = conversation.continue_final_message and bool(messages[-1]["content"])
         if conversation.continue_final_message and not is_continued:
             messages = messages[:-1] or messages  # To continue nothing is to begin.
         kwargs = dict(conversation.template_kwargs)
         if kwargs.get("reasoning_effort") in _EFFORTS and "reasoning_effort" in self._identifiers:
             kwargs["reasoning_effort"] = self._nearest_effort(kwargs["reasoning_effort"])
-        return self._apply(
-            apply_rewrites(messages, self._rewrites_for(bool(tools))),
+        messages = apply_rewrites(messages, self._rewrites_for(bool(tools)))
+        apply = partial(
+            self._apply,
             tools=tools or None,
             add_generation_prompt=conversation.add_generation_prompt and not is_continued,
             continue_final_message=is_continued,
             **kwargs,
         )
+        return _render_images(apply, messages, conversation, image_text) if image_text else apply(messages)
 
     def _apply(self, messages: list[Message], **arguments: Any) -> str:
         # Not `apply_chat_template`, whose newer releases drop the null content by which some templates know a call.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         template = self._hf.get_chat_template(self._override, arguments.get("tools"))
+        if self._needs_parts:
+            messages = list(map(_with_text_part, messages))
         conversations: Any = [list(map(self._with_reasoning_keys, messages))]
         template_kwargs = self._hf.special_tokens_map | self._default_kwargs | arguments
         with cancellable_templates() if len(messages) > _MANY_MESSAGES else nullcontext():
@@ -158,6 +180,27 @@ class ChatTemplate:
             raise StartError(f"--chat-template {fault}." if self._override else own) from error
         except Exception:  # A valid template may still refuse this test conversation.
             return
+
+
+def _with_text_part(message: Message) -> Message:
+    text = message["content"]
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _render_images(
+    apply: Callable[[list[Message]], str], messages: list[Message], conversation: Conversation, image_text: ImageText
+) -> str:
+    """A template gets images as parts where it shows them all. In other roles they are written into the text."""
+    markers, count = conversation.images, len(markers_in(conversation))
+    inline = [with_inline_images(message, markers, image_text.inline) for message in messages]
+    parts = [with_parts(message, markers) for message in messages]
+    users_parts = [own if own["role"] == "user" else other for own, other in zip(parts, inline, strict=True)]
+    if not any(image_text.placeholder in (message["content"] or "") for message in messages):
+        for form in (parts, users_parts):
+            with suppress(Exception):
+                if (prompt := apply(form)).count(image_text.placeholder) == count:
+                    return prompt
+    return apply(inline)
 
 
 def _describe(function: dict[str, Any]) -> str:

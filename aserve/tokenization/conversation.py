@@ -15,6 +15,8 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool = True  # Unless the final message is continued.
+    # By the marker that holds its place in a message's text, what the API knows of each image.
+    images: Mapping[str, Any] = field(default_factory=dict)
 
 
 def tool_call(call_id: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:

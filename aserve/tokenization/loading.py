@@ -59,6 +59,13 @@ def honour_special_token_flags(tokenizer: Any, folder: Path) -> None:
             setattr(tokenizer, f"add_{end}_token", flag)
 
 
+def adopt_processor_template(tokenizer: Any, folder: Path) -> None:
+    """A model that sees may have its template only in the file that transformers' processors read."""
+    if not getattr(tokenizer, "chat_template", None):
+        template = _read(folder / "chat_template.json").get("chat_template")
+        tokenizer.chat_template = template if isinstance(template, str) else None
+
+
 def _is_plain(folder: Path) -> bool:
     """Whether tokenizer.json is to be taken as it is. A family's own tokenizer class rebuilds parts of it."""
     config, tokenizer_config = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")

@@ -44,11 +44,16 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer":
-        from aserve.tokenization.loading import honour_special_token_flags, load_tokenizer  # It imports transformers.
+        from aserve.tokenization.loading import (  # It imports transformers.
+            adopt_processor_template,
+            honour_special_token_flags,
+            load_tokenizer,
+        )
 
         try:
             hf = load_tokenizer(folder, trust_remote_code)
             honour_special_token_flags(hf, folder)
+            adopt_processor_template(hf, folder)
             tokenizer = cls(hf)
             if tokenizer._size <= len(hf.added_tokens_decoder) + 1:  # Some classes load from no files at all.
                 raise ValueError("it holds no vocabulary")

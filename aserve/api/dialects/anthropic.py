@@ -6,14 +6,14 @@ from typing import Any
 from aserve.api.dialects.events import named_event
 from aserve.api.errors import anthropic_error
 from aserve.api.parsing.constraints import with_output_format
-from aserve.api.parsing.content import part_text, read_text
+from aserve.api.parsing.content import Images, join_parts, part_text, read_text
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import make_chat, thinking_kwargs
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_chat_options, read_model_name, read_rid
 from aserve.api.parsing.tools import MAX_TOOLS, DeclaredTool
 from aserve.api.replies.chat_turn import ChatTurn, Span
 from aserve.api.replies.parsers import Tool, ToolOptions, parse_arguments
-from aserve.api.served_model import ServedModel
+from aserve.api.served_model import ChatPrompt, ServedModel
 from aserve.api.types import ApiRequest, Delta
 from aserve.errors import RequestError
 from aserve.tokenization.conversation import Conversation, Message, tool_call, tool_result
@@ -108,8 +108,11 @@ class MessagesRequest(ApiRequest):
         return {"stop_reason": names.get(str(reason), "end_turn"), "stop_sequence": None}
 
 
-def count_tokens(body: Fields, served: ServedModel) -> object:
-    prompt = served.apply_chat_template(_read_chat(body)[0])
+def read_prompt(body: Fields, served: ServedModel) -> ChatPrompt:
+    return served.apply_chat_template(_read_chat(body)[0])
+
+
+def count_tokens(prompt: str, served: ServedModel) -> object:
     (ids,) = served.require_tokenizer("Counting").encode_whole([prompt], add_special_tokens=False)
     return {"input_tokens": len(ids)}
 
@@ -134,10 +137,11 @@ def _block(span: Span, text: str) -> dict[str, Any]:
 
 
 def _read_chat(body: Fields) -> tuple[Conversation, ToolOptions]:
-    messages = [message for given in body.children("messages") for message in _read_message(given)]
+    images: Images = {}
+    messages = [message for given in body.children("messages") for message in _read_message(given, images)]
     if not messages:
         raise RequestError("messages must hold at least one message.")
-    if system := read_text(body, "system"):
+    if system := read_text(body, "system", images):
         messages.insert(0, {"role": "system", "content": system})
     template_kwargs = dict(body.child("chat_template_kwargs").values)
     if thinking := body.child("thinking").string("type"):
@@ -149,10 +153,10 @@ def _read_chat(body: Fields) -> tuple[Conversation, ToolOptions]:
     tool_options = _read_tool_choice(body.child("tool_choice"))
     if tool_options.name and any(_is_hosted(tool) and tool.get("name") == tool_options.name for tool in declared):
         raise RequestError(f"tool_choice names {tool_options.name!r}, a hosted tool, which aserve cannot run.")
-    return make_chat(messages, tools, tool_options, template_kwargs, continue_final_message=True)
+    return make_chat(messages, images, tools, tool_options, template_kwargs, continue_final_message=True)
 
 
-def _read_message(given: Fields) -> list[Message]:
+def _read_message(given: Fields, images: Images) -> list[Message]:
     """One message for each tool result, then one for the rest."""
     role = given.choice("role", ("user", "assistant", "system"))
     given.require("content")
@@ -164,7 +168,7 @@ def _read_message(given: Fields) -> list[Message]:
         match block.string("type", "text"):
             case "tool_result":
                 has_failed = block.flag("is_error") or block.string("status") == "failed"
-                text = ("Error: " if has_failed else "") + read_text(block, "content")
+                text = ("Error: " if has_failed else "") + read_text(block, "content", images)
                 results.append(tool_result(block.string("tool_use_id", ""), text))
             case "tool_use":
                 block.require("name")
@@ -175,10 +179,10 @@ def _read_message(given: Fields) -> list[Message]:
             case "redacted_thinking":
                 pass  # It is encrypted for Anthropic's own models.
             case _:
-                texts.append(part_text(block))
+                texts.append(part_text(block, images))
     if results and not texts and len(message) == 1:
         return results
-    return [*results, {**message, "content": "\n".join(texts)}]
+    return [*results, {**message, "content": join_parts(texts, images)}]
 
 
 def _is_hosted(tool: Fields) -> bool:

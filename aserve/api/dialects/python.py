@@ -7,7 +7,13 @@ from typing import Any
 
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
 from aserve.api.parsing.messages import read_chat
-from aserve.api.parsing.sampling_params import read_chat_options, read_options, read_rid, read_top_logprobs
+from aserve.api.parsing.sampling_params import (
+    read_chat_options,
+    read_image_data,
+    read_options,
+    read_rid,
+    read_top_logprobs,
+)
 from aserve.api.replies.chat_turn import ChatTurn, Span, joined
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, GenerateInput, GenerationOptions
@@ -64,8 +70,9 @@ class PromptRequest:
                 raise _one_at_a_time("prompt", "generate")
             prompt = pack_ids("prompt", ids, served.vocab_size)
         options, logprob_params = read_options(fields, served, None), _read_logprob_params(fields, served)
+        images = read_image_data(fields.get("image_data"), "image_data", served)
         self.input = GenerateInput(
-            read_rid(fields), prompt, options, logprob_params, fields.flag("add_special_tokens", True)
+            read_rid(fields), prompt, options, logprob_params, fields.flag("add_special_tokens", True), images=images
         )
         _refuse_unsupported(fields, options)
 

@@ -13,6 +13,7 @@ from aserve.api.dialects.json_pieces import enclosed, extend_json
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import (
     UNSUPPORTED_OUTSIDE_CHATS,
+    read_image_data,
     read_options,
     read_prompts,
     read_rid,
@@ -27,9 +28,10 @@ from aserve.messages import LogprobParams, TokenLogprobs
 from aserve.tokenization.stop_regex import StopRegexCompiler
 
 _DEFAULT_MAX_TOKENS = 128
-_PER_PROMPT = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num")
+_PER_PROMPT = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "image_data")
 _PER_BATCH = ("n", "scheduling.user", "scheduling.priority", "scheduling.timeout")
 _SALTS = ("cache_salt", "extra_key")
+_UNSUPPORTED = {name: feature for name, feature in UNSUPPORTED_OUTSIDE_CHATS.items() if name != "image_data"}
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ class _CumulativeOutput:
 
 class GenerateRequest(ApiRequest):
     def __init__(self, body: Fields, served: ServedModel) -> None:
-        body.refuse(UNSUPPORTED_OUTSIDE_CHATS)
+        body.refuse(_UNSUPPORTED)
         if (body.get("text") is None) == (body.get("input_ids") is None):
             raise RequestError("The request needs either text or input_ids.")
         prompts, is_batch = read_prompts(body, body.resolve_alias("text", "input_ids"), served)
@@ -91,7 +93,8 @@ class GenerateRequest(ApiRequest):
         options = self._options[identity]
         if (scheduling := read_scheduling(body, options.scheduling)) != options.scheduling:
             options = replace(options, scheduling=scheduling)
-        return GenerateInput(read_rid(body), prompt, options, logprob_params)
+        images = read_image_data(body.get("image_data"), "image_data", self._served)
+        return GenerateInput(read_rid(body), prompt, options, logprob_params, images=images)
 
     def _read_options(self, parameters: Fields) -> GenerationOptions:
         # An explicit null asks for the rest of the context, whereas an absent field gets the default.
@@ -186,7 +189,9 @@ def _fields_of_prompt(body: Fields, index: int, count: int) -> Fields:
     for name, value in values.items():
         # One prompt's token_ids_logprob is itself a list, so only a list of lists has an entry for each prompt.
         is_nested = isinstance(value, list) and bool(value) and isinstance(value[0], list | None)
-        if is_nested or (isinstance(value, list) and name in _PER_PROMPT + _SALTS):
+        if name == "image_data" and isinstance(value, list) and not any(value):  # It asks for nothing.
+            values[name] = None
+        elif is_nested or (isinstance(value, list) and name in _PER_PROMPT + _SALTS):
             if len(value) != count:
                 raise RequestError(f"{name} has {len(value)} entries for {count} prompts.")
             values[name] = value[index]

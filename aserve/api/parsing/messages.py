@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from aserve.api.parsing.content import read_text
+from aserve.api.parsing.content import Images, read_text
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.tools import MAX_TOOLS, DeclaredTool, details_of, qualified_name, read_tool, read_tool_choice
 from aserve.api.replies.parsers import ToolOptions, parse_arguments
@@ -18,11 +18,13 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def read_chat(body: Fields) -> tuple[Conversation, ToolOptions]:
-    messages = [_read_message(message) for message in body.children("messages")]
+    images: Images = {}
+    messages = [_read_message(message, images) for message in body.children("messages")]
     if not messages:
         raise RequestError("messages must hold at least one message.")
     return make_chat(
         messages,
+        images,
         tools=[read_tool(tool) for tool in body.children("tools", MAX_TOOLS)],
         tool_options=read_tool_choice(body),
         template_kwargs=read_template_kwargs(body),
@@ -33,6 +35,7 @@ def read_chat(body: Fields) -> tuple[Conversation, ToolOptions]:
 
 def make_chat(
     messages: list[Message],
+    images: Images,
     tools: list[DeclaredTool],
     tool_options: ToolOptions,
     template_kwargs: Mapping[str, Any],
@@ -46,7 +49,7 @@ def make_chat(
     shown = [] if tool_options.choice == "none" else [{"type": "function", "function": tool.function} for tool in tools]
     can_continue = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     is_continued = continue_final_message and can_continue
-    conversation = Conversation(messages, shown, template_kwargs, is_continued, add_generation_prompt)
+    conversation = Conversation(messages, shown, template_kwargs, is_continued, add_generation_prompt, images)
     return conversation, replace(tool_options, tools=[tool.tool for tool in tools])
 
 
@@ -71,12 +74,12 @@ def read_call(call_id: str, fields: Fields, is_custom: bool) -> dict[str, Any]:
     return tool_call(call_id, qualified_name(fields), parsed)
 
 
-def _read_message(given: Fields) -> Message:
+def _read_message(given: Fields, images: Images) -> Message:
     given.refuse({"audio": "audio"})
     role = given.choice("role", _ROLES)
     if role == "user":
         given.require("content")
-    content = read_text(given, "content") or given.string("refusal", "")
+    content = read_text(given, "content", images) or given.string("refusal", "")
     message: Message = {"role": "tool" if role == "function" else role, "content": content}
     for name in ("name", "tool_call_id"):
         if value := given.string(name):

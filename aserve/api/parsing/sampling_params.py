@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from aserve.api.budgets import MAX_CHARS, MAX_ENTRIES, MAX_STOPS, MAX_TOP_LOGPROBS
+from aserve.api.images.sources import ImageSource
 from aserve.api.parsing.constraints import read_grammar
 from aserve.api.parsing.fields import Fields, invalid, pack_ids
 from aserve.api.served_model import ServedModel
@@ -21,7 +22,7 @@ _LARGEST_BIAS = 1e9  # Outweighs any logit, yet stays finite when divided by the
 
 UNSUPPORTED = {
     "lora_path": "LoRA adapters",
-    "image_data": "images",
+    "image_data": "this field here (send images in a message, or to /generate)",
     "video_data": "video",
     "audio_data": "audio",
     "audio": "audio",
@@ -108,6 +109,21 @@ def _read_label(fields: Fields, name: str) -> str | None:
     if label and len(label) > MAX_CHARS:
         raise fields.invalid(name, f"at most {MAX_CHARS} characters long")
     return label
+
+
+def read_image_data(value: object, field: str, served: ServedModel) -> list[ImageSource]:
+    """One prompt's `image_data`: an image, or a list of them."""
+    given = (
+        {f"{field}[{i}]": item for i, item in enumerate(value)} if isinstance(value, list | tuple) else {field: value}
+    )
+    sources = [
+        ImageSource(path, item.get("url") if isinstance(item, dict) else item)
+        for path, item in given.items()
+        if item is not None
+    ]
+    if sources:
+        served.require_vision(field)
+    return sources
 
 
 def read_prompts(fields: Fields, name: str, served: ServedModel) -> tuple[list[str | Sequence[int]], bool]:

@@ -50,7 +50,7 @@ class ChatTurn:
         separate_reasoning: bool = True,
     ) -> None:
         self._format = served.reply_format
-        prompt = served.apply_chat_template(conversation)
+        prompt, images = served.apply_chat_template(conversation)
         continued = conversation.messages[-1]["content"] if conversation.continue_final_message else None
         self._spec = self._format.for_request(
             prompt, tool_options, options.grammar, separate_reasoning=separate_reasoning, continued=continued
@@ -65,6 +65,7 @@ class ChatTurn:
             logprob_params,
             add_special_tokens=False,
             thinking_budget=_thinking_budget(self._spec, tokenizer, options.thinking_budget),
+            images=images,
         )
         self._custom_tools = {tool.name for tool in tool_options.tools if tool.is_custom}
         self._custom_calls: dict[int, Span] = {}  # For each sample, the call that is still arriving.

@@ -60,7 +60,8 @@ class FlashInferBackend(TritonBackend):
             padding = [Run(offset=0, row=0, start=0, size=1)] * (size - layout.num_decode_tokens)
             self._decodes.plan(self._paged_requests(runs + padding, page_table), size if batch.captured else None)
             used.append((self._decodes, slice(size)))
-        if self._chunks and batch.max_chunks:
+        is_causal = not (layout.has_images and self.spec.bidirectional_images)
+        if self._chunks and batch.max_chunks and is_causal:
             self._chunks.plan(self._paged_requests(layout.chunks(), page_table), None)
             used.append((self._chunks, slice(layout.num_decode_tokens, sum(layout.counts))))
 

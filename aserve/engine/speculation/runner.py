@@ -21,14 +21,22 @@ from aserve.kernels import sampling, verify
 from aserve.kernels.launch import cdiv
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.base import DraftModel
+from aserve.models.vision.tower import VisionTower
 from aserve.scheduling.step import MAX_CHUNKS, Step
 
 
 class SpeculativeModelRunner(ModelRunner):
     """After the target has sampled, a step accepts drafts, extends the drafter by its own tokens, and drafts again."""
 
-    def __init__(self, plan: Plan, model: Decoder, draft: DraftModel | None, exchange: Exchange = alone) -> None:
-        super().__init__(plan, model, exchange)
+    def __init__(
+        self,
+        plan: Plan,
+        model: Decoder,
+        draft: DraftModel | None,
+        exchange: Exchange = alone,
+        tower: VisionTower | None = None,
+    ) -> None:
+        super().__init__(plan, model, exchange, tower)
         assert plan.speculation is not None
         self._speculation = plan.speculation
         limits, integers = plan.limits, self._results.new_zeros
@@ -141,6 +149,8 @@ class SpeculativeModelRunner(ModelRunner):
 
     def _extend_drafter(self, batch: Batch) -> None:
         tokens = len(batch.tokens)
+        if batch.images or batch.rope_offsets is not None:  # A draft takes an image's tokens for text.
+            batch = replace(batch, images=None, rope_offsets=None)
         self._drafter.extend(self._bind_attention(batch), self._hidden[:tokens], self._shifted_tokens[:tokens])
 
     def _draft_first(self, size: int) -> None:

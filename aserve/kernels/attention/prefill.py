@@ -84,11 +84,13 @@ def prefill_attention(
     softcap: float | None,
     latent: bool,
     sinks: Tensor | None = None,
+    span_ends: Tensor | None = None,
 ) -> None:
     """Fills `out` [tokens, heads, v_head_dim] for the tokens of each chunk.
 
     Chunk i is the tokens from `chunk_bounds[i]` to `chunk_bounds[i + 1]`; unused bounds repeat the last one.
     Slots before the window of a chunk's first token are never read.
+    With `span_ends` [tokens], a token also sees the later keys before that position, which must be in its chunk.
     """
     num_tokens, num_heads, head_dim = queries.shape
     _, num_kv_heads, page_size, v_head_dim = values.shape
@@ -110,6 +112,7 @@ def prefill_attention(
         rows=rows,
         positions=positions,
         chunk_bounds=chunk_bounds,
+        span_ends=span_ends,
         scale=scale,
         table_stride=page_table.stride(0),
         q_token_stride=queries.stride(0),
@@ -155,6 +158,7 @@ def _prefill_attention(
     rows: tl.tensor,
     positions: tl.tensor,
     chunk_bounds: tl.tensor,
+    span_ends: tl.tensor,
     scale: float,
     table_stride: int,
     q_token_stride: int,
@@ -225,6 +229,11 @@ def _prefill_attention(
     q_pos = context_len + offs_m // NUM_QUERIES_PER_KV
     first_q_pos = context_len + tile * BLOCK_M // NUM_QUERIES_PER_KV
     kv_end = context_len + tl.minimum(tl.cdiv((tile + 1) * BLOCK_M, NUM_QUERIES_PER_KV), q_len)
+    last_kv_pos = q_pos
+    if span_ends is not None:
+        span_end = tl.load(span_ends + token, mask_m, 0)
+        last_kv_pos = tl.maximum(q_pos, span_end - 1)
+        kv_end = tl.maximum(kv_end, tl.max(span_end))
     # Every row sees all keys from `unmasked_start` to `unmasked_end`. The blocks before them need the window's mask,
     # and the blocks after them the causal mask.
     unmasked_end = (first_q_pos + 1) // BLOCK_N * BLOCK_N
@@ -264,7 +273,7 @@ def _prefill_attention(
         kv_pos = tl.multiple_of(block_start, BLOCK_N) + tl.arange(0, BLOCK_N)
         page_ids = load_page_ids(pages, kv_pos, kv_end, PAGE_SIZE)
         load_mask = kv_pos < kv_end
-        score_mask = kv_pos[None, :] <= q_pos[:, None]
+        score_mask = kv_pos[None, :] <= last_kv_pos[:, None]
         if WINDOW is not None:
             # Pages before the window may have been freed and hold NaN, which a weight of zero would not cancel.
             load_mask &= kv_pos > first_q_pos - WINDOW

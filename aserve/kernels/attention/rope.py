@@ -30,6 +30,8 @@ def rope_and_cache(
     eps: float,
     kv_parts: int = 2,
     v_norm: bool = False,
+    rope_offsets: Tensor | None = None,
+    mrope_offsets: Tensor | None = None,
 ) -> Tensor:
     """Writes keys and values into `cache` [pages, 2, kv_heads, page_size, head_dim] and returns the queries.
 
@@ -38,12 +40,29 @@ def rope_and_cache(
 
     `kv_parts` counts what follows the queries in `qkv`: 2 for keys and values, 1 if the values are the raw keys, and 0
     if another layer writes the cache. With `v_norm`, the values pass an RMSNorm without a weight.
+
+    `positions` choose the cache's slots. For M-RoPE, the angles are those of the position plus `rope_offsets` [rows],
+    plus `mrope_offsets` [tokens, rotary_dim / 2].
     """
     _, _, num_kv_heads, _, head_dim = cache.shape
     num_heads = qkv.shape[1] // head_dim - kv_parts * num_kv_heads
     queries = qkv.new_empty((qkv.shape[0], num_heads, head_dim))
     run = triton_rope_and_cache if qkv.is_cuda else reference_rope_and_cache
-    run(queries, qkv, cache, page_table, rows, positions, cos_sin_cache, norm_weights, eps, kv_parts, v_norm)
+    run(
+        queries,
+        qkv,
+        cache,
+        page_table,
+        rows,
+        positions,
+        cos_sin_cache,
+        norm_weights,
+        eps,
+        kv_parts,
+        v_norm,
+        rope_offsets,
+        mrope_offsets,
+    )
     return queries
 
 
@@ -59,6 +78,8 @@ def reference_rope_and_cache(
     eps: float,
     kv_parts: int = 2,
     v_norm: bool = False,
+    rope_offsets: Tensor | None = None,
+    mrope_offsets: Tensor | None = None,
 ) -> None:
     _, _, num_kv_heads, _, head_dim = cache.shape
     num_heads = queries.shape[1]
@@ -67,7 +88,12 @@ def reference_rope_and_cache(
     if norm_weights is not None:
         q, k = qk[:, :num_heads], qk[:, num_heads:]
         qk = torch.cat([reference_rms_norm(q, norm_weights[0], eps), reference_rms_norm(k, norm_weights[1], eps)], 1)
-    cos, sin = cos_sin_cache[positions, None].chunk(2, dim=-1)
+    rope_positions = positions if rope_offsets is None else positions + rope_offsets[rows]
+    if mrope_offsets is None:
+        cos_sin = cos_sin_cache[rope_positions]
+    else:
+        cos_sin = cos_sin_cache.gather(0, (rope_positions[:, None] + mrope_offsets).repeat(1, 2).long())
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     x1, x2, x_pass = qk.split([half, half, head_dim - 2 * half], dim=-1)
     rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, x_pass], dim=-1).to(qkv.dtype)
@@ -105,6 +131,8 @@ def triton_rope_and_cache(
     eps: float,
     kv_parts: int = 2,
     v_norm: bool = False,
+    rope_offsets: Tensor | None = None,
+    mrope_offsets: Tensor | None = None,
 ) -> None:
     num_tokens, num_heads, head_dim = queries.shape
     _, _, num_kv_heads, page_size, _ = cache.shape
@@ -120,6 +148,8 @@ def triton_rope_and_cache(
         positions=positions,
         cos_sin_cache=cos_sin_cache,
         norm_weights=norm_weights,
+        rope_offsets=rope_offsets,
+        mrope_offsets=mrope_offsets,
         eps=eps,
         table_stride=page_table.stride(0),
         QKV_STRIDE=qkv.stride(0),
@@ -149,6 +179,8 @@ def _rope_and_cache(
     positions: tl.tensor,
     cos_sin_cache: tl.tensor,
     norm_weights: tl.tensor,
+    rope_offsets: tl.tensor,
+    mrope_offsets: tl.tensor,
     eps: float,
     table_stride: int,
     QKV_STRIDE: tl.constexpr,
@@ -176,8 +208,13 @@ def _rope_and_cache(
 
     position = tl.load(positions + token)
     page = tl.load(page_table + tl.load(rows + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
-    cos = tl.load(cos_sin_cache + position * 2 * HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
-    sin = tl.load(cos_sin_cache + position * 2 * HALF_ROTARY + HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
+    rope_position = position
+    if rope_offsets is not None:
+        rope_position += tl.load(rope_offsets + tl.load(rows + token))
+    if mrope_offsets is not None:
+        rope_position = rope_position + tl.load(mrope_offsets + token * HALF_ROTARY + offs, offs < HALF_ROTARY, 0)
+    cos = tl.load(cos_sin_cache + rope_position * 2 * HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
+    sin = tl.load(cos_sin_cache + rope_position * 2 * HALF_ROTARY + HALF_ROTARY + offs, offs < HALF_ROTARY, 0.0)
     qkv_ptrs = qkv + token * QKV_STRIDE + (head - is_value * NUM_KV_HEADS if V_IS_K else head) * HEAD_DIM
     q_ptrs = queries + (token * NUM_HEADS + head) * HEAD_DIM
     kv_ptrs = cache + ((page * 2 * NUM_KV_HEADS + head - NUM_HEADS) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM

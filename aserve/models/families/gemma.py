@@ -48,7 +48,9 @@ def gemma2(scope: Scope, config: Any) -> Decoder:
 
 def gemma3(scope: Scope, config: Any) -> Decoder:
     caches = rope_caches_by_layer_type(scope, config, lambda _: config.head_dim)
-    return _decoder(scope, config, caches.__getitem__, qk_norm=True, qk_norm_offset=_NORM_OFFSET)
+    return _decoder(
+        scope, config, caches.__getitem__, qk_norm=True, qk_norm_offset=_NORM_OFFSET, bidirectional_images=True
+    )
 
 
 def embedding_scale(size: int, scope: Scope) -> float:

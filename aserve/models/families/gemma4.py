@@ -98,6 +98,7 @@ def gemma4(scope: Scope, config: Any) -> Decoder:
             shared_cache=caches[layer_type] if shares_kv else None,
             scale=1.0,
             window=layer_window(config, index),
+            bidirectional_images=config.use_bidirectional_attention == "vision" and layer_type == "sliding_attention",
         )
         caches[layer_type] = self_attn.attn.cache
         mlp_size = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from aserve.api.parsing.content import as_record, read_text
+from aserve.api.parsing.content import Images, as_record, read_text
 from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.messages import read_call
 from aserve.api.parsing.tools import MAX_TOOLS, TOOL_TYPES, DeclaredTool, in_namespace, read_name, read_tool
@@ -18,10 +18,11 @@ _BUILT_IN_TOOLS = ("apply_patch", "computer", "computer_use_preview", "local_she
 _WITHOUT_TEXT = ("compaction", "image_generation_call", "computer_call_output")
 
 
-def read_messages(items: list[Fields]) -> list[Message]:
+def read_messages(items: list[Fields], images: Images) -> list[Message]:
     """Neighbouring reasoning, text and calls are one turn of the assistant."""
     messages: list[Message] = []
-    for role, run in groupby(filter(None, map(_read_item, items)), key=lambda message: message["role"]):
+    read = (_read_item(item, images) for item in items)
+    for role, run in groupby(filter(None, read), key=lambda message: message["role"]):
         turn = list(run)
         messages += [merged(turn, "\n")] if role == "assistant" else turn
     return messages
@@ -57,24 +58,24 @@ def _read_namespace(given: Fields) -> Iterator[tuple[str, DeclaredTool]]:
         introduction = None
 
 
-def _read_item(item: Fields) -> Message | None:
+def _read_item(item: Fields, images: Images) -> Message | None:
     kind = item.string("type", "message")
     match kind:
         case "message":
             item.require("content")
             role = item.choice("role", ("system", "developer", "user", "assistant"))
-            return {"role": role, "content": read_text(item, "content")}
+            return {"role": role, "content": read_text(item, "content", images)}
         case "reasoning":
-            reasoning = read_text(item, "content") or read_text(item, "summary")
+            reasoning = read_text(item, "content", images) or read_text(item, "summary", images)
             return {"role": "assistant", "content": "", "reasoning_content": reasoning} if reasoning else None
         case "function_call" | "custom_tool_call":
             call = read_call(item.string("call_id", ""), item, is_custom=kind == "custom_tool_call")
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case "function_call_output" | "custom_tool_call_output":
-            return tool_result(item.string("call_id", ""), read_text(item, "output"))
+            return tool_result(item.string("call_id", ""), read_text(item, "output", images))
         case "additional_tools":
             return None
     if kind in _WITHOUT_TEXT:
-        raise RequestError(f"{item.path('type')} is {kind!r}, and aserve supports only text.")
+        raise RequestError(f"{item.path('type')} is {kind!r}, which aserve does not support.")
     # What is left records a hosted tool's work, in a history that began with another provider.
     return {"role": "assistant" if kind.endswith("_call") else "user", "content": as_record(item)}

@@ -17,6 +17,7 @@ from aserve.api.dialects.responses.store import ResponseStore, StoredResponse
 from aserve.api.dialects.responses.truncation import truncated
 from aserve.api.errors import NotFound, openai_error
 from aserve.api.parsing.constraints import with_output_format
+from aserve.api.parsing.content import Images
 from aserve.api.parsing.fields import Fields, to_json
 from aserve.api.parsing.messages import make_chat, read_template_kwargs
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_chat_options
@@ -60,14 +61,15 @@ class ResponseRequest(ApiRequest):
             raise RequestError("top_logprobs and included logprobs are refused here; use /v1/chat/completions.")
         self._store, self._owner = store, owner
         items = self._read_items(body)
-        messages = read_messages(items)
+        images: Images = {}
+        messages = read_messages(items, images)
         if instructions := body.string("instructions"):
             messages.insert(0, {"role": "system", "content": instructions})
         if not messages:
             raise RequestError("input must hold at least one message.")
         tools, namespaces = read_tools(body, items)
         tool_options = _read_tool_choice(body, has_tools=bool(tools))
-        conversation, tool_options = make_chat(messages, tools, tool_options, read_template_kwargs(body))
+        conversation, tool_options = make_chat(messages, images, tools, tool_options, read_template_kwargs(body))
         options = _read_options(body, served)
         if body.choice("truncation", ("auto", "disabled"), "disabled") == "auto":
             conversation = truncated(conversation, served, max_request_tokens, options.max_tokens)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from aserve.api.served_model import ServedModel
 from aserve.tokenization.conversation import Conversation
 
+_IMAGE_TOKENS = 2048  # Assumed for an image, whose size is not known yet, unless the model's are all smaller.
+
 
 def truncated(conversation: Conversation, served: ServedModel, context: int, max_tokens: int | None) -> Conversation:
     """Drops as few messages as leave room for `max_tokens`, or for a quarter of the context if that is less.
@@ -25,8 +27,9 @@ def truncated(conversation: Conversation, served: ServedModel, context: int, max
         return replace(conversation, messages=kept)
 
     def fits(cut: int) -> bool:
-        prompt = served.apply_chat_template(starting_at(cut))
-        return len(tokenizer.encode(prompt, add_special_tokens=False, limit=limit)) <= limit
+        prompt, images = served.apply_chat_template(starting_at(cut))
+        image_tokens = len(images) * min(served.vision.max_tokens, _IMAGE_TOKENS) if served.vision else 0
+        return len(tokenizer.encode(prompt, add_special_tokens=False, limit=limit)) + image_tokens <= limit
 
     if fits(0):
         return conversation

@@ -1,0 +1,1 @@
+"""From the images that a request names to what the engine takes."""

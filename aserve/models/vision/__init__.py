@@ -1,0 +1,1 @@
+"""Vision towers and image processors. transformers provides both, and is asked for them only if a model has one."""

@@ -1,0 +1,89 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5: any size of image, a token for each square of patches, and M-RoPE."""
+
+import importlib
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from aserve.layers.attention import get_head_dim
+from aserve.messages import ProcessedImage
+from aserve.models.vision.base import RAW_PIXELS, Vision, processed
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# For each model type, its tower's class and the default of `mrope_section`.
+TOWERS = {
+    "qwen2_5_vl": ("Qwen2_5_VisionTransformerPretrainedModel", (16, 24, 24)),
+    "qwen3_5": ("Qwen3_5VisionModel", (11, 11, 10)),
+    "qwen3_5_moe": ("Qwen3_5MoeVisionModel", (11, 11, 10)),
+    "qwen3_vl": ("Qwen3VLVisionModel", (24, 20, 20)),
+    "qwen3_vl_moe": ("Qwen3VLMoeVisionModel", (24, 20, 20)),
+}
+
+
+class QwenVision(Vision):
+    prefixes = ("visual.",)
+
+    def __init__(self, config: Any, processor_config: Mapping[str, Any]) -> None:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+        super().__init__(config, processor_config)
+        kind, tower = config.model_type, config.vision_config
+        class_name, sections = TOWERS[kind]
+        self._tower_class = getattr(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"), class_name)
+        self.processor = Qwen2VLImageProcessorPil.from_dict(dict(processor_config))
+        self.image_token_id = config.image_token_id
+        self.max_patches = self.processor.size.longest_edge // tower.patch_size**2
+        self.max_tokens = self.max_patches // tower.spatial_merge_size**2
+        self.mrope_axes = _mrope_axes(config.text_config, sections, interleaved=kind != "qwen2_5_vl")
+        if kind.startswith("qwen3_vl"):
+            self.num_levels = 1 + len(tower.deepstack_visual_indexes)
+
+    @property
+    def template_ids(self) -> list[int]:
+        return [self.config.vision_start_token_id, self.image_token_id, self.config.vision_end_token_id]
+
+    def preprocess(self, image: "Image") -> ProcessedImage:
+        # The tower takes a still image as several equal frames, of which only one has to travel.
+        output = self.processor(image, temporal_patch_size=1, **RAW_PIXELS)
+        rows, columns = (int(size) // self.processor.merge_size for size in output["image_grid_thw"][0][1:])
+        pixels = output["pixel_values"]
+        return processed(pixels.reshape(len(pixels), 3, 1, -1), (rows, columns), rows * columns)
+
+    def expansion(self, image: ProcessedImage) -> list[int | str]:
+        return [self.image_token_id] * image.num_tokens
+
+    def make_modules(self) -> dict[str, nn.Module]:
+        visual = self._tower_class(self.config.vision_config)
+        visual.patch_embed.forward = partial(_embed_patches, visual.patch_embed.proj)
+        return {"visual": visual}
+
+    def encode(self, modules: Any, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
+        tower = self.config.vision_config
+        frames = pixels.expand(-1, -1, tower.temporal_patch_size, -1).flatten(1)
+        grid_thw = torch.tensor([[1, *(size * tower.spatial_merge_size for size in grid)]], device=pixels.device)
+        # Each block reads these lengths on the host. On the device, that would make it wait for the block before.
+        cu_seqlens = torch.tensor([0, len(pixels)], dtype=torch.int32, device="cpu")
+        output = modules.visual(frames, grid_thw=grid_thw, cu_seqlens=cu_seqlens, return_dict=True)
+        return torch.stack([output.pooler_output, *(output.deepstack_features if self.num_levels > 1 else ())])
+
+
+def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
+    """Its kernel covers a whole patch, so it is a matrix product, for which cuDNN need not plan at each new size."""
+    return F.linear(patches, convolution.weight.flatten(1), convolution.bias)
+
+
+def _mrope_axes(text_config: Any, default_sections: tuple[int, ...], interleaved: bool) -> tuple[int, ...]:
+    rope = text_config.rope_parameters
+    sections = rope.get("mrope_section", default_sections)
+    pairs = int(get_head_dim(text_config) * (rope.get("partial_rotary_factor") or 1.0)) // 2
+    if interleaved:
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    if sum(sections) != pairs:
+        raise ValueError(f"mrope_section must add up to {pairs}")
+    return tuple(axis % 3 for axis, size in enumerate(sections) for _ in range(size))
