@@ -39,6 +39,7 @@ from aserve.settings import Settings
 if TYPE_CHECKING:
     from aserve.checkpoint.folder import Checkpoint
     from aserve.engine.thread import EngineThread
+    from aserve.models.vision.registry import VisionChoice
     from aserve.observability.tracing import Tracer
 
 T = TypeVar("T")
@@ -83,8 +84,8 @@ class Service:
             raise
 
     async def _start(self, mailbox: Mailbox[Message]) -> _Running:
-        checkpoint, thread = await _in_thread(lambda: _make_engine(self.settings, mailbox.post_from_thread))
-        load = partial(load_served_model, self.settings, checkpoint)
+        checkpoint, vision, thread = await _in_thread(lambda: _make_engine(self.settings, mailbox.post_from_thread))
+        load = partial(load_served_model, self.settings, checkpoint, *vision)
         # The tokenizer loads beside the weights, but before their download, which a failed start could not cancel.
         served = await _in_thread(lambda: load() if checkpoint.needs_download else None)
         self._check_not_abandoned()
@@ -165,6 +166,10 @@ class Service:
         return self._require_running().metrics
 
     @property
+    def input_processor(self) -> InputProcessor:
+        return self._require_running().input_processor
+
+    @property
     def is_serving(self) -> bool:
         return self._running is not None and not self._running.scheduler.refusal
 
@@ -234,14 +239,17 @@ class Service:
         raise Unavailable(SHUT_DOWN if self._is_start_abandoned else "The server is starting.")
 
 
-def _make_engine(settings: Settings, emit: Callable[[Event], None]) -> tuple["Checkpoint", "EngineThread"]:
+def _make_engine(
+    settings: Settings, emit: Callable[[Event], None]
+) -> tuple["Checkpoint", "VisionChoice", "EngineThread"]:
     check_text_settings(settings)
     from aserve.models.registry import open_checkpoint  # These imports take seconds.
 
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
     from aserve.engine.thread import EngineThread
+    from aserve.models.vision.registry import choose_vision
 
-    return checkpoint, EngineThread(settings, checkpoint, emit)
+    return checkpoint, choose_vision(settings, checkpoint), EngineThread(settings, checkpoint, emit)
 
 
 def _make_tracer(served: ServedModel) -> "Tracer":

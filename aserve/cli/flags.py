@@ -24,6 +24,7 @@ _HEADINGS = {
     "speculative_algorithm": "speculation",
     "tp_size": "several GPUs",
     "served_model_name": "text and replies",
+    "max_images_per_prompt": "images",
     "host": "server",
     "log_level": "logs",
 }

@@ -18,7 +18,7 @@ class ImageBuffers:
     """
 
     def __init__(self, plan: Plan, tower: VisionTower, hidden_size: int) -> None:
-        self.tower = tower
+        self._tower = tower
         vision, tokens, self._device = tower.vision, plan.max_step_tokens, plan.limits.device
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -71,7 +71,7 @@ class ImageBuffers:
             for key in part.evicted:
                 del self._features[key]
             if part.to_encode:
-                self._features[part.key] = self.tower(part.to_encode)
+                self._features[part.key] = self._tower(part.to_encode)
             tokens = slice(part.offset, part.offset + part.count)
             inputs.features[:, tokens] = self._features[part.key].narrow(1, part.first_feature, part.count)
             inputs.mask[tokens].fill_(True)

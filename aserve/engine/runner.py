@@ -12,6 +12,7 @@ from torch import Tensor
 from aserve.attention.base import AttentionLayer, Batch
 from aserve.engine.distributed.agreement import Exchange, alone
 from aserve.engine.graphs import CudaGraphs, decode_sizes, prefill_sizes
+from aserve.engine.image_buffers import ImageBuffers
 from aserve.engine.in_flight import HostBuffers, InFlightStep
 from aserve.engine.input_buffers import InputBuffers, PaddedShape, upload
 from aserve.engine.kv_pool import allocate_pool, distinct_caches
@@ -23,6 +24,7 @@ from aserve.kernels.penalties import apply_penalties, record_tokens
 from aserve.kernels.sampling import ROW, sample
 from aserve.messages import Control, FlushCache, LogprobParams, UpdateWeights
 from aserve.models.decoder import Decoder
+from aserve.models.vision.tower import VisionTower
 from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
 
 Capture = tuple[CudaGraphs, int, Callable[[], None]]
@@ -37,7 +39,9 @@ class ModelRunner:
     Each half is a CUDA graph where one fits. They are separate so that a long prompt pays `lm_head` for one row only.
     """
 
-    def __init__(self, plan: Plan, model: Decoder, exchange: Exchange = alone) -> None:
+    def __init__(
+        self, plan: Plan, model: Decoder, exchange: Exchange = alone, tower: VisionTower | None = None
+    ) -> None:
         self._plan = plan
         self._model = model
         self._exchange = exchange
@@ -50,6 +54,8 @@ class ModelRunner:
         kinds = dict.fromkeys((layer.spec, group_of[layer.cache]) for layer in model.attention_layers)
         self._backends = {(spec, group): plan.attention[spec].create(spec, plan.limits, group) for spec, group in kinds}
         self._inputs = InputBuffers(plan)
+        self._tower = tower
+        self._images = ImageBuffers(plan, tower, model.hidden_size) if tower else None
         self._host_buffers = itertools.cycle(
             [HostBuffers(device, self._inputs.size, plan.max_samples) for _ in range(2)]
         )
@@ -85,6 +91,8 @@ class ModelRunner:
 
         host = next(self._host_buffers)
         host.mark_start()
+        if self._images:
+            self._images.send(step)
         self._inputs.send(step, shape, sample_graph or num_samples, host.inputs)
         in_flight = InFlightStep(step, host, self._prepare_batch(step, shape))
         if shape.captured:
@@ -116,7 +124,7 @@ class ModelRunner:
             case FlushCache():
                 return None  # The prefix cache lives on the host.
             case UpdateWeights():
-                return update_weights(self._model, control.op, self._plan.hf_overrides, self._exchange)
+                return update_weights(self._model, control.op, self._plan.hf_overrides, self._exchange, self._tower)
             case _:
                 assert_never(control.op)
 
@@ -150,6 +158,8 @@ class ModelRunner:
             from aserve.engine.compile import CompiledDecoder  # Importing the compiler takes seconds.
 
             batch = self._inputs.batch(self._dummy_step(1, 0), PaddedShape(1, 1, 0, False))
+            if self._images:
+                self._images.attach(batch)
             self._compiled = CompiledDecoder(
                 self._model, replace(batch, state_lengths=self._state_lengths), check_cancelled
             )
@@ -196,7 +206,11 @@ class ModelRunner:
         return PaddedShape(size, min(size, self._plan.max_samples), min(size, MAX_CHUNKS), True)
 
     def _prepare_batch(self, step: Step, shape: PaddedShape) -> Batch:
-        batch = self._captured_batches.get(shape) or self._inputs.batch(step, shape)
+        batch = self._captured_batches.get(shape)
+        if batch is None:
+            batch = self._inputs.batch(step, shape)
+            if self._images:
+                self._images.attach(batch)
         if shape.captured:
             self._captured_batches[shape] = batch
             batch.layout = self._inputs.layout(step)

@@ -72,6 +72,19 @@ def step_bytes(plan: Plan, peak: int) -> int:
     return peak + int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + _GRAPH_BYTES
 
 
+def image_bytes(plan: Plan, peak: int) -> int:
+    """For the feature cache, and for the largest image's activations beyond the `peak` that eager steps have anyway.
+
+    Those are computed, since encoding the largest image that some models allow would add seconds to the start.
+    """
+    if not (vision := plan.vision) or plan.limits.device.type != "cuda":
+        return 0
+    patches = vision.max_patches * plan.max_image_tokens // vision.max_tokens
+    token_bytes = vision.num_levels * vision.config.text_config.hidden_size * plan.dtype.itemsize
+    activations = patches * vision.patch_bytes(plan.dtype.itemsize) + 2 * plan.max_image_tokens * token_bytes
+    return plan.feature_cache_tokens * token_bytes + max(activations - peak, 0)
+
+
 def check_weights_fit(plan: Plan, free: int) -> None:
     if plan.weight_bytes >= free:
         raise StartError(
@@ -90,7 +103,8 @@ def divide_memory(
 ) -> MemoryBudget:
     """`peak` is what the largest step took on top of the weights and the runner's own `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
-    steps, remedy = buffers + step_bytes(plan, peak), "use a smaller model or --chunked-prefill-size"
+    steps = buffers + step_bytes(plan, peak) + image_bytes(plan, peak)
+    remedy = "use a smaller model or --chunked-prefill-size" + ", or --language-model-only" * bool(plan.vision)
     if plan.memory_limit is not None and plan.memory_limit < free:
         free, remedy = plan.memory_limit, "raise --gpu-memory-utilization"
     if settings.kv_cache_memory_bytes:

@@ -15,6 +15,7 @@ from aserve.engine.startup.resolve import check_enough_gpus, resolve_plan
 from aserve.errors import StartError
 from aserve.models.drafts.loader import build_draft
 from aserve.models.loader import BuildOptions, build_model, config_as_stored
+from aserve.models.vision.tower import VisionTower
 from aserve.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,9 @@ def check_stored_weights(settings: EngineSettings, checkpoint: Checkpoint, plan:
     logger.info("Reading the weights; --load-format dummy skips that.")
     model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
     model.check(tensors)
+    if plan.vision:
+        tower = VisionTower(plan.vision, options.device, plan.dtype)
+        tower.check(tower.stored_tensors(checkpoint, settings.load_format))
     if not (draft := plan.speculation and plan.speculation.draft):
         return []
     if draft.checkpoint.needs_download:

@@ -25,6 +25,9 @@ from aserve.models.decoder import Decoder
 from aserve.models.drafts.loader import build_draft
 from aserve.models.loader import BuildOptions, build_model
 from aserve.models.registry import find_family
+from aserve.models.vision.base import Vision
+from aserve.models.vision.registry import choose_vision
+from aserve.models.vision.tower import VisionTower
 from aserve.settings.engine import FITTING_CONTEXT, EngineSettings
 
 _DTYPES = {
@@ -66,6 +69,9 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
     budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
+    vision, vision_note = choose_vision(settings, checkpoint)
+    budget = max(budget, _least_budget(settings, vision, context_length))
+    tower_bytes = VisionTower(vision, torch.device("meta"), dtype).weights.nbytes if vision else 0
 
     speculation, tp_group = resolve_speculation(settings, checkpoint, max_requests), TPGroup(rank, settings.tp_size)
     limits = Limits(device, settings.page_size, max_requests, context_length, speculation.steps if speculation else 0)
@@ -103,7 +109,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         limits=limits,
         dtype=dtype,
         seed=secrets.randbits(31) if settings.random_seed is None else settings.random_seed % (1 << 63),
-        weight_bytes=model.weights.nbytes + draft_bytes,
+        weight_bytes=model.weights.nbytes + draft_bytes + tower_bytes,
         kv_layout=with_states(lay_out(model.attention_layers), model.state_caches, settings.page_size),
         prefill_budget=budget,
         attention={spec: choose_backend(settings, spec, limits) for spec in specs},
@@ -116,11 +122,25 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         tp_group=tp_group,
         memory_limit=None if share is None else int(share * total_bytes),
         hf_overrides=settings.hf_overrides,
+        vision=vision,
+        vision_note=vision_note,
+        tower_bytes=tower_bytes,
     ).with_step_size(max_requests, budget)
     if card is None:
         return plan
     usable = min(int(min(share or 1.0, card.allowed_share) * total_bytes), card.idle_free_bytes)
     return _scale_defaults(plan, settings, checkpoint, room=usable - plan.weight_bytes)
+
+
+def _least_budget(settings: EngineSettings, vision: Vision | None, context_length: int) -> int:
+    """An image whose tokens attend both ways cannot be split between steps."""
+    tokens = min(vision.bidirectional_tokens, context_length) if vision else 0
+    if 0 < (settings.chunked_prefill_size or 0) < tokens:
+        raise StartError(
+            f"This model takes an image's {tokens} tokens in one step; raise --chunked-prefill-size to that, or pass "
+            "--language-model-only."
+        )
+    return tokens
 
 
 def _graph_sizes(settings: EngineSettings, limits: Limits, graph_tokens: int) -> tuple[int, int]:
@@ -139,7 +159,7 @@ def _scale_defaults(plan: Plan, settings: EngineSettings, checkpoint: Checkpoint
         if not settings.max_running_requests:
             requests = max(requests // 2, _LEAST_REQUESTS)
         if not settings.chunked_prefill_size:
-            budget = max(budget // 2, _LEAST_PROMPT_TOKENS)
+            budget = max(budget // 2, _LEAST_PROMPT_TOKENS, plan.vision.bidirectional_tokens if plan.vision else 0)
         if (requests, budget) == sizes:
             break
         plan = plan.with_step_size(requests, budget)

@@ -24,6 +24,8 @@ from aserve.models.decoder import Decoder
 from aserve.models.drafts.base import DraftModel
 from aserve.models.drafts.loader import load_draft
 from aserve.models.loader import BuildOptions, load_model
+from aserve.models.vision.registry import unused_processor_kwargs
+from aserve.models.vision.tower import VisionTower
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.step import MAX_CHUNKS
 from aserve.settings.engine import EngineSettings
@@ -53,20 +55,22 @@ def start_runner(
         with compiler_pool(device) as compilers:
             self_checks = prepare_self_checks(plan.attention, plan.limits, MAX_CHUNKS)
             free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
-            model, draft = _load_weights(settings, checkpoint, plan, check_cancelled)
+            model, draft, tower = _load_weights(settings, checkpoint, plan, check_cancelled)
             loaded = time.monotonic()
             weights, buffers, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0
             _prove_attention(plan, self_checks, exchange)
             if plan.speculation:
-                runner: ModelRunner = SpeculativeModelRunner(plan, model, draft, exchange)
+                runner: ModelRunner = SpeculativeModelRunner(plan, model, draft, exchange, tower)
             else:
-                runner = ModelRunner(plan, model, exchange)
+                runner = ModelRunner(plan, model, exchange, tower)
             if device.type == "cuda":
                 runner.allocate_cache(0)
                 if compilers.has_missed_cache:  # With a warm cache, asking ahead would only cost time.
                     with compile_only():
                         runner.request_kernels()
                 _prove_kernels(model, plan)
+        if tower:
+            tower.warm_up()
         on_loaded()  # No collective has run since the weights began to load.
         if device.type == "cuda":
             buffers = max(_held_after_collecting(device) - held - weights, 0)
@@ -97,7 +101,7 @@ def start_runner(
 def make_draft_policy(settings: EngineSettings, plan: Plan) -> DraftLengthPolicy | None:
     if plan.speculation is None:
         return None
-    draft_cost = plan.draft_bytes / (plan.weight_bytes - plan.draft_bytes) + _DRAFT_OVERHEAD
+    draft_cost = plan.draft_bytes / (plan.weight_bytes - plan.draft_bytes - plan.tower_bytes) + _DRAFT_OVERHEAD
     adaptive = not settings.disable_speculative_backoff
     return DraftLengthPolicy(
         plan.speculation.steps,
@@ -111,7 +115,7 @@ def make_draft_policy(settings: EngineSettings, plan: Plan) -> DraftLengthPolicy
 
 def _load_weights(
     settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
-) -> tuple[Decoder, DraftModel | None]:
+) -> tuple[Decoder, DraftModel | None, VisionTower | None]:
     device, draft = plan.limits.device, plan.speculation.draft if plan.speculation else None
     options = BuildOptions(
         device=device,
@@ -124,12 +128,26 @@ def _load_weights(
     )
     try:
         model = load_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled)
-        return model, load_draft(draft, model, options, settings.load_format, plan.seed) if draft else None
+        draft_model = load_draft(draft, model, options, settings.load_format, plan.seed) if draft else None
+        return model, draft_model, _load_tower(settings, checkpoint, plan)
     except torch.OutOfMemoryError:  # Weights that fit may not while one is converted, or beside another process.
         raise StartError(
             f"The memory of {device} ran out while loading the weights; stop what else uses it, or use a smaller "
             "model or more GPUs (--tp)."
         ) from None
+
+
+def _load_tower(settings: EngineSettings, checkpoint: Checkpoint, plan: Plan) -> VisionTower | None:
+    if not plan.vision:
+        return None
+    if unused := unused_processor_kwargs(settings, plan.vision):
+        logger.warning("Accepted, but unknown to the image processor: --mm-processor-kwargs %s.", ", ".join(unused))
+    tower = VisionTower(plan.vision, plan.limits.device, plan.dtype)
+    if settings.load_format == "dummy":
+        tower.load_dummy(plan.seed)
+    else:
+        tower.load(tower.stored_tensors(checkpoint, settings.load_format))
+    return tower
 
 
 def _prove_attention(plan: Plan, self_checks: dict[AttentionSpec, SelfCheck], exchange: Exchange) -> None:

@@ -1,0 +1,99 @@
+"""Each family gives transformers' logprobs for prompts with images, whatever else the engine does meanwhile."""
+
+import asyncio
+
+import pytest
+
+import aserve
+from aserve.models.vision.tower import VisionTower
+from tests.images.models import FAMILIES, IMAGE, noise, user
+from tests.tiny import DEVICE
+
+SETTINGS = {"device": DEVICE, "dtype": "float32", "max_total_tokens": 4096, "max_running_requests": 8, "page_size": 4}
+GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 5, "logprobs": True}
+# The unified Gemma 4 has only a processor that resamples with torchvision. These sizes need no resampling for it.
+WIDE, TALL, OTHER = noise(60, 42, seed=1), noise(30, 84, seed=2), noise(60, 42, seed=3)
+
+
+def engine_for(oracle, name, **settings):
+    whole_images = {"gemma3": 40, "gemma4": 72, "gemma4_unified": 72}
+    return aserve.Engine(oracle.folder, **{**SETTINGS, "chunked_prefill_size": whole_images.get(name, 24), **settings})
+
+
+async def ask_together(engine, oracle, chats, **options):
+    completions = await asyncio.gather(*(engine.chat(messages, **GREEDY | options) for messages, _ in chats))
+    for completion, chat in zip(completions, chats, strict=True):
+        oracle.check(completion, *chat)
+    return completions
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """The key of each image that a tower encodes, but for its warm-up."""
+    keys, encode = [], VisionTower.__call__
+    monkeypatch.setattr(VisionTower, "__call__", lambda tower, image: keys.append(image.key) or encode(tower, image))
+    return keys
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_images_beside_text_across_chunks_and_cache_hits(oracle_of, encodings, name):
+    oracle = oracle_of(name)
+    two = user("Compare", WIDE, "with this one:", TALL, "and answer.")
+    chats = [user("Only text."), two, user(TALL, "What is it?"), user("More text, which is longer than the first.")]
+    async with engine_for(oracle, name) as engine:
+        encodings.clear()
+        await ask_together(engine, oracle, chats, prompt_logprobs=True)
+        assert len(encodings) == 2
+
+        again, changed = await ask_together(engine, oracle, [two, user("Compare", OTHER, "with this one:", TALL)])
+        first_image_token = oracle.inputs(*two)["input_ids"][0].tolist().index(IMAGE)
+        assert again.cached_tokens > first_image_token + 32 >= changed.cached_tokens + 32
+        assert len(encodings) == 3
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "moe" not in name])
+async def test_a_hit_that_ends_inside_an_image(oracle_of, name):
+    """A hit stops at the last whole page, or the last snapshot of a recurrent state, and the prompt ends soon after."""
+    oracle = oracle_of(name)
+    chat = user("A" * (30 if name == "qwen3_5" else 0) + "See", noise(96, 96) if name == "qwen3_5" else WIDE)
+    ids = oracle.inputs(*chat)["input_ids"][0].tolist()
+    async with engine_for(oracle, name, page_size=32) as engine:
+        await ask_together(engine, oracle, [chat])
+        (warm,) = await ask_together(engine, oracle, [chat])
+    assert ids[warm.cached_tokens - 1] == ids[warm.cached_tokens] == IMAGE
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+async def test_retracted_requests_resume(oracle_of, name):
+    oracle = oracle_of(name)
+    chats = [user(noise(60, 42, seed), "Why?") for seed in range(3)]
+    async with engine_for(oracle, name, max_total_tokens=300, disable_radix_cache=True) as engine:
+        await ask_together(engine, oracle, chats, max_tokens=150)
+        assert b"retract" in engine._service.metrics.exposition()
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm"), [("qwen3_5", "NGRAM"), ("qwen3_vl", "STANDALONE"), ("gemma3", "STANDALONE")]
+)
+async def test_drafts(oracle_of, name, algorithm):
+    oracle = oracle_of(name)
+    draft = {"speculative_draft_model_path": oracle.folder} if algorithm == "STANDALONE" else {}
+    async with engine_for(
+        oracle, name, speculative_algorithm=algorithm, disable_speculative_backoff=True, **draft
+    ) as engine:
+        await ask_together(engine, oracle, [user("A", WIDE, "and", TALL), user("Only text.")], max_tokens=12)
+
+
+async def test_two_ranks(oracle_of):
+    oracle = oracle_of("qwen3_vl")
+    async with engine_for(oracle, "qwen3_vl", device="cpu", tp_size=2) as engine:
+        await ask_together(engine, oracle, [user("A", WIDE, "and", TALL), user("Only text."), user(WIDE)])
+
+
+async def test_pan_and_scan(oracle_of):
+    oracle, chat = oracle_of("gemma3"), user("Look:", noise(90, 30), "Well?")
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 24}
+    async with engine_for(oracle, "gemma3", mm_processor_kwargs=crops) as engine:
+        completion = await engine.chat(chat[0], **GREEDY)
+    assert completion.prompt_tokens > 4 * 36
+    oracle.check(completion, *chat, **crops)
