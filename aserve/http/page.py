@@ -16,7 +16,7 @@ class Page:
             f"script-src '{self._digest('script')}'",
             f"style-src '{self._digest('style')}'",
             "connect-src 'self'",
-            "img-src data:",  # The empty icon, without which a browser asks the host application for one.
+            "img-src data:",  # Attached images, and the empty icon that keeps a browser from asking for one.
             "base-uri 'none'",
             "form-action 'none'",
             "frame-ancestors 'none'",

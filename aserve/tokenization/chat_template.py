@@ -116,13 +116,15 @@ class ChatTemplate:
         if kwargs.get("reasoning_effort") in _EFFORTS and "reasoning_effort" in self._identifiers:
             kwargs["reasoning_effort"] = self._nearest_effort(kwargs["reasoning_effort"])
         messages = apply_rewrites(messages, self._rewrites_for(bool(tools)))
-        apply = partial(
-            self._apply,
-            tools=tools or None,
-            add_generation_prompt=conversation.add_generation_prompt and not is_continued,
-            continue_final_message=is_continued,
-            **kwargs,
-        )
+        kwargs |= {
+            "tools": tools or None,
+            "add_generation_prompt": conversation.add_generation_prompt and not is_continued,
+            "continue_final_message": is_continued,
+        }
+
+        def apply(form: list[Message]) -> str:
+            return self._apply(form, **kwargs)
+
         return _render_images(apply, messages, conversation, image_text) if image_text else apply(messages)
 
     def _apply(self, messages: list[Message], **arguments: Any) -> str:

@@ -142,9 +142,10 @@ def test_vllms_drafts(line, expected):
         (
             "-dp 8 -ep --mm-encoder-tp-mode data --mm-processor-cache-type shm --enable-prefix-caching",
             {"tp_size": 8},
-            "tensor parallelism.*: --data-parallel-size, --enable-expert-parallel.*only text: --mm-encoder-tp-mode",
+            "tensor parallelism.*: --data-parallel-size, --enable-expert-parallel.*in one way.*: --mm-encoder-tp-mode",
         ),
-        ("--limit-mm-per-prompt image=0 audio=0 --disable_chunked_mm_input", {}, "only text: --limit-mm-per-prompt, "),
+        ("--limit-mm-per-prompt image=0 audio=0 --disable_chunked_mm_input", {"language_model_only": True}, "one way"),
+        ("--limit-mm-per-prompt.image 3 --skip-mm-profiling", {"max_images_per_prompt": 3}, "one way"),
         ("-O3 -cc.mode=3 --attention-backend FLASH_ATTN", {}, "FLASH_ATTN, --optimization-level, --compilation-config"),
         ("-tp 4 --distributed-executor-backend ray", {"tp_size": 4}, "without Ray"),
         ("--tokenizer_mode mistral --config_format mistral --load_format mistral", {}, "as transformers does"),

@@ -11,6 +11,7 @@ import pytest
 
 from tests.api.models import STORY
 from tests.api.serving import serving_in_thread
+from tests.images.models import encoded, noise, save_vision_model
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -371,3 +372,29 @@ def test_the_message_box_grows_up_to_a_limit_and_shrinks_once_sent(chat):
     assert heights[0] * 2 < heights[1] < heights[2] < chat.viewport_size["height"] / 3
     say(chat, "<story>")
     assert box.bounding_box()["height"] == heights[0]
+
+
+def test_only_a_model_that_sees_takes_an_image(page, server, scripted_folder, tmp_path):
+    save_vision_model(tmp_path, "idefics3")
+    page.goto(server.start(tmp_path, context_length=160))
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image", exact=True).click()
+    files = [
+        {"name": f"{seed}.png", "mimeType": "image/png", "buffer": encoded(noise(40, 40, seed))} for seed in (0, 1)
+    ]
+    chooser.value.set_files(files)
+    expect(page.get_by_label("Remove the image")).to_have_count(2)
+    page.get_by_label("Remove the image").first.click()
+    page.get_by_label("Message").fill("What is it?")
+    with page.expect_response("**/v1/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    assert sent.value.status == 200
+    assert [part["type"] for part in sent.value.request.post_data_json["messages"][0]["content"]] == [
+        "image_url",
+        "text",
+    ]
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 40)
+    expect(page.get_by_label("Remove the image")).to_have_count(0)
+
+    server.start(scripted_folder)
+    expect(page.locator("#attach")).to_be_hidden()

@@ -176,7 +176,23 @@ class Oracle:
         tails = {"input_ids": more, "attention_mask": torch.ones_like(more)}
         tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(more))
         whole = {name: torch.cat([value, tails[name]], 1) if name in tails else value for name, value in inputs.items()}
+        if self.model.config.model_type == "gemma4_unified" and "mm_token_type_ids" in whole:
+            # Its forward alone lets the full layers look ahead too, unlike Gemma 4's and unlike its own masks here.
+            embedded, positions = (
+                self.model.get_input_embeddings()(whole["input_ids"]),
+                whole["attention_mask"].cumsum(1) - 1,
+            )
+            whole["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config, embedded, whole["attention_mask"], None, positions, whole["mm_token_type_ids"]
+            )
         return self.model(**whole, use_cache=False).logits[0].float().log_softmax(-1)
+
+    def errors(self, completion, messages, images):
+        """Of each logprob of a completion that has its prompt's too."""
+        scores = [*completion.prompt_logprobs, *completion.logprobs]
+        table = self.logprobs(self.inputs(messages, images), completion.token_ids)
+        expected = table[range(len(scores)), [score.token_id for score in scores]]
+        return (torch.tensor([score.logprob for score in scores]) - expected).abs()
 
     def check(self, completion, messages, images, tolerance=1e-3, **options):
         """For a greedy completion with logprobs."""

@@ -5,8 +5,10 @@ import asyncio
 import pytest
 
 import aserve
+from aserve.engine.plan import Plan
 from aserve.models.vision.tower import VisionTower
-from tests.images.models import FAMILIES, IMAGE, noise, user
+from tests.api.serving import serving
+from tests.images.models import FAMILIES, IMAGE, in_base64, noise, user
 from tests.tiny import DEVICE
 
 SETTINGS = {"device": DEVICE, "dtype": "float32", "max_total_tokens": 4096, "max_running_requests": 8, "page_size": 4}
@@ -29,7 +31,7 @@ async def ask_together(engine, oracle, chats, **options):
 
 @pytest.fixture
 def encodings(monkeypatch):
-    """The key of each image that a tower encodes, but for its warm-up."""
+    """The key of each image that a tower encodes."""
     keys, encode = [], VisionTower.__call__
     monkeypatch.setattr(VisionTower, "__call__", lambda tower, image: keys.append(image.key) or encode(tower, image))
     return keys
@@ -65,11 +67,37 @@ async def test_a_hit_that_ends_inside_an_image(oracle_of, name):
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 async def test_retracted_requests_resume(oracle_of, name):
-    oracle = oracle_of(name)
-    chats = [user(noise(60, 42, seed), "Why?") for seed in range(3)]
-    async with engine_for(oracle, name, max_total_tokens=300, disable_radix_cache=True) as engine:
-        await ask_together(engine, oracle, chats, max_tokens=150)
-        assert b"retract" in engine._service.metrics.exposition()
+    oracle, images = oracle_of(name), [noise(60, 42, seed) for seed in range(2)]
+    inputs = [oracle.inputs(*user(image, "Why?")) for image in images]
+    body = {
+        "input_ids": [one["input_ids"][0].tolist() for one in inputs],
+        "image_data": list(map(in_base64, images)),
+        "sampling_params": {"temperature": 0, "ignore_eos": True, "max_new_tokens": 120},
+        "return_logprob": True,
+    }
+    async with serving(oracle.folder, **SETTINGS | {"max_total_tokens": 300, "disable_radix_cache": True}) as client:
+        replies = await client.json("/generate", body)
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+    for one, reply in zip(inputs, replies, strict=True):
+        expected = oracle.logprobs(one, reply["output_ids"])[-121:-1][range(120), reply["output_ids"]]
+        scores = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+        assert scores == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+async def test_more_images_than_the_feature_cache_holds(oracle_of, encodings, monkeypatch):
+    monkeypatch.setattr(Plan, "feature_cache_tokens", 50)
+    oracle = oracle_of("qwen3_vl")
+    async with engine_for(oracle, "qwen3_vl", chunked_prefill_size=256, disable_radix_cache=True) as engine:
+        encodings.clear()
+        await ask_together(engine, oracle, [user(WIDE, WIDE, TALL, WIDE), user("And", OTHER)])
+    assert len(encodings) == 4
+
+
+async def test_8_bit_weights(oracle_of):
+    oracle, chat = oracle_of("qwen3_vl"), user("See", WIDE, "and tell me what it shows.")
+    async with engine_for(oracle, "qwen3_vl", quantization="w8a8_int8") as engine:
+        completion = await engine.chat(chat[0], **GREEDY, prompt_logprobs=True)
+    assert oracle.errors(completion, *chat).median() < 0.1 < oracle.errors(completion, chat[0], [OTHER]).median()
 
 
 @pytest.mark.parametrize(
@@ -97,3 +125,10 @@ async def test_pan_and_scan(oracle_of):
         completion = await engine.chat(chat[0], **GREEDY)
     assert completion.prompt_tokens > 4 * 36
     oracle.check(completion, *chat, **crops)
+
+
+@pytest.mark.slow
+async def test_compiled_decodes_keep_the_rotary_offset(oracle_of):
+    oracle = oracle_of("qwen3_vl")
+    async with engine_for(oracle, "qwen3_vl", enable_torch_compile=True) as engine:
+        await ask_together(engine, oracle, [user("A", WIDE), user("Only text.")])

@@ -67,7 +67,7 @@ def launch_steps(folder):
 
 def launch_the_rest(capability):
     """What plain steps lack: the kernels for drafts, an 8-bit cache, and what is particular to newer families."""
-    from aserve.attention.base import AttentionSpec, Batch, Limits
+    from aserve.attention.base import AttentionSpec, Batch, ImageInputs, Limits
     from aserve.attention.triton import TritonBackend
     from aserve.kernels import ngram, penalties, verify
     from aserve.kernels.attention import mla_tail, rope
@@ -110,6 +110,15 @@ def launch_the_rest(capability):
     TritonBackend(widest, Limits(row.device, 16, 4, 64)).bind(batch)(
         real(4, 16, 512), real(*widest.cache_shape(4, 16)), wide(16)
     )
+    seeing = AttentionSpec(8, 4, 256, 256, torch.bfloat16, 0.1, window=32, bidirectional_images=True)
+    cache, with_images = (
+        real(*seeing.cache_shape(4, 16)),
+        replace(batch, max_decodes=0, images=ImageInputs(row, row, row, None)),
+    )
+    for mrope_offsets in (None, empty(4, 64)):
+        offsets = {"rope_offsets": row, "mrope_offsets": mrope_offsets}
+        queries = rope.rope_and_cache(real(4, 16 * 256), cache, table, row, row, floats, wide(2, 256), 0.0, **offsets)
+    TritonBackend(seeing, Limits(row.device, 16, 4, 64)).bind(with_images)(queries, cache)
     if capability >= 89:
         spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aserve.attention.base import AttentionSpec
+from aserve.attention.base import AttentionSpec, ImageInputs
 from aserve.attention.reference import TorchBackend
 from aserve.attention.triton import TritonBackend
 from aserve.kernels.attention.mla_tail import attend_recent
@@ -19,8 +19,13 @@ def spec(heads, kv_heads, width, v_head_dim=None, **options):
     )
 
 
-def check(spec, padding=0, **step):
+def check(spec, padding=0, spans=(), **step):
+    """`spans` are ranges of the step's tokens that attend both ways."""
     batch, queries, cache, limits = make_step(spec, padding=padding, **step)
+    if spans:
+        batch.images = ImageInputs(None, None, torch.zeros_like(batch.positions), None)
+        for first, end in spans:
+            batch.images.span_ends[first:end] = batch.positions[end - 1] + 1
     sinks = 3 + randn(spec.heads) if spec.sinks else None
     reference = TorchBackend(replace(spec, dtype=torch.float32), limits)
     expected = reference.bind(batch)(queries.float(), cache.float(), sinks)
@@ -65,6 +70,21 @@ def test_mixed_step_with_padding(name):
 def test_decodes_that_share_prefixes(name):
     decodes = [144 + 7 * index for index in range(11)] + [40, 32, 33, 5]
     check(SMALL[name], decodes=decodes, common_prefixes=[(0, 11, 144), (11, 14, 32)], padding=1)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SMALL["grouped"],
+        SMALL["window and softcap"],
+        pytest.param(replace(TRUE["8x4x256 window softcap"], dtype=torch.bfloat16), marks=pytest.mark.gpu),
+    ],
+)
+def test_spans_that_attend_both_ways(shape):
+    """One span crosses several tiles, one begins before its chunk, and one ends its chunk."""
+    spans = [(6, 110), (112, 115), (132, 150), (160, 172)]
+    step = {"decodes": [5, 90], "chunks": [(0, 130), (200, 40)], "padding": 3}
+    check(replace(shape, bidirectional_images=True), spans=spans, **step)
 
 
 def test_step_of_padding_alone_beside_a_chunk():

@@ -63,3 +63,18 @@ def test_normalized_values_that_may_be_the_keys_or_another_layers(dtype, kv_part
     triton_rope_and_cache(queries, qkv, cache, *rest)
     assert_close(queries, expected_queries, dtype)
     assert_close(cache, expected_cache, dtype)
+
+
+@pytest.mark.parametrize("by_pair", [False, True])
+def test_rotary_positions_apart_from_the_slots(by_pair):
+    page_table = torch.tensor([[0, 0], [3, 1], [2, 4]], dtype=torch.int32, device=DEVICE)
+    rows, positions = torch.tensor([[1, 1, 2, 2], [15, 16, 9, 31]], dtype=torch.int32, device=DEVICE)
+    row_offsets = torch.tensor([0, -7, -2], dtype=torch.int32, device=DEVICE)
+    pair_offsets = torch.randint(-5, 3, (4, 12), dtype=torch.int32, device=DEVICE) if by_pair else None
+    qkv, cache, queries = randn(4, 8 * 32), randn(5, 2, 2, 16, 32), poisoned(4, 4, 32)
+    rest = (page_table, rows, positions, randn(32, 24), randn(2, 32), 0.1, 2, False, row_offsets, pair_offsets)
+    expected_queries, expected_cache = randn(4, 4, 32), cache.clone()
+    reference_rope_and_cache(expected_queries, qkv, expected_cache, *rest)
+    triton_rope_and_cache(queries, qkv, cache, *rest)
+    assert_close(queries, expected_queries, cache.dtype)
+    assert_close(cache, expected_cache, cache.dtype)
