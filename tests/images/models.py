@@ -127,6 +127,7 @@ FAMILIES = {
 def _make_tokenizer(placeholder):
     """One token for each byte, and for runs of newlines, so that text beside an image's can join it."""
     spellings = [*_SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ", "ĊĊĊ"]
+    spellings += [f"w{number}" for number in range(len(spellings), 512)]  # So that every reply has a text.
     tokenizer = Tokenizer(models.BPE({text: i for i, text in enumerate(spellings)}, [("Ċ", "Ċ"), ("ĊĊ", "Ċ")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -187,12 +188,14 @@ class Oracle:
             )
         return self.model(**whole, use_cache=False).logits[0].float().log_softmax(-1)
 
+    def scores(self, completion, messages, images):
+        """Its own logprobs for all the tokens of a completion that has its prompt's too."""
+        tokens = [score.token_id for score in (*completion.prompt_logprobs, *completion.logprobs)]
+        return self.logprobs(self.inputs(messages, images), completion.token_ids)[range(len(tokens)), tokens]
+
     def errors(self, completion, messages, images):
-        """Of each logprob of a completion that has its prompt's too."""
-        scores = [*completion.prompt_logprobs, *completion.logprobs]
-        table = self.logprobs(self.inputs(messages, images), completion.token_ids)
-        expected = table[range(len(scores)), [score.token_id for score in scores]]
-        return (torch.tensor([score.logprob for score in scores]) - expected).abs()
+        given = torch.tensor([score.logprob for score in (*completion.prompt_logprobs, *completion.logprobs)])
+        return (given - self.scores(completion, messages, images)).abs()
 
     def check(self, completion, messages, images, tolerance=1e-3, **options):
         """For a greedy completion with logprobs."""

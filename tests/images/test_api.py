@@ -39,7 +39,9 @@ def media(tmp_path_factory):
 @pytest.fixture(scope="module")
 def url(oracle, media):
     limits = {"max_images_per_prompt": 5, "max_image_size": 100_000, "max_image_pixels": 10**6}
-    with serving_in_thread(oracle.folder, allowed_local_media_path=media / "open", **limits) as url:
+    with serving_in_thread(
+        oracle.folder, allowed_local_media_path=media / "open", tool_call_parser="hermes", **limits
+    ) as url:
         yield url
 
 
@@ -81,6 +83,7 @@ async def test_every_dialect_gives_transformers_answer(client, oracle):
     length = inputs["input_ids"].shape[1]
     output = oracle.model.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=None)[0, length:]
     expected = oracle.processor.tokenizer.decode(output, skip_special_tokens=True)
+    assert len(expected) > 5
 
     body = chat("One", image_url(PICTURE), "two", image_url(OTHER))
     reply = await client.json(CHAT, body)
@@ -197,6 +200,7 @@ async def test_bad_images_are_refused_and_harm_no_one(client, media):
         (CHAT, chat(image_url(b"not an image")), f"{part} is not a PNG, JPEG, WebP or GIF"),
         (CHAT, chat(image_url(encoded(PICTURE, "BMP"))), "is not a PNG"),
         (CHAT, chat(image_url(encoded(PICTURE)[:2000])), f"{part} is a damaged image"),
+        (CHAT, chat(image_url(encoded(PICTURE, "JPEG", progressive=True) + b"\xff\xda" * 300)), "256 scans"),
         (CHAT, chat(image_url("data:image/png;base64,é")), "not valid base64"),
         (CHAT, chat(image_url("data:image/svg+xml,<svg/>")), "not in base64"),
         (CHAT, chat(image_url(noise(300, 300))), "--max-image-size"),

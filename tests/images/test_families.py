@@ -97,7 +97,7 @@ async def test_8_bit_weights(oracle_of):
     oracle, chat = oracle_of("qwen3_vl"), user("See", WIDE, "and tell me what it shows.")
     async with engine_for(oracle, "qwen3_vl", quantization="w8a8_int8") as engine:
         completion = await engine.chat(chat[0], **GREEDY, prompt_logprobs=True)
-    assert oracle.errors(completion, *chat).median() < 0.1 < oracle.errors(completion, chat[0], [OTHER]).median()
+    assert oracle.errors(completion, *chat).mean() < oracle.errors(completion, chat[0], [OTHER]).mean() / 4
 
 
 @pytest.mark.parametrize(

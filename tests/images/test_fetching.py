@@ -66,7 +66,7 @@ async def fetch(url, **given):
 
 @pytest.mark.parametrize("host", ["images.test", "127.0.0.1", "[::ffff:127.0.0.1]", "127.1", "2130706433"])
 async def test_by_default_no_private_address_is_connected_to(site, host):
-    with pytest.raises(RequestError, match="not public|not a valid URL"):
+    with pytest.raises(RequestError, match=r"not public|not a valid URL"):
         await fetch(site.url("/image", host))
     assert site.hosts == []
 

@@ -1,10 +1,12 @@
 """With a GPU, test_families.py runs in captured graphs too, but in float32."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
 from PIL import Image
+from transformers import AutoModelForImageTextToText
 
 import aserve
 from aserve.engine.startup.memory import image_bytes
@@ -26,8 +28,11 @@ async def test_graphs_in_bfloat16(oracle_of, name):
     settings = {"dtype": "bfloat16", "chunked_prefill_size": 96, "max_total_tokens": 4096, "max_running_requests": 8}
     async with aserve.Engine(oracle.folder, **settings) as engine:
         completions = await asyncio.gather(*(engine.chat(messages, **options) for messages, _ in chats))
-    for completion, chat in zip(completions, chats, strict=True):
-        assert oracle.errors(completion, *chat).median() < 0.05
+    narrow = replace(oracle, model=AutoModelForImageTextToText.from_pretrained(oracle.folder, dtype=torch.bfloat16))
+    cases = [(completion, *chat) for completion, chat in zip(completions, chats, strict=True)]
+    errors = torch.cat([oracle.errors(*case) for case in cases])
+    transformers_errors = torch.cat([narrow.scores(*case) - oracle.scores(*case) for case in cases]).abs()
+    assert errors.median() < 2 * transformers_errors.median()
 
 
 @torch.no_grad()

@@ -127,11 +127,12 @@ def test_the_budget_holds_the_tower_and_its_largest_image():
 
 
 def test_without_a_tower_nothing_for_images_is_imported(oracle_of):
+    """`import transformers` itself loads Pillow's core wherever that is installed, but none of the rest."""
     script = """
 import sys, aserve
-with aserve.LLM(sys.argv[1], device="cpu", language_model_only=True, skip_tokenizer_init=True) as llm:
-    llm.generate([5, 6], max_tokens=1)
-print([name for name in sys.modules if name in ("PIL", "torchvision") or ".modeling_qwen" in name])
+with aserve.LLM(sys.argv[1], device="cpu", language_model_only=True) as llm:
+    llm.chat([{"role": "user", "content": "Hi"}], max_tokens=1)
+print([name for name in sys.modules if name in ("PIL.ImageOps", "torchvision") or ".modeling_qwen" in name])
 """
     run = subprocess.run([sys.executable, "-c", script, oracle_of("qwen3_vl").folder], capture_output=True, text=True)
     assert run.stdout == "[]\n", run.stderr

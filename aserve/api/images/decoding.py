@@ -8,6 +8,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from aserve.errors import RequestError, first_line
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow has dozens of other decoders, and some start programs.
+_MAX_SCANS = 256  # A progressive JPEG has about ten. Each is a pass over all pixels, and may take only a few bytes.
+_START_OF_SCAN = b"\xff\xda"
 
 
 def decode(given: object, field: str, max_pixels: int) -> Image.Image:
@@ -23,6 +25,8 @@ def decode(given: object, field: str, max_pixels: int) -> Image.Image:
             raise RequestError(f"{field} is {image.width}x{image.height}, {too_large}.")
         if not image.width * image.height:
             raise RequestError(f"{field} has no pixels.")
+        if isinstance(given, bytes) and image.info.get("progressive") and given.count(_START_OF_SCAN) > _MAX_SCANS:
+            raise RequestError(f"{field} is a progressive JPEG with more than {_MAX_SCANS} scans.")
         return _to_rgb(ImageOps.exif_transpose(image))
     except RequestError:
         raise

@@ -1,7 +1,9 @@
 """Fetches, decodes and preprocesses a prompt's images, a few at a time and off the event loop."""
 
 import asyncio
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from aserve.api.budgets import Lease
@@ -25,6 +27,7 @@ class ImageLoader:
         self._workers = workers
         self._max_tokens = max_tokens
         self._fetcher = Fetcher(settings)
+        self._pillow_lock = threading.Lock()
 
     async def load(self, prompts: Sequence[Sequence[ImageSource]], lease: Lease) -> list[list[ProcessedImage]]:
         """The images of each prompt. The first failure stops the work on the others."""
@@ -64,7 +67,10 @@ class ImageLoader:
         return image
 
     def _process(self, field: str, value: object) -> ProcessedImage:
-        image = decode(read_source(value, field, self._settings), field, self._settings.max_image_pixels)
+        given = read_source(value, field, self._settings)
+        # A Pillow image reads its file on first use, and a caller may give the same one in several prompts.
+        with nullcontext() if isinstance(given, bytes) else self._pillow_lock:
+            image = decode(given, field, self._settings.max_image_pixels)
         try:
             return self._processor.preprocess(image)
         except ValueError as error:

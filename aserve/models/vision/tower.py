@@ -32,7 +32,9 @@ class VisionTower:
         try:
             with torch.device("meta"):
                 self._modules = nn.ModuleDict(vision.make_modules()).eval().requires_grad_(False)
-            self._scale, self._shift = (torch.tensor(part, device=device) for part in _normalization(vision.processor))
+            self._scale, self._shift = torch.tensor(
+                _normalization(vision.processor), dtype=torch.float32, device=device
+            )
         except Exception as error:
             raise unusable_tower(error) from error
         state = {
@@ -69,7 +71,7 @@ class VisionTower:
         raw = host.to(self._device, non_blocking=True).view(image.shape)
         by_channel = [1] * raw.dim()
         by_channel[self.vision.channel_dim] = 3
-        pixels = torch.addcmul(self._shift.view(by_channel), raw, self._scale.view(by_channel)).to(self._dtype)
+        pixels = raw.float().mul_(self._scale.view(by_channel)).add_(self._shift.view(by_channel)).to(self._dtype)
         with sdpa_kernel(_ATTENTION):
             return self.vision.encode(self._modules, pixels, image.grid)
 
