@@ -143,7 +143,9 @@ _REFUSED = {
         is_embedding task=auto|generate runner=auto|generate convert=auto|none pooler_config disable_normalize_embedding
         enable_mis prefill_only_disable_kv_cache
         """,
-    "a vision tower on a server of its own": "mm_encoder_only encoder_* enable_adaptive_dispatch_to_encoder ec_*",
+    "a vision tower on a server of its own; drop the flag to run it beside the text model": """
+        mm_encoder_only encoder_* enable_adaptive_dispatch_to_encoder ec_*
+        """,
     "embeddings as input; send text or token ids": "enable_prompt_embeds enable_mm_embeds",
     "the models that it is for; drop the flag": """
         dllm_* diffusion_config engram_config enable_hi_engram hi_engram_config ple_offload_* inkling2_* cohere_*

@@ -160,7 +160,7 @@ def test_it_asks_for_the_key_and_stays_under_its_prefix(page, url, end):
     expect(page.get_by_label("API key")).to_be_hidden()
     say(page, "<story>")
     expect(page.locator(".answer")).to_have_text(STORY)
-    assert set(asked[1:]) == {f"{url}/{path}" for path in ("metrics", "v1/models", "v1/chat/completions")}
+    assert set(asked[1:]) == {f"{url}/{path}" for path in ("metrics", "v1/models", "model_info", "v1/chat/completions")}
 
 
 def test_turns_build_on_each_other_and_a_refused_one_is_left_out(chat):

@@ -71,7 +71,7 @@ def test_rotary_positions_apart_from_the_slots(by_pair):
     rows, positions = torch.tensor([[1, 1, 2, 2], [15, 16, 9, 31]], dtype=torch.int32, device=DEVICE)
     row_offsets = torch.tensor([0, -7, -2], dtype=torch.int32, device=DEVICE)
     pair_offsets = torch.randint(-5, 3, (4, 12), dtype=torch.int32, device=DEVICE) if by_pair else None
-    qkv, cache, queries = randn(4, 8 * 32), randn(5, 2, 2, 16, 32), poisoned(4, 4, 32)
+    qkv, cache, queries = randn(4, 8 * 32), randn(5, 2, 2, 16, 32), poisoned(4, 4, 32, dtype=torch.float32)
     rest = (page_table, rows, positions, randn(32, 24), randn(2, 32), 0.1, 2, False, row_offsets, pair_offsets)
     expected_queries, expected_cache = randn(4, 4, 32), cache.clone()
     reference_rope_and_cache(expected_queries, qkv, expected_cache, *rest)
