@@ -251,14 +251,14 @@ async def test_truncating_never_cuts_an_image(oracle):
 
 
 def test_python_takes_objects_too(oracle, media):
-    path = media / "closed.png"
+    path, lazy = media / "closed.png", Image.open(io.BytesIO(FILES["rotated"][0]))
     with aserve.LLM(oracle.folder, **small({})) as llm:
-        given = [{"image_data": one} for one in (PICTURE, encoded(PICTURE), path, [data_url(PICTURE)], OTHER)]
-        completions = llm.generate([PROMPT] * 5, given, max_tokens=1, logprobs=True, **GREEDY)
+        given = [{"image_data": one} for one in (lazy, lazy, encoded(PICTURE), path, [data_url(PICTURE)], OTHER)]
+        completions = llm.generate([PROMPT] * 6, given, max_tokens=1, logprobs=True, **GREEDY)
         with pytest.raises(aserve.RequestError, match="--allowed-local-media-path"):
             llm.generate(PROMPT, image_data=str(path))
     first, *same, other = (completion.logprobs[0].logprob for completion in completions)
-    assert same == pytest.approx([first] * 3, abs=1e-4)
+    assert same == pytest.approx([first] * 4, abs=1e-4)
     assert other != pytest.approx(first, abs=1e-4)
 
 

@@ -27,7 +27,9 @@ def decode(given: object, field: str, max_pixels: int) -> Image.Image:
             raise RequestError(f"{field} has no pixels.")
         if isinstance(given, bytes) and image.info.get("progressive") and given.count(_START_OF_SCAN) > _MAX_SCANS:
             raise RequestError(f"{field} is a progressive JPEG with more than {_MAX_SCANS} scans.")
-        return _to_rgb(ImageOps.exif_transpose(image))
+        image = image.copy() if image is given else image  # A caller's own stays as it is.
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
     except RequestError:
         raise
     except Image.DecompressionBombError:

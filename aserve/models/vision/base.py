@@ -14,8 +14,8 @@ from aserve.messages import ProcessedImage
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-RAW_PIXELS = {"do_rescale": False, "do_normalize": False}
-"""For an image processor. The tower does both on the device, so that pixels travel in a quarter of the bytes."""
+RAW_PIXELS = {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False}
+"""For an image processor. The tower normalises on the device, so that pixels travel in a quarter of the bytes."""
 
 
 class Vision(ABC):
