@@ -108,6 +108,11 @@ def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
     )
 
 
+_W4A16 = {"quantization_config": {
+    "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": {
+        "num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}}},
+}}
 SHAPES = {
     "llama-3.1-8b": _shape(
         "Llama", "llama", layers=32, hidden=4096, mlp=14336, heads=(32, 8), vocab=128256, context=131072,
@@ -168,6 +173,9 @@ SHAPES = {
     "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
     "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
 }
+SHAPES["llama-3.1-70b-w4a16"] = SHAPES["llama-3.1-8b"] | _W4A16 | {
+    "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+SHAPES |= {f"{name}-w4a16": SHAPES[name] | _W4A16 for name in ("llama-3.1-8b", "qwen3-30b-a3b")}
 DRAFT_SHAPES = {
     "llama-3.1-8b-eagle3": _shape(
         "Llama", "llama", layers=1, hidden=4096, mlp=14336, heads=(32, 8), vocab=128256, context=2048,

@@ -15,7 +15,8 @@ from aserve.checkpoint.config import check_model_type, parse_config
 from aserve.errors import StartError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
-_CONFIGS = {"config.json", "generation_config.json", "hf_quant_config.json"}
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_CONFIGS = {"config.json", "generation_config.json", *_QUANTIZATION_FILES}
 _GGUF = "is in the GGUF format, which aserve does not read; name the model that it was converted from"
 
 
@@ -142,8 +143,9 @@ def _read_config(name: str, path: Path, model_types: Collection[str], overrides:
     stored = read_json(path)
     stored["model_type"] = overrides.get("model_type", stored.get("model_type"))
     check_model_type(stored, model_types)
-    modelopt_file = path.with_name("hf_quant_config.json")
-    if not stored.get("quantization_config") and modelopt_file.exists():
-        modelopt = read_json(modelopt_file).get("quantization")
-        stored["quantization_config"] = {**(modelopt if isinstance(modelopt, dict) else {}), "quant_method": "modelopt"}
+    for file_name, method in _QUANTIZATION_FILES.items():
+        if not stored.get("quantization_config") and (file := path.with_name(file_name)).exists():
+            entries = read_json(file)
+            entries = entries["quantization"] if isinstance(entries.get("quantization"), dict) else entries
+            stored["quantization_config"] = {"quant_method": method, **entries}
     return stored

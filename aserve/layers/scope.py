@@ -1,6 +1,6 @@
 """Where a layer under construction declares its weights and its caches."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -27,7 +27,7 @@ class Scope:
     max_drafts: int = 0
     tp_group: TPGroup = SINGLE_RANK
     quantization: Quantization = UNQUANTIZED
-    stored_names: Container[str] = ()  # Of the first checkpoint, for optional parts that no config mentions.
+    stored_names: Collection[str] = ()  # Of the first checkpoint, for optional parts that no config mentions.
     prefix: str = ""
     weights: Weights = field(default_factory=Weights)
     attention_layers: list[AttentionLayer] = field(default_factory=list)

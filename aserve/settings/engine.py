@@ -29,7 +29,18 @@ class EngineSettings:
     quantization: str | None = option(
         "w8a8_int8 and fp8 convert a float checkpoint. A quantized one needs no flag, but may be named.",
         None,
-        choices=["w8a8_int8", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8", "mxfp8", "mxfp4"],
+        choices=[
+            "w8a8_int8",
+            "fp8",
+            "compressed-tensors",
+            "modelopt",
+            "fbgemm_fp8",
+            "mxfp8",
+            "mxfp4",
+            "awq",
+            "gptq",
+            "moe_wna16",
+        ],
     )
     language_model_only: bool = option("Leave out the vision tower, and refuse images.", False)
     mm_processor_kwargs: Mapping[str, Any] | None = option(

@@ -206,7 +206,9 @@ _RENAMED_CHOICES = {
     ("kv_cache_dtype", "bf16"): "bfloat16",
     ("load_format", "hf"): "auto",
     ("quantization", "w8a8_fp8"): "fp8",
-    ("quantization", "modelopt_fp8"): "modelopt",
+    **{("quantization", f"modelopt_{kind}"): "modelopt" for kind in ("fp8", "fp4", "mxfp8", "mixed")},
+    **{("quantization", name): "awq" for name in ("awq_marlin", "auto_awq")},
+    **{("quantization", name): "gptq" for name in ("gptq_marlin", "auto_gptq")},
     ("tokenizer_mode", "hf"): "auto",
 }
 # The default takes their place.

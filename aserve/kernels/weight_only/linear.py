@@ -234,12 +234,13 @@ def _weight_only_gemv(
     acc = tl.zeros((w_rows.shape[0], BLOCK_WORDS // 8), tl.float32)
     squares = tl.zeros((1, BLOCK_WORDS // 8), tl.float32)
     for start in tl.static_range(0, (K + 127) // 128 * WORDS, BLOCK_WORDS):
-        word, octet = start + offs_word, start + 8 * tl.arange(0, BLOCK_WORDS // 8)[None, :]
+        word, octet = start + offs_word, start + 8 * tl.arange(0, BLOCK_WORDS // 8)[:, None]
         words = _load_words(row_ptrs, word, WORDS, ROWS, K).to(tl.uint16, bitcast=True).to(tl.int32)
         packed_scales: tl.tuple = ()
         for slot in tl.static_range(0, SLOTS, SLOTS_PER_GROUP):
             first_k = (octet // 32 * SLOTS + slot) * 32 + octet % 32
-            packed_scales += (tl.load(scales + first_k // GROUP_SIZE * ROWS + w_rows[:, None], first_k < K, 0),)
+            # Loaded transposed, so that Triton gives each scale to the thread that holds its words.
+            packed_scales += (tl.load(scales + first_k // GROUP_SIZE * ROWS + w_rows[None, :], first_k < K, 0).T,)
         if start == 0:  # Weights do not depend on the kernel before, so their first tile has been asked for already.
             pdl_wait(PDL)
         for slot in tl.static_range(SLOTS):

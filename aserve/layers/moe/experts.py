@@ -61,7 +61,7 @@ class Experts:
         total = num_experts + self.num_shared
         self.weights = ExpertWeights(
             gate_up=format.allocate(scope.empty, [shard.size] * (len(names) - 1), hidden_size, total),
-            down=format.allocate(scope.empty, [hidden_size], shard.size, total),
+            down=format.allocate(scope.empty, [hidden_size], shard, total),
         )
         scope.declare(partial(self._params, loader))
 
@@ -75,10 +75,10 @@ class Experts:
         return GatedMLP(scope, self.hidden_size, intermediate_size, self._activation_name)
 
     def _find_format(self, scope: Scope) -> WeightFormat:
-        stored = self._weight_names("experts.0")
-        if scope.has(stored[0]):
-            stored = list(chain.from_iterable(self._weight_names(f"experts.{i}") for i in range(self.num_routed)))
-        return scope.matrix_loader.common_format(self._stacked if scope.has(self._stacked[0]) else stored)
+        if scope.has(self._stacked[0]):
+            return scope.matrix_loader.common_format(self._stacked)
+        experts = range(self.num_routed if scope.stored_names else 1)  # Without tensors, the first stands for all.
+        return scope.matrix_loader.common_format(chain(*(self._weight_names(f"experts.{index}") for index in experts)))
 
     def _shard_channels(self, intermediate_size: int) -> Shard:
         return self.tp_group.shard(intermediate_size, "channels of an expert")
@@ -88,7 +88,7 @@ class Experts:
 
     def _params(self, loader: MatrixLoader, tensors: Tensors) -> Iterator[Param]:
         num_routed, hidden_size, shard = self.num_routed, self.hidden_size, self._shard
-        if loader.prefix + self._weight_names("experts.0")[0] in tensors:
+        if tensors and loader.prefix + self._stacked[0] not in tensors:
             for index in range(num_routed):
                 yield from self._one_expert(loader, tensors, f"experts.{index}", shard, index)
         else:
