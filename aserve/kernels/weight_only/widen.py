@@ -164,7 +164,8 @@ def _widen(
 ) -> None:
     pdl_launch_dependents(PDL)
     w_rows = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), WEIGHT_ROWS - 1)
-    block, tiles = tl.program_id(1), ()
+    block = tl.program_id(1)
+    tiles: tl.tuple = ()
     for part in tl.static_range(4):
         tile = load_weights(
             (codes, scales), w_rows, block, part, out.dtype.element_ty, CODE_TYPE, GROUP_SIZE, WEIGHT_ROWS
