@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from aserve.errors import AserveError, EngineError, RequestError, StartError
 
 if TYPE_CHECKING:
+    from aserve.api.dialects.pooling.rerank import RankedDocument
     from aserve.api.dialects.python import Completion, Logprob, ToolCall
     from aserve.app import ENGINE_KEY, create_app
     from aserve.client import Engine
@@ -21,6 +22,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "Logprob",
+    "RankedDocument",
     "RequestError",
     "StartError",
     "ToolCall",
@@ -33,6 +35,7 @@ _MODULES = {
     "Completion": "aserve.api.dialects.python",
     "Logprob": "aserve.api.dialects.python",
     "ToolCall": "aserve.api.dialects.python",
+    "RankedDocument": "aserve.api.dialects.pooling.rerank",
     "ENGINE_KEY": "aserve.app",
     "create_app": "aserve.app",
     "Engine": "aserve.client",

@@ -1,16 +1,26 @@
-"""Generation without HTTP."""
+"""Generation, embedding and reranking without HTTP."""
 
 import asyncio
 import math
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from aserve.actors.service import Service
+from aserve.api.dialects.pooling.base import PoolingRequest
+from aserve.api.dialects.pooling.embeddings import EmbeddingRequest
+from aserve.api.dialects.pooling.rerank import RankedDocument, RerankRequest
 from aserve.api.dialects.python import ChatRequest, Completion, PromptRequest
-from aserve.api.types import GenerateInput
+from aserve.api.parsing.fields import Fields, as_list
+from aserve.api.served_model import ServedModel
+from aserve.api.types import Delta, GenerateInput
 from aserve.errors import EngineError
 from aserve.settings import make_settings
+
+P = TypeVar("P", bound=PoolingRequest)
 
 
 class Engine:
@@ -69,6 +79,19 @@ class Engine:
         """Like `chat`, with the output in parts as it comes."""
         return self._stream(self._chat_request(messages, options))
 
+    async def embed(
+        self, texts: str | Iterable[int] | Iterable[str] | Iterable[Iterable[int]], **options: Any
+    ) -> NDArray[np.float32]:
+        """The embedding of a text or of a list of token ids. For a list of either, an array with a row for each."""
+        request, deltas = await self._pool(EmbeddingRequest, {**options, "input": as_list(texts)})
+        vectors = request.vectors(deltas)
+        return vectors if request.is_batch else vectors[0]
+
+    async def rerank(self, query: str, documents: Iterable[str], **options: Any) -> list[RankedDocument]:
+        """The documents with their scores for the query, best first."""
+        request, deltas = await self._pool(RerankRequest, {**options, "query": query, "documents": as_list(documents)})
+        return request.ranking(deltas)
+
     async def flush_cache(self) -> bool:
         """Empty the prefix cache unless a request is running, and say whether it was emptied."""
         self._check_loop()
@@ -94,6 +117,17 @@ class Engine:
         if isinstance(api_request, ChatRequest):
             return await self._service.workers.run_text(api_request.render)
         return api_request.input
+
+    async def _pool(
+        self, parse: Callable[[Fields, ServedModel, int], P], values: dict[str, Any]
+    ) -> tuple[P, list[Delta]]:
+        service, fields = self._service, Fields(values)
+        service.check_serving()
+        self._check_loop()
+        request = await service.workers.run_text(lambda: parse(fields, service.served, service.info.max_request_tokens))
+        fields.refuse_unread()
+        async with service.generate(request.inputs, math.inf) as collector:
+            return request, await collector.take_all()
 
     async def _complete(self, api_request: PromptRequest | ChatRequest) -> Completion:
         async with self._service.generate([await self._input(api_request)], math.inf) as collector:

@@ -44,6 +44,13 @@ class LogprobParams:
     prompt_start: int | None = None  # Prompt tokens after this position are scored.
 
 
+@dataclass(frozen=True, slots=True)
+class PoolingParams:
+    """Asks for one vector for the whole prompt, and no tokens."""
+
+    second_segment: int | None = None  # In a pair, the position from which the tokens have type 1.
+
+
 class Grammar(Protocol):
     """One request's position in a grammar. The engine thread owns it; if a call raises, only that request fails."""
 
@@ -104,6 +111,7 @@ class Request:
     # Whatever decides the KV beside the tokens, such as an adapter or an image, with the position from which it counts.
     extra_keys: tuple[tuple[int, bytes], ...] = ()
     image_spans: tuple[ImageSpan, ...] = ()  # In order. Each image's key is among `extra_keys`.
+    pooling: PoolingParams | None = None  # Set if, and only if, the model pools.
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +175,7 @@ class Prefill(NamedTuple):
     cached_tokens: int
     queue_seconds: float
     logprobs: tuple[TokenLogprobs, ...] = ()
+    pooled: bytes = b""  # Its vector in float32, if the request is pooled.
 
 
 class Finish(NamedTuple):
@@ -210,7 +219,7 @@ class EngineInfo:
     """The first event of an engine that started: it is warm and takes commands."""
 
     context_length: int
-    max_total_tokens: int
+    max_total_tokens: int  # For a model without a KV pool, those of one step.
     max_running_requests: int
     plan: Mapping[str, object]  # What really runs, as JSON values.
     memory: Mapping[str, float]  # The budget in GiB.

@@ -27,7 +27,15 @@ from aserve.http.connections import ConnectionMonitor
 from aserve.http.page import Page
 from aserve.http.replies import error_response, for_client, json_response, not_found_middleware
 from aserve.http.request_id import REQUEST_ID, request_id_of
-from aserve.http.routes import GENERATION_ROUTES, RESPONSES_PATH, GenerationRoute, Route, responses_route
+from aserve.http.routes import (
+    GENERATION_ROUTES,
+    POOLING_ROUTES,
+    RESPONSES_PATH,
+    GenerationRoute,
+    Route,
+    pooling_route,
+    responses_route,
+)
 from aserve.http.sse import send_events
 from aserve.http.tokens import detokenize, read_chat_to_tokenize, tokenize
 
@@ -80,6 +88,7 @@ class Frontend:
         ]
         return [
             *generating,
+            *(Route(["POST"], [path], partial(self._pool, path)) for path in POOLING_ROUTES),
             Route(["POST"], [RESPONSES_PATH], self._create_response),
             Route(["GET", "DELETE"], [RESPONSES_PATH + "/{id}"], self._stored_response),
             Route(["POST"], ["/v1/messages/count_tokens"], self._count_tokens, errors=anthropic_error),
@@ -202,6 +211,9 @@ class Frontend:
             return await service.workers.run_text(
                 lambda: json_response(answer(fields, text, service.served)), len(body)
             )
+
+    async def _pool(self, path: str, request: web.Request, context: RequestContext) -> web.StreamResponse:
+        return await self._generate(pooling_route(path, self._service.info.max_request_tokens), request, context)
 
     async def _create_response(self, request: web.Request, context: RequestContext) -> web.StreamResponse:
         owner, limit = caller_of(request, self._settings.api_key), self._service.info.max_request_tokens

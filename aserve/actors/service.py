@@ -245,7 +245,7 @@ def _make_engine(
     check_text_settings(settings)
     from aserve.models.registry import open_checkpoint  # These imports take seconds.
 
-    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
     from aserve.engine.thread import EngineThread
     from aserve.models.vision.registry import choose_vision
 

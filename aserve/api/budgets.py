@@ -40,6 +40,7 @@ BYTES_PER_PROMPT_TOKEN = 8
 BYTES_PER_REPLY_TOKEN = 64
 BYTES_PER_LOGPROB = 240
 BYTES_PER_GRAMMAR_CHAR = 8
+BYTES_PER_POOLED_VALUE = 32
 
 _MOST_DEFAULT_BYTES = 16 << 30
 _SMALL_BYTES = 1 << 20  # The last eighth of the memory is kept for requests that hold less than this.

@@ -70,6 +70,8 @@ class InputProcessor:
         else:
             prompts = list(map(self._prepare, inputs))
         prompts = _fit_to_memory(prompts, context.lease)
+        if pooling := self._served.checkpoint.pooling:
+            context.lease.grow(count * pooling.size * budgets.BYTES_PER_POOLED_VALUE, "its vectors")
         size_class = size_class_of(count, prompts[0].token_ids, prompts[0].max_new_tokens)
         shares = shares_of(self._served.settings, context.client, inputs[0].options.scheduling, size_class)
 
@@ -92,7 +94,15 @@ class InputProcessor:
                 key = next(self._keys)
                 requests.append(
                     Request(
-                        key, prompt.token_ids, sampling, logprob_params, grammar, shares, extra_keys, prompt.image_spans
+                        key,
+                        prompt.token_ids,
+                        sampling,
+                        logprob_params,
+                        grammar,
+                        shares,
+                        extra_keys,
+                        prompt.image_spans,
+                        gen_input.pooling,
                     )
                 )
                 rid = f"{gen_input.rid}_{index}" if options.n > 1 else gen_input.rid

@@ -59,6 +59,11 @@ class ServedModel:
             raise RequestError(f"{purpose} needs a tokenizer, and --skip-tokenizer-init is set.")
         return self.tokenizer
 
+    def require_generation(self) -> None:
+        if pooling := self.checkpoint.pooling:
+            routes = "/v1/embeddings" if pooling.task == "embed" else "/v1/rerank, /v1/score or /v1/classify"
+            raise RequestError(f"This model does not generate text: its task is to {pooling.task}. Use {routes}.")
+
     def require_vision(self, field: str) -> ImageProcessor:
         if self.vision is None:
             cause = self.vision_note or "its model has no vision tower"
@@ -105,7 +110,10 @@ def load_served_model(
         template = ChatTemplate(tokenizer.hf, settings.chat_template, settings.default_chat_template_kwargs)
     template_text = template.text if template else None
     reply_format = ReplyFormat.choose(template_text, settings.tool_call_parser, settings.reasoning_parser)
-    if tokenizer:
+    if tokenizer and checkpoint.pooling:
+        if not hasattr(tokenizer.hf, "backend_tokenizer"):
+            raise StartError("A pooling model needs a tokenizer.json; name a folder that has one in --tokenizer-path.")
+    elif tokenizer:
         logger.info("%s", reply_format.describe())
         call_ends = tokenizer.special_ids_of(reply_format.tool_format.stop_tokens if reply_format.tool_format else ())
         ends = (

@@ -10,7 +10,7 @@ from aserve.api.errors import DONE, openai_error_events
 from aserve.api.grammar import GrammarSpec
 from aserve.api.grammar.thinking_budget import ThinkingBudget
 from aserve.api.images.sources import ImageSource
-from aserve.messages import LogprobParams, Prefill, SamplingParams, TokenLogprobs
+from aserve.messages import LogprobParams, PoolingParams, Prefill, SamplingParams, TokenLogprobs
 from aserve.tokenization.detokenize import DetokenizeParams
 
 
@@ -61,6 +61,7 @@ class GenerateInput:
     repeats_prompt: bool = False  # Each sample's reply holds the prompt, as text or as ids.
     thinking_budget: ThinkingBudget | None = None  # Set if the options have a budget and the reply may think.
     images: Sequence[ImageSource] = ()  # The prompt has a placeholder for each.
+    pooling: PoolingParams | None = None  # Then the prompt is token ids, and its vector is in the sample's `prefill`.
 
     @property
     def logprobs_per_position(self) -> int:

@@ -93,4 +93,5 @@ def _entries(delta: Delta) -> int:
     if delta.is_first:
         positions += len(sample.prefill.logprobs)
         repeated = len(sample.prompt) if sample.input.repeats_prompt else 0
+        repeated += len(sample.prefill.pooled) // _JSON_BYTES_PER_ENTRY
     return repeated + positions * max(sample.input.logprobs_per_position, 1)

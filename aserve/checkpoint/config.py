@@ -52,6 +52,10 @@ _POSITIVE = (
     "linear_num_key_heads",
     "linear_num_value_heads",
     "layer_norm_epsilon",
+    "layer_norm_eps",
+    "norm_eps",
+    "type_vocab_size",
+    "local_attention",
     "mamba_num_heads",
     "mamba_head_dim",
     "ssm_state_size",
@@ -85,8 +89,10 @@ _POSITIVE_IN_ROPE = (
     "attention_factor",
 )
 UNDECLARED_ENTRIES = (
+    "classifier_from_token",
     "head_dim",
     "is_causal",
+    "is_original_qwen3_reranker",
     "layer_types",
     "mlp_bias",
     "original_max_position_embeddings",
@@ -192,10 +198,11 @@ def _unify_names(config: Any) -> None:
 
 def _check_layers(config: Any, path: Path) -> None:
     for layer in config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]:
-        if layer.num_attention_heads % (layer.num_key_value_heads or 1) and not hasattr(config, "kv_lora_rank"):
+        kv_heads = getattr(layer, "num_key_value_heads", None) or 1
+        if layer.num_attention_heads % kv_heads and not hasattr(config, "kv_lora_rank"):
             raise StartError(
                 f"{path} has {layer.num_attention_heads} attention heads, "
-                f"which {layer.num_key_value_heads} key-value heads cannot share evenly."
+                f"which {kv_heads} key-value heads cannot share evenly."
             )
     layer_types = getattr(config, "layer_types", None) or ()
     is_hybrid = any(hasattr(config, name) for name in ("linear_num_key_heads", "mamba_n_heads", "mamba_num_heads"))
@@ -215,13 +222,16 @@ def check_generates_text(config: Any) -> None:
     if not any(
         re.search(f"(^{family}(Text)?Model|ForCausalLM|LMHeadModel|ForConditionalGeneration)$", name) for name in names
     ):
-        raise StartError(f"The architecture {names[0]} is not a causal language model, so aserve cannot serve it.")
+        raise StartError(f"The architecture {names[0]} is not a causal language model, so it cannot generate.")
+
+
+def check_is_causal(config: Any) -> None:
     # "vision" concerns only the tokens of images.
     if (
         getattr(config, "use_bidirectional_attention", None) in (True, "all")
         or getattr(config, "is_causal", None) is False
     ):
-        raise StartError("The config asks for bidirectional attention, but aserve serves only causal language models.")
+        raise StartError("The config asks for bidirectional attention, but aserve runs this type only causally.")
 
 
 def _retyped_numbers(stored: dict[str, Any], config_class: Any) -> dict[str, Any]:

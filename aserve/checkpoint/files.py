@@ -28,6 +28,17 @@ def map_weights(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor]:
     return tensors
 
 
+def map_module_weights(checkpoint: Checkpoint, module: str) -> dict[str, Tensor]:
+    """Those of a sentence-transformers stage, which has a folder of its own."""
+    for name in _FILE_NAMES.values():
+        path = checkpoint.folder / module / name
+        if checkpoint.revision and not path.exists():
+            path = find_folder(checkpoint.name, checkpoint.revision, [f"{module}/{name}"]) / module / name
+        if path.exists():
+            return _map_file(path)
+    raise StartError(f"{checkpoint.name} holds no weights in {module}, which modules.json lists.")
+
+
 def list_tensors(checkpoint: Checkpoint) -> list[str]:
     """The names that are known without a download. What is wrong with the files is left for loading to report."""
     for name in _FILE_NAMES.values():

@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from aserve.checkpoint.config import check_model_type, parse_config
+from aserve.checkpoint.pooling import PoolingConfig
 from aserve.errors import StartError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
@@ -29,6 +30,7 @@ class Checkpoint:
     stored_config: Mapping[str, Any]  # All of config.json, without overrides. A wrapper describes its towers here.
     generation_config: Mapping[str, Any]
     eos_token_ids: frozenset[int]  # Those of the two config files. The tokenizer may name one more.
+    pooling: PoolingConfig | None = None  # None for a model that generates.
 
     @property
     def vocab_size(self) -> int:

@@ -9,5 +9,10 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
     from aserve.engine.startup.prebuild import build_kernels
     from aserve.models.registry import open_checkpoint
 
-    print(*build_kernels(settings, open_checkpoint(settings.model, settings.revision, settings.hf_overrides)), sep="\n")
+    print(
+        *build_kernels(
+            settings, open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
+        ),
+        sep="\n",
+    )
     return 0

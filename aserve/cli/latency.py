@@ -2,6 +2,7 @@
 
 import argparse
 
+from aserve.errors import StartError
 from aserve.settings import Settings
 
 
@@ -22,7 +23,9 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
     from aserve.models.registry import open_checkpoint
 
     batch, input_len, output_len = arguments.batch, arguments.input_len, arguments.output_len
-    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
+    if checkpoint.pooling:
+        raise StartError("This command times generation, but the model pools.")
     prefill_seconds, decode_rate, seconds = measure_latency(settings, checkpoint, batch, input_len, output_len)
     print(f"Batch {batch}, {input_len} tokens in, {output_len} out")
     print(f"Prefill: {batch * input_len / prefill_seconds:10.1f} tokens/s, {1e3 * prefill_seconds:.2f} ms")

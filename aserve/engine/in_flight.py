@@ -49,7 +49,7 @@ class HostBuffers:
 class InFlightStep:
     step: Step
     host: HostBuffers
-    batch: Batch
+    batch: Batch | None = None  # An encoder has none.
     # [samples, vocab_size]. Set while sampling is deferred until the tokens of the step before have reached the host.
     logits: Tensor | None = None
     # For the samples at these indices, the logprobs that their requests want beside the sampled token's.
@@ -58,3 +58,5 @@ class InFlightStep:
     prompt_logprobs: list[tuple[int, PendingLogprobs]] = field(default_factory=list)
     # With speculation, [rows, 1 + drafts]: each row's newest token, and the drafts that the next step may verify.
     next_tokens: Tensor | None = None
+    # Of a pooling model, [finished prompts, size] on the host. Such a step samples nothing.
+    pooled: Tensor | None = None

@@ -74,6 +74,8 @@ def distinct_caches(layers: Sequence[AttentionLayer]) -> list[KVCache]:
 
 def lay_out(layers: Sequence[AttentionLayer]) -> KVLayout:
     specs = tuple(cache.spec for cache in distinct_caches(layers))
+    if not specs:
+        return KVLayout((), (), (), ())
     windows = sorted({spec.window for spec in specs}, key=lambda window: -(window or torch.inf))
     # Where groups share buffers, small layers are packed together. Otherwise each layer has a buffer of its own size.
     bin_size = max(spec.token_size for spec in specs) if len(windows) > 1 else 0
@@ -97,6 +99,8 @@ def lay_out(layers: Sequence[AttentionLayer]) -> KVLayout:
 
 def with_states(layout: KVLayout, states: Sequence[StateCache], page_size: int) -> KVLayout:
     """Puts each recurrent layer into the buffer where it ends soonest."""
+    if not states:
+        return layout
     places, ends = [], [0] * len(layout.buffer_sizes)
     floats = [size * page_size * layout.dtype.itemsize // 4 for size in layout.buffer_sizes]
     for state in states:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Literal, NamedTuple, Protocol, assert_never
 
+import numpy as np
+from numpy.typing import NDArray
+
 from aserve.engine.grammar_masks import apply_grammar_masks
 from aserve.engine.in_flight import InFlightStep
 from aserve.messages import (
@@ -28,6 +31,7 @@ from aserve.scheduling.step import Step
 from aserve.scheduling.step_scheduler import StepScheduler
 
 _NOT_A_NUMBER = "The model's logits are not numbers; in float16 they may have overflowed, so try --dtype bfloat16."
+_NOT_FINITE = "The model's output is not finite; in float16 it may have overflowed, so try --dtype bfloat16."
 _BEYOND_THE_POOL = "The prompt and its output would not fit the KV pool."
 
 
@@ -133,6 +137,9 @@ class StepLoop:
     def _collect(self, launched: _Launched) -> None:
         in_flight, sequences, errors = launched
         self._busy_seconds += in_flight.host.wait()
+        if in_flight.pooled is not None:
+            self._collect_pooled(sequences, in_flight.pooled.numpy())
+            return
         for entry, pending in in_flight.prompt_logprobs:
             sequences[entry].prompt_logprobs += pending.read()
         top_logprobs: dict[int, TokenLogprobs] = {}
@@ -160,6 +167,19 @@ class StepLoop:
                 rejected += kept < count
             outputs.append(self._commit(sequence, samples, range(first, first + kept), drafted=count - 1))
         self._scheduler.record_drafts(accepted, rejected)
+        self._report(outputs)
+
+    def _collect_pooled(self, sequences: list[Sequence], vectors: NDArray[np.float32]) -> None:
+        outputs = []
+        for sequence, vector, is_finite in zip(sequences, vectors, np.isfinite(vectors).all(axis=1), strict=False):
+            sequence.in_flight -= 1
+            if sequence.finished:  # It was aborted while this step ran.
+                continue
+            if not is_finite:
+                self._scheduler.reset_prefix_cache()
+            prefill = Prefill(sequence.cached_tokens, sequence.queue_seconds, pooled=vector.tobytes())
+            finish = self._finish(sequence, "stop") if is_finite else self._finish(sequence, "error", _NOT_FINITE)
+            outputs.append(Output(sequence.request.key, (), prefill=prefill, finish=finish))
         self._report(outputs)
 
     def _commit(self, sequence: Sequence, samples: _Samples, indices: range, drafted: int) -> Output:

@@ -8,11 +8,13 @@ import torch
 
 from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import BackendChoice
+from aserve.checkpoint.pooling import PoolingConfig
 from aserve.engine.kv_pool import KVLayout
 from aserve.engine.speculation.config import SpeculativeConfig
 from aserve.layers.parallel import SINGLE_RANK, TPGroup
 from aserve.models.vision.base import Vision
 from aserve.scheduling.cache.config import CacheConfig
+from aserve.scheduling.step import MAX_CHUNKS
 
 _LEAST_FEATURE_TOKENS = 16384
 
@@ -38,6 +40,17 @@ class Plan:
     vision: Vision | None = None
     vision_note: str = ""  # Why a multimodal checkpoint serves only text.
     tower_bytes: int = 0  # Counted in `weight_bytes` too.
+    pooling: PoolingConfig | None = None
+
+    @property
+    def is_encoder(self) -> bool:
+        """Then it has no KV pool, and no prompt is split."""
+        return self.pooling is not None and self.pooling.is_encoder
+
+    @property
+    def max_chunks(self) -> int:
+        """In one step. An encoder's step takes half of the rows, so that the next can be launched while it runs."""
+        return max(self.limits.max_requests // 2, 1) if self.is_encoder else MAX_CHUNKS
 
     def with_step_size(self, max_requests: int, prefill_budget: int) -> "Plan":
         """The plan for steps no larger than before, with the graphs and the compiled sizes held to them."""
@@ -47,7 +60,7 @@ class Plan:
             self,
             limits=limits,
             prefill_budget=prefill_budget,
-            wanted_graph_sizes=(min(decodes, samples), min(prefills, prefill_budget + samples)),
+            wanted_graph_sizes=(min(decodes, samples), min(prefills, prefill_budget + samples * (not self.pooling))),
             compile_size=min(self.compile_size, samples),
         )
 
@@ -110,6 +123,7 @@ class Plan:
             "compile_size": self.compile_size,
             "max_image_tokens": self.max_image_tokens,
             "speculation": self.speculation and str(self.speculation),
+            **({"pooling": str(self.pooling)} if self.pooling else {}),
         }
 
     def lines(self) -> list[str]:
@@ -124,14 +138,11 @@ class Plan:
             for (kind, unit, size), wanted in zip(kinds, self.wanted_graph_sizes, strict=True)
             if wanted
         ]
-        kv, kv_beyond_windows = (self.kv_layout.token_bytes(beyond) / 1024 for beyond in (False, True))
-        windows = f" ({kv_beyond_windows:g} once the windows have passed it)" if kv_beyond_windows < kv else ""
-        state_bytes = self.kv_layout.state_pages * self.kv_layout.page_bytes(limits.page_size)
-        state = f", and {state_bytes / (1 << 20):.3g} MiB of recurrent state for each request" if state_bytes else ""
         return [
             *([f"Ranks: {self.tp_group.size}. The sizes below are those of each."] if self.tp_group.size > 1 else []),
             f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
-            f"{limits.device}, {kv:g} KiB of KV for each token{windows}{state}.",
+            f"{limits.device}, {self._describe_cache()}.",
+            *([f"Pooling: {self.pooling}."] if self.pooling else []),
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
             f"{self.prefill_budget} prompt tokens in a step.",
             *(f"Attention, {describe_layers(spec)}: {choice}." for spec, choice in self.attention.items()),
@@ -142,6 +153,15 @@ class Plan:
             *([f"Images: up to {self.max_image_tokens} tokens each."] if self.vision else []),
             *([f"Images: refused, because {self.vision_note}."] if self.vision_note else []),
         ]
+
+    def _describe_cache(self) -> str:
+        if self.is_encoder:
+            return "no KV"
+        kv, kv_beyond_windows = (self.kv_layout.token_bytes(beyond) / 1024 for beyond in (False, True))
+        windows = f" ({kv_beyond_windows:g} once the windows have passed it)" if kv_beyond_windows < kv else ""
+        state_bytes = self.kv_layout.state_pages * self.kv_layout.page_bytes(self.limits.page_size)
+        state = f", and {state_bytes / (1 << 20):.3g} MiB of recurrent state for each request" if state_bytes else ""
+        return f"{kv:g} KiB of KV for each token{windows}{state}"
 
 
 def describe_layers(spec: AttentionSpec) -> str:

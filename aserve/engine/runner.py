@@ -60,12 +60,16 @@ class ModelRunner:
             [HostBuffers(device, self._inputs.size, plan.max_samples) for _ in range(2)]
         )
         self._hidden = torch.zeros((plan.max_step_tokens, model.hidden_size), dtype=plan.dtype, device=device)
-        self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=device)
         self._state_lengths: Tensor | None = None  # For `Batch`, with drafts.
-        self._penalties = PenaltyTables(plan.limits.max_requests + 1, model.lm_head.vocab_size, device)
         self._decode_graphs, self._prefill_graphs = CudaGraphs(), CudaGraphs()
-        self._sample_graphs = {False: CudaGraphs(), True: CudaGraphs()}  # By whether any request has penalties.
         self._captured_batches: dict[PaddedShape, Batch] = {}
+        self._allocate_sampler()
+
+    def _allocate_sampler(self) -> None:
+        plan, device = self._plan, self._device
+        self._results = torch.zeros((plan.max_samples, 2), dtype=torch.int32, device=device)
+        self._penalties = PenaltyTables(plan.limits.max_requests + 1, self._model.lm_head.vocab_size, device)
+        self._sample_graphs = {False: CudaGraphs(), True: CudaGraphs()}  # By whether any request has penalties.
         self._row_inits: dict[int, RowInit] = {}
         self._deferring_rows: set[int] = set()  # Their requests have a grammar, or want top logprobs.
 
@@ -87,18 +91,7 @@ class ModelRunner:
         num_samples = sum(step.sample_counts)
         penalized = self._is_penalized(step)
         sample_graph = self._sample_graphs[penalized].fit(num_samples) if num_samples and not defers else None
-        shape, graphs = self._padded_shape(step)
-
-        host = next(self._host_buffers)
-        host.mark_start()
-        if self._images:
-            self._images.send(step)
-        self._inputs.send(step, shape, sample_graph or num_samples, host.inputs)
-        in_flight = InFlightStep(step, host, self._prepare_batch(step, shape))
-        if shape.captured:
-            graphs.replay(shape.tokens)
-        else:
-            self._forward(in_flight.batch, shape)
+        in_flight = self._launch_forward(step, sample_graph or num_samples)
         for wanted in step.prompt_logprobs:
             self._start_prompt_logprobs(in_flight, wanted)
         if defers and num_samples:
@@ -134,6 +127,10 @@ class ModelRunner:
         for size in _powers_of_two(plan.max_samples):
             self._forward(self._dummy_batch(shape := PaddedShape(size, size, 0, True)), shape)
             self._logits_and_sample(size, penalized=True)
+        self._request_prefill_kernels()
+
+    def _request_prefill_kernels(self) -> None:
+        plan = self._plan
         for size in _powers_of_two(min(plan.prefill_budget, _LARGEST_DISTINCT_STEP)):
             shape = self._prefill_shape(max(size, 16))
             if shape.tokens <= plan.max_step_tokens:
@@ -173,14 +170,31 @@ class ModelRunner:
 
     def _captures(self) -> Iterator[Capture]:
         """Largest first, so that smaller graphs reuse its memory."""
-        for size in reversed(prefill_sizes(self._plan.prefill_graph_size)):
-            shape = self._prefill_shape(size)
-            yield self._prefill_graphs, size, partial(self._forward, self._dummy_batch(shape), shape)
+        yield from self._prefill_captures()
         for size in reversed(decode_sizes(self._plan.decode_graph_size)):
             shape = PaddedShape(size, size, 0, True)
             yield self._decode_graphs, size, partial(self._forward, self._dummy_batch(shape), shape)
             for penalized, graphs in self._sample_graphs.items():
                 yield graphs, size, partial(self._logits_and_sample, size, penalized)
+
+    def _prefill_captures(self) -> Iterator[Capture]:
+        for size in reversed(prefill_sizes(self._plan.prefill_graph_size)):
+            shape = self._prefill_shape(size)
+            yield self._prefill_graphs, size, partial(self._forward, self._dummy_batch(shape), shape)
+
+    def _launch_forward(self, step: Step, padded_samples: int) -> InFlightStep:
+        shape, graphs = self._padded_shape(step)
+        host = next(self._host_buffers)
+        host.mark_start()
+        if self._images:
+            self._images.send(step)
+        self._inputs.send(step, shape, padded_samples, host.inputs)
+        batch = self._prepare_batch(step, shape)
+        if shape.captured:
+            graphs.replay(shape.tokens)
+        else:
+            self._forward(batch, shape)
+        return InFlightStep(step, host, batch)
 
     def _is_penalized(self, step: Step) -> bool:
         return not self._penalties.rows.isdisjoint(step.rows)

@@ -12,14 +12,16 @@ import torch
 
 from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.agreement import alone
-from aserve.engine.loop import StepLoop
+from aserve.engine.loop import Executor, StepLoop
 from aserve.engine.plan import Plan
 from aserve.engine.startup.device import on_device
+from aserve.engine.startup.memory import MemoryBudget
 from aserve.engine.startup.resolve import resolve_plan
-from aserve.engine.startup.start import make_draft_policy, start_runner
+from aserve.engine.startup.start import make_draft_policy, start_encoder, start_runner
 from aserve.errors import StartError
 from aserve.messages import Command, EngineFailed, EngineInfo, Event
 from aserve.scheduling.cache.manager import CacheManager
+from aserve.scheduling.cache.stateless import NoCache
 from aserve.scheduling.images import ImageScheduler
 from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import FITTING_CONTEXT, EngineSettings
@@ -106,28 +108,41 @@ class EngineThread:
         if leader:
             plan = leader.join(plan, self._checkpoint)
         limits = plan.limits
-        exchange = leader.peers.exchange if leader else alone
-        on_loaded = leader.loaded_barrier if leader else lambda: None
-        runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange, on_loaded)
-        executor = leader.lead(runner) if leader else runner
+        executor, budget = self._start_executor(plan)
+        if plan.is_encoder:
+            cache: CacheManager = NoCache()
+            pool_tokens = plan.prefill_budget
+        else:
+            reuse_prefixes = not settings.disable_radix_cache and (not plan.pooling or plan.pooling.reuses_prefixes)
+            cache = CacheManager(plan.cache_config, budget.pages, budget.capacity, reuse_prefixes)
+            pool_tokens = budget.capacity * limits.page_size
+            pool_tokens = min(pool_tokens, settings.max_total_tokens or pool_tokens)
         scheduler = self._scheduler = StepScheduler(
-            CacheManager(plan.cache_config, budget.pages, budget.capacity, not settings.disable_radix_cache),
+            cache,
             max_requests=limits.max_requests,
             prefill_budget=plan.prefill_budget,
             mixed_tokens=_MIXED_TOKENS if settings.chunked_prefill_size is None else None,
-            split_prompts=settings.chunked_prefill_size != -1,
+            split_prompts=settings.chunked_prefill_size != -1 and not plan.is_encoder,
+            max_chunks=plan.max_chunks,
             draft_policy=make_draft_policy(settings, plan),
             images=_image_scheduler(plan),
             seed=plan.seed,
         )
-        pool_tokens = budget.capacity * limits.page_size
-        pool_tokens = min(pool_tokens, settings.max_total_tokens or pool_tokens)
         context = limits.context_length
         if settings.context_length == FITTING_CONTEXT:
             context = min(context, pool_tokens)
         self._emit(EngineInfo(context, pool_tokens, limits.max_requests, plan.describe(), budget.describe()))
         loop = StepLoop(scheduler, executor, self._emit, overlap=not settings.disable_overlap_schedule)
         loop.run(self._commands, self._set_busy_since)
+
+    def _start_executor(self, plan: Plan) -> tuple[Executor, MemoryBudget]:
+        settings, leader = self._settings, self._leader
+        if plan.is_encoder:
+            return start_encoder(settings, self._checkpoint, plan, self._check_cancelled)
+        exchange = leader.peers.exchange if leader else alone
+        on_loaded = leader.loaded_barrier if leader else lambda: None
+        runner, budget = start_runner(settings, self._checkpoint, plan, self._check_cancelled, exchange, on_loaded)
+        return leader.lead(runner) if leader else runner, budget
 
     def _set_busy_since(self, busy_since: float | None) -> None:
         self._busy_since = busy_since

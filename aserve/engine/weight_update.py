@@ -34,7 +34,7 @@ def update_weights(
     tower_tensors: Tensors = {}
     error = None
     try:
-        checkpoint = open_checkpoint(update.model, update.revision, hf_overrides)
+        checkpoint = open_checkpoint(update.model, update.revision, hf_overrides, runner="generate")
         _check_same_model(model.config, checkpoint.config)
         tensors = stored_tensors(checkpoint, "auto")
         model.check(tensors)

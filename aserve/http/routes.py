@@ -1,4 +1,4 @@
-"""What a route states about itself, and the table of the routes that generate."""
+"""What a route states about itself, and the tables of the routes that run the model."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,9 @@ from aiohttp import web
 from aserve.api.dialects.anthropic import MessagesRequest
 from aserve.api.dialects.chat import ChatCompletionRequest
 from aserve.api.dialects.completions import CompletionRequest
+from aserve.api.dialects.pooling.embeddings import ClassifyRequest, EmbeddingRequest, EncodeRequest
+from aserve.api.dialects.pooling.rerank import CohereRerankRequest, RerankRequest
+from aserve.api.dialects.pooling.score import score_request
 from aserve.api.dialects.responses.request import ResponseRequest
 from aserve.api.dialects.responses.store import ResponseStore
 from aserve.api.dialects.sglang import GenerateRequest
@@ -46,6 +49,20 @@ GENERATION_ROUTES = (
     GenerationRoute(["POST"], "/v1/chat/completions", ChatCompletionRequest, is_slow_to_parse=True),
     GenerationRoute(["POST"], "/v1/messages", MessagesRequest, is_slow_to_parse=True, errors=anthropic_error),
 )
+POOLING_ROUTES: dict[str, Callable[[Fields, ServedModel, int], ApiRequest]] = {
+    "/v1/embeddings": EmbeddingRequest,
+    "/encode": EncodeRequest,
+    "/v1/rerank": RerankRequest,
+    **dict.fromkeys(("/rerank", "/v2/rerank"), CohereRerankRequest),
+    **dict.fromkeys(("/v1/classify", "/classify"), ClassifyRequest),
+    **dict.fromkeys(("/v1/score", "/score"), score_request),
+}
+
+
+def pooling_route(path: str, max_request_tokens: int) -> GenerationRoute:
+    """These requests tokenize and truncate as they are parsed, and so depend on the started engine."""
+    parse = POOLING_ROUTES[path]
+    return GenerationRoute(["POST"], path, lambda body, served: parse(body, served, max_request_tokens), True)
 
 
 def responses_route(store: ResponseStore, owner: bytes, max_request_tokens: int) -> GenerationRoute:

@@ -1,10 +1,13 @@
 """The table of supported model types."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from aserve.checkpoint.config import check_generates_text
+from aserve.checkpoint.config import check_generates_text, check_is_causal
 from aserve.checkpoint.folder import Checkpoint, read_checkpoint
+from aserve.checkpoint.pooling import read_pooling
+from aserve.errors import StartError
 from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder
 from aserve.models.families import (
@@ -25,6 +28,8 @@ from aserve.models.families import (
     qwen3_moe,
     smollm3,
 )
+from aserve.models.pooling import bert, modernbert
+from aserve.models.pooling.encoder import EncoderFamily
 
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "deepseek_v2": deepseek.deepseek,
@@ -57,12 +62,30 @@ _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "qwen3_vl_text": llama.qwen3,
     "smollm3": smollm3.smollm3,
 }
+ENCODERS: dict[str, EncoderFamily] = {
+    "bert": bert.BERT,
+    "modernbert": modernbert.MODERNBERT,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.ROBERTA,
+}
 
 
-def open_checkpoint(name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
-    return read_checkpoint(name, revision, _FAMILIES, overrides)
+def open_checkpoint(
+    name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None, runner: str = "auto"
+) -> Checkpoint:
+    checkpoint = read_checkpoint(name, revision, [*_FAMILIES, *ENCODERS], overrides)
+    is_encoder = checkpoint.config.model_type in ENCODERS
+    return replace(checkpoint, pooling=read_pooling(checkpoint.folder, checkpoint.config, is_encoder, runner))
 
 
 def find_family(config: Any) -> Callable[[Scope, Any], Decoder]:
+    """For a model that is to generate."""
     check_generates_text(config)
+    return find_decoder(config)
+
+
+def find_decoder(config: Any) -> Callable[[Scope, Any], Decoder]:
+    if config.model_type in ENCODERS:
+        raise StartError(f"A {config.model_type} is an encoder, which cannot generate.")
+    check_is_causal(config)
     return _FAMILIES[config.model_type]

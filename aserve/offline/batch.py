@@ -12,7 +12,7 @@ from aserve.api.parsing.fields import Fields
 from aserve.api.types import RequestContext
 from aserve.errors import RequestError
 from aserve.http.replies import for_client
-from aserve.http.routes import GENERATION_ROUTES, GenerationRoute, responses_route
+from aserve.http.routes import GENERATION_ROUTES, POOLING_ROUTES, GenerationRoute, pooling_route, responses_route
 from aserve.offline.batch_input import BatchLine
 from aserve.offline.batch_output import BatchOutput
 from aserve.offline.dispatch import for_each, retry_while_busy
@@ -24,7 +24,8 @@ async def answer_lines(
     """A line that fails gets its error as its result. If the engine itself fails, this raises `EngineError`."""
     # Nothing can refer to a response before the whole batch is written, so none is stored.
     responses = responses_route(ResponseStore(0), b"", service.info.max_request_tokens)
-    routes = {route.path: route for route in (*GENERATION_ROUTES, responses)}
+    pooling = (pooling_route(path, service.info.max_request_tokens) for path in POOLING_ROUTES)
+    routes = {route.path: route for route in (*GENERATION_ROUTES, responses, *pooling)}
 
     async def answer(line: BatchLine) -> None:
         request = line.request

@@ -16,10 +16,10 @@ import orjson
 from aserve.api.errors import NotFound, TooLarge
 from aserve.api.parsing.fields import Fields
 from aserve.errors import RequestError, StartError
-from aserve.http.routes import GENERATION_ROUTES, RESPONSES_PATH
+from aserve.http.routes import GENERATION_ROUTES, POOLING_ROUTES, RESPONSES_PATH
 from aserve.settings import Settings
 
-_PATHS = sorted([RESPONSES_PATH, *(route.path for route in GENERATION_ROUTES)])
+_PATHS = sorted([RESPONSES_PATH, *POOLING_ROUTES, *(route.path for route in GENERATION_ROUTES)])
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, overload
 from tqdm.auto import tqdm
 
 from aserve.api.dialects.python import Completion, is_batch
-from aserve.api.parsing.fields import invalid
+from aserve.api.parsing.fields import as_list, invalid
 from aserve.client import Engine
 from aserve.errors import AserveError, RequestError
 from aserve.offline.dispatch import for_each, retry_while_busy
@@ -129,7 +129,7 @@ class LLM:
         return_exceptions: bool,
         use_tqdm: bool | None,
     ) -> object:
-        given = _as_list(given)
+        given = as_list(given)
         is_list = given == [] or is_batch(given)
         inputs = given if is_list and isinstance(given, list) else [given]
         params = _params_for_each(sampling_params, len(inputs))
@@ -153,15 +153,6 @@ class LLM:
         with tqdm(total=len(inputs), unit="prompt", disable=None if use_tqdm is None else not use_tqdm) as bar:
             self._loop.run(lambda: for_each(service, range(len(inputs)), complete))
         return results if is_list else results[0]
-
-
-def _as_list(given: Any) -> object:
-    """Arrays, tensors, a data frame's columns and generators become lists. A dict or a whole frame does not."""
-    if hasattr(given, "tolist"):
-        return given.tolist()
-    if isinstance(given, str | bytes) or hasattr(given, "keys") or not isinstance(given, Iterable):
-        return given
-    return list(given)
 
 
 def _params_for_each(sampling_params: _Params, count: int) -> Sequence[Mapping[str, Any]]:

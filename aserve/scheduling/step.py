@@ -34,6 +34,7 @@ class RowInit(Struct, frozen=True, array_like=True):
     penalties: Penalties | None = None
     has_grammar: bool = False
     rope_offset: int = 0  # With M-RoPE, a token's rotary position less its position, after the last image.
+    second_segment: int | None = None  # As in `PoolingParams`.
 
 
 class PromptLogprobs(Struct, frozen=True, array_like=True):
@@ -76,7 +77,7 @@ class Step(Struct, tag=True, array_like=True):
     starts: list[int] = []
     counts: list[int] = []
     num_decodes: int = 0
-    num_sampled: int = 0  # The first entries sample: a decode at each of its tokens, a chunk at its last.
+    num_sampled: int = 0  # The first entries sample (a decode at each token, a chunk at its last), or are pooled.
     prompt_tokens: bytearray = field(default_factory=bytearray)  # Those of all chunks, as int32.
     next_prompt_tokens: list[int] = []  # For each chunk that stops short, the token after it. Draft heads read it.
 

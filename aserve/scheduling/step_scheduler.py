@@ -42,6 +42,7 @@ class StepScheduler:
         prefill_budget: int,
         mixed_tokens: int | None = None,
         split_prompts: bool = True,
+        max_chunks: int = MAX_CHUNKS,
         draft_policy: DraftLengthPolicy | None = None,
         images: ImageScheduler | None = None,
         seed: int = 0,
@@ -54,6 +55,7 @@ class StepScheduler:
         self._prefill_budget = prefill_budget
         self._mixed_tokens = mixed_tokens
         self._split_prompts = split_prompts
+        self._max_chunks = max_chunks
         self._seeds = np.random.default_rng(seed)
         self._draft_policy = draft_policy
         self._images = images
@@ -195,7 +197,7 @@ class StepScheduler:
             budget = self._admit(scheduled, budget, iter(overtakers))
         start = first.num_computed
         for sequence in prefills:
-            if budget and scheduled.step.num_chunks < MAX_CHUNKS:
+            if budget and scheduled.step.num_chunks < self._max_chunks:
                 budget = self._add_chunk(scheduled, sequence, budget)
         self._is_prefill_owed = not first.decoding and 2 * (first.num_computed - start) < full_budget
         return budget
@@ -228,7 +230,7 @@ class StepScheduler:
         """Stops at a request that does not fit yet, so that none starves. Returns the budget that is left."""
         headroom = sum(self._headroom(sequence, sequence.num_allocated) for sequence in self.running.values())
         for sequence in candidates:
-            if not (self._free_rows and budget and scheduled.step.num_chunks < MAX_CHUNKS):
+            if not (self._free_rows and budget and scheduled.step.num_chunks < self._max_chunks):
                 break
             if sequence.in_flight:  # It was retracted, and its last token has yet to land.
                 break
@@ -274,6 +276,7 @@ class StepScheduler:
             penalties=sequence.penalties(),
             has_grammar=request.grammar is not None,
             rope_offset=self._images.rope_offset(request.image_spans) if self._images else 0,
+            second_segment=request.pooling.second_segment if request.pooling else None,
         )
         step.admitted.append(row_init)
 

@@ -18,6 +18,11 @@ class EngineSettings:
     hf_overrides: Mapping[str, Any] | None = option(
         "JSON object of entries that replace those of config.json.", None, aliases=["json_model_override_args"]
     )
+    runner: str = option(
+        "Whether the model generates text or pools its inputs into vectors and scores; auto follows the checkpoint.",
+        "auto",
+        choices=["auto", "generate", "pooling"],
+    )
     load_format: str = option(
         "Weight files to read; dummy draws random weights.", "auto", choices=["auto", "safetensors", "pt", "dummy"]
     )

@@ -139,10 +139,10 @@ _REFUSED = {
         """,
     "this way of picking GPUs; use --device cuda:N or CUDA_VISIBLE_DEVICES": "base_gpu_id=0 gpu_id_step=1 device_ids",
     "LoRA adapters; merge the adapter into the model": "enable_lora *lora*",
-    "embedding and scoring models; it only generates text": """
-        is_embedding task=auto|generate runner=auto|generate convert=auto|none pooler_config disable_normalize_embedding
-        enable_mis prefill_only_disable_kv_cache
+    "choosing a pooling by flag; the checkpoint's files decide it, and --runner pooling embeds with any model": """
+        task=auto|generate convert=auto|none pooler_config disable_normalize_embedding
         """,
+    "these ways of scoring": "enable_mis prefill_only_disable_kv_cache",
     "a vision tower on a server of its own; drop the flag to run it beside the text model": """
         mm_encoder_only encoder_* enable_adaptive_dispatch_to_encoder ec_*
         """,

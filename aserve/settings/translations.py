@@ -181,6 +181,7 @@ TRANSLATIONS = {
     "enable_prefix_caching": Translation(bool, _as("disable_radix_cache", lambda enabled: not enabled)),
     "async_scheduling": Translation(bool, _as("disable_overlap_schedule", lambda enabled: not enabled)),
     "enable_log_requests": Translation(bool, _log_requests),
+    "is_embedding": Translation(bool, lambda wanted, _: Meaning({"runner": "pooling"} if wanted else {})),
     "generation_config": Translation(str, _generation_config),
     "rope_scaling": Translation(None, _rope),
     "rope_theta": Translation(None, _rope),

@@ -186,7 +186,7 @@ async def test_error_shapes(tiny):
     body = json.loads((await tiny.send("/v1/completions", {}))[1])
     assert (body["object"], body["code"], body["type"]) == ("error", 400, "BadRequestError")
     assert body["message"] == body["error"]["message"]
-    assert "no route" in await tiny.refusal("/v1/embeddings", {}, status=404)
+    assert "no route" in await tiny.refusal("/v1/moderations", {}, status=404)
     assert "POST" in await tiny.refusal("/v1/completions", status=405)
 
 

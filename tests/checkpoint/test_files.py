@@ -240,7 +240,7 @@ def test_published_spellings(tmp_path, family, remove, changes):
 @pytest.mark.parametrize(
     ("family", "changes", "pattern"),
     [
-        ("llama", {"model_type": "bert"}, "'bert' is not supported; aserve runs .*llama"),
+        ("llama", {"model_type": "t5"}, "'t5' is not supported; aserve runs .*llama"),
         ("llama", {"model_type": None}, "model_type None"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification is not a causal"),
         ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),

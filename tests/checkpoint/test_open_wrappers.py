@@ -79,7 +79,7 @@ def test_kimi_k2_is_a_deepseek_v3_under_its_own_name(tmp_path):
     assert_serves(tmp_path / "text", model)
 
 
-@pytest.mark.parametrize("model_type", ["bert", 3, ["llama"], "idefics3", "gemma3"])
+@pytest.mark.parametrize("model_type", ["t5", 3, ["llama"], "idefics3", "gemma3"])
 def test_a_text_model_that_is_not_served_is_refused(tmp_path, model_type):
     config = {"model_type": "mistral3", "text_config": {"model_type": model_type}}
     (tmp_path / "config.json").write_text(json.dumps(config))

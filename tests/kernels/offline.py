@@ -70,7 +70,7 @@ def launch_the_rest(capability):
     from aserve.attention.base import AttentionSpec, Batch, ImageInputs, Limits
     from aserve.attention.triton import TritonBackend
     from aserve.kernels import ngram, penalties, verify
-    from aserve.kernels.attention import mla_tail, rope
+    from aserve.kernels.attention import mla_tail, rope, varlen
     from aserve.kernels.gated_delta import state
     from aserve.kernels.gated_delta.mixer import gated_delta
     from aserve.kernels.group_norm import group_norm, mean_squares
@@ -131,6 +131,8 @@ def launch_the_rest(capability):
         offsets = {"rope_offsets": row, "mrope_offsets": mrope_offsets}
         queries = rope.rope_and_cache(real(4, 16 * 256), cache, table, row, row, floats, wide(2, 256), 0.0, **offsets)
     TritonBackend(seeing, Limits(row.device, 16, 4, 64)).bind(with_images)(queries, cache)
+    for head_dim, window in ((64, None), (32, 64)):
+        varlen.triton_varlen_attention(real(512, 3, 12, head_dim), empty(257), window)
     if capability >= 89:
         spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)

@@ -14,6 +14,7 @@ from tests.tiny import save_tiny_model
 EXPECTED = {
     "_decode_split_kv",
     "_prefill_attention",
+    "_varlen_attention",
     "_gemv",
     "_gemm",
     "_mla_rope_and_cache",

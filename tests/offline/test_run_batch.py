@@ -103,7 +103,7 @@ def test_a_bad_line_fails_alone_and_says_why(batch, caplog):
         (request(["x"], prompt="a"), None, 400, "custom_id must be a string"),
         (request("a", prompt="a"), "a", 400, "line 1 has the same"),
         (request("get", prompt="a").replace("POST", "GET"), "get", 400, "method must be POST"),
-        (request("url", "/v1/embeddings", input="a"), "url", 404, "/v1/chat/completions"),
+        (request("url", "/v1/moderations", input="a"), "url", 404, "/v1/chat/completions"),
         ('{"custom_id": "bare", "url": "/generate"}', "bare", 400, "body is required"),
         ('{"custom_id": "text", "url": "/generate", "body": "a"}', "text", 400, "body must be a JSON object"),
         (request("stream", prompt="a", stream=True), "stream", 400, "stream is refused"),

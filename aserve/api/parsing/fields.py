@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,15 @@ def pack_ids(name: str, ids: Any, vocab_size: int) -> Sequence[int]:
         pass
     wrong = next(token for token in ids if type(token) is not int or not 0 <= token < vocab_size)
     raise invalid(f"Each token id in {name}", f"an integer from 0 to {vocab_size - 1}", wrong)
+
+
+def as_list(given: Any) -> object:
+    """Arrays, tensors, a data frame's columns and generators become lists. A dict or a whole frame does not."""
+    if hasattr(given, "tolist"):
+        return given.tolist()
+    if isinstance(given, str | bytes) or hasattr(given, "keys") or not isinstance(given, Iterable):
+        return given
+    return list(given)
 
 
 def to_json(name: str, value: object) -> str:

@@ -55,6 +55,7 @@ def read_options(
     regex_compiler: StopRegexCompiler | None = None,
 ) -> GenerationOptions:
     """A request that has several sets of options passes the same `regex_compiler` for each."""
+    served.require_generation()
     max_tokens_name = fields.resolve_alias("max_completion_tokens", "max_tokens", "max_new_tokens")
     return GenerationOptions(
         max_tokens=fields.integer(max_tokens_name, default_max_tokens, low=0),

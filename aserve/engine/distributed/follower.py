@@ -26,7 +26,7 @@ def follow(peers: FollowerPeers, on_warm: Callable[[], None]) -> None:
     settings = peers.settings
     try:
         with suppress(Ended), torch.no_grad():
-            checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides)
+            checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
             plan = resolve_plan(settings, checkpoint, peers.rank)
             share_cores(plan, settings.ranks_per_node)
             with on_device(plan.limits.device):

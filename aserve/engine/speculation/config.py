@@ -56,7 +56,7 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
 
     draft = None
     if algorithm != "NGRAM":
-        checkpoint = open_checkpoint(path) if path else target
+        checkpoint = open_checkpoint(path, runner="generate") if path else target
         if algorithm == "EAGLE" and find_nextn(checkpoint.config):
             algorithm = "NEXTN"
         if not path and algorithm != "NEXTN":

@@ -97,6 +97,7 @@ class SpeculativeModelRunner(ModelRunner):
 
     def _finish_step(self, in_flight: InFlightStep) -> None:
         step, batch = in_flight.step, in_flight.batch
+        assert batch
         requests, drafter = step.num_sampled, self._drafter
         self._send_shifted_prompts(step)
         if requests:

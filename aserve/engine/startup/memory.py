@@ -60,9 +60,10 @@ def estimate_peak(plan: Plan, config: Any) -> int:
     mlp_size = getattr(config, "intermediate_size", 0)
     expert_size = getattr(config, "moe_intermediate_size", None) or mlp_size
     feed_forward = max(3 * mlp_size // ranks, experts * (expert_size // ranks + config.hidden_size))
-    attention = max(spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
+    widths = (spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
+    attention = max(widths, default=3 * config.hidden_size)  # An encoder has no back ends.
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
-    return activations + 3 * 4 * plan.limits.max_requests * config.vocab_size
+    return activations + (0 if plan.pooling else 3 * 4 * plan.limits.max_requests * config.vocab_size)
 
 
 def step_bytes(plan: Plan, peak: int) -> int:
@@ -96,6 +97,16 @@ def check_weights_fit(plan: Plan, free: int) -> None:
             f"The weights need {plan.weight_bytes / GIB:.1f} GiB but --gpu-memory-utilization allows "
             f"{plan.memory_limit / GIB:.1f} GiB; raise it."
         )
+
+
+def encoder_budget(plan: Plan, free: int, steps: int) -> MemoryBudget:
+    needed = plan.weight_bytes + steps
+    if plan.memory_limit is not None and needed > plan.memory_limit:
+        raise StartError(
+            f"The weights and the steps need {needed / GIB:.1f} GiB but --gpu-memory-utilization allows "
+            f"{plan.memory_limit / GIB:.1f} GiB; raise it, or lower --chunked-prefill-size."
+        )
+    return MemoryBudget(free, plan.weight_bytes, steps, pool=0, pages=0, capacity=0)
 
 
 def divide_memory(

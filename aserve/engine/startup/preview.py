@@ -10,11 +10,20 @@ from aserve.checkpoint.loading import check_weights
 from aserve.checkpoint.tensors import stored_tensors
 from aserve.engine.plan import Plan
 from aserve.engine.startup.card import Card, first_gpu
-from aserve.engine.startup.memory import GIB, check_weights_fit, divide_memory, estimate_peak, free_bytes
+from aserve.engine.startup.memory import (
+    GIB,
+    check_weights_fit,
+    divide_memory,
+    encoder_budget,
+    estimate_peak,
+    free_bytes,
+    step_bytes,
+)
 from aserve.engine.startup.resolve import check_enough_gpus, resolve_plan
 from aserve.errors import StartError
 from aserve.models.drafts.loader import build_draft
 from aserve.models.loader import BuildOptions, build_model, config_as_stored
+from aserve.models.pooling.loader import build_as_stored
 from aserve.models.vision.tower import VisionTower
 from aserve.settings.engine import EngineSettings
 
@@ -39,15 +48,19 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None 
     free = card.idle_free_bytes if card else free_bytes(limits.device, settings.ranks_per_node)
     check_weights_fit(plan, free)
     peak = estimate_peak(plan, checkpoint.config) if limits.device.type == "cuda" else 0
-    budget = divide_memory(settings, plan, free, plan.weight_bytes, peak)
+    if plan.is_encoder:
+        budget = encoder_budget(plan, free, step_bytes(plan, peak))
+    else:
+        budget = divide_memory(settings, plan, free, plan.weight_bytes, peak)
     tokens = budget.capacity * limits.page_size
+    pool = f"{budget.pool / GIB:.1f} for a KV pool of {tokens} tokens" if tokens else "no KV pool"
+    longest = min(tokens, settings.max_total_tokens or tokens) if tokens else limits.context_length
     steps = f", about {budget.steps / GIB:.1f} for steps (a start measures it)" if peak else ""
     return plan, [
         *notes,
         *plan.lines(),
-        f"Memory: of {budget.free / GIB:.1f} GiB free, {budget.weights / GIB:.1f} for weights{steps} and "
-        f"{budget.pool / GIB:.1f} for a KV pool of {tokens} tokens.",
-        f"The longest request is {min(tokens, settings.max_total_tokens or tokens, limits.context_length)} tokens.",
+        f"Memory: of {budget.free / GIB:.1f} GiB free, {budget.weights / GIB:.1f} for weights{steps} and {pool}.",
+        f"The longest request is {min(longest, limits.context_length)} tokens.",
     ]
 
 
@@ -60,8 +73,12 @@ def check_stored_weights(settings: EngineSettings, checkpoint: Checkpoint, plan:
     if checkpoint.needs_download:
         return [f"The weights of {checkpoint.name} are not downloaded, so they were not checked."]
     options = BuildOptions(torch.device("meta"), plan.dtype, plan.limits.context_length, settings.quantization)
-    tensors = stored_tensors(checkpoint, settings.load_format)
     logger.info("Reading the weights; --load-format dummy skips that.")
+    if plan.pooling:
+        pooling_model, stored = build_as_stored(checkpoint, options, settings.load_format)
+        check_weights(pooling_model.weights, stored)
+        return []
+    tensors = stored_tensors(checkpoint, settings.load_format)
     model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
     model.check(tensors)
     if plan.vision:

@@ -15,6 +15,7 @@ from aserve.checkpoint.quantization import find_quantization
 from aserve.checkpoint.tensors import stored_names
 from aserve.engine.kv_pool import lay_out, with_states
 from aserve.engine.plan import Plan
+from aserve.engine.pooling.settings import check_pooling_settings, encoder_step_tokens
 from aserve.engine.speculation.config import resolve_speculation
 from aserve.engine.startup.card import Card, find_device
 from aserve.engine.startup.memory import estimate_peak, host_bytes, step_bytes
@@ -24,7 +25,8 @@ from aserve.layers.rope import longest_context, trained_context
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.loader import build_draft
 from aserve.models.loader import BuildOptions, build_model
-from aserve.models.registry import find_family
+from aserve.models.pooling.loader import PoolingModel, build_pooling_model
+from aserve.models.registry import ENCODERS, find_family
 from aserve.models.vision.base import Vision
 from aserve.models.vision.registry import choose_vision
 from aserve.models.vision.tower import VisionTower
@@ -48,7 +50,8 @@ _LEAST_REQUESTS, _LEAST_PROMPT_TOKENS = 64, 1024
 def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0, card: Card | None = None) -> Plan:
     """`card` is a GPU to plan for although this machine may lack it."""
     _refuse_contradictions(settings)
-    find_family(checkpoint.config)
+    if not (pooling := checkpoint.pooling):
+        find_family(checkpoint.config)
     if card:  # Whether FlashInfer can run there is not known here.
         device = torch.device("cuda", 0)
         backend = "auto" if settings.attention_backend == "flashinfer" else settings.attention_backend
@@ -57,6 +60,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         device = find_device(settings.device, rank % settings.ranks_per_node)
         card = Card.at(device) if device.type == "cuda" else None
     on_gpu = card is not None
+    if pooling:
+        check_pooling_settings(settings, checkpoint.config, pooling, on_gpu)
     dtype = resolve_dtype(settings, checkpoint, on_gpu)
     _check_support(settings, card, dtype)
     context_length = resolve_context_length(settings, checkpoint)
@@ -69,6 +74,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
     budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
+    if pooling and pooling.is_encoder:
+        budget = encoder_step_tokens(settings, budget, context_length)
     vision, vision_note = choose_vision(settings, checkpoint)
     budget = max(budget, _least_budget(settings, vision, context_length))
     tower_bytes = VisionTower(vision, torch.device("meta"), dtype).weights.nbytes if vision else 0
@@ -85,9 +92,11 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
     )
     names = stored_names(checkpoint)
 
-    def build_meta_model(tp_group: TPGroup) -> tuple[Decoder, int]:
+    def build_meta_model(tp_group: TPGroup) -> tuple[Decoder | PoolingModel, int]:
         """The model without memory, and the bytes of its draft's weights."""
         sharded, draft = replace(options, tp_group=tp_group), speculation and speculation.draft
+        if pooling:
+            return build_pooling_model(checkpoint, names, sharded), 0
         model = build_model(checkpoint.config, names, sharded)
         return model, build_draft(draft, model, sharded)[1].nbytes if draft else 0
 
@@ -101,7 +110,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         ) from None
     specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
-    graph_tokens = _LAUNCH_WORK * len(model.layers) // model.weights.nbytes // 256 * 256
+    graph_tokens = _LAUNCH_WORK * checkpoint.config.num_hidden_layers // model.weights.nbytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
     share = settings.gpu_memory_utilization
     total_bytes = card.total_bytes if card else host_bytes("MemTotal") // settings.ranks_per_node
@@ -113,7 +122,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         kv_layout=with_states(lay_out(model.attention_layers), model.state_caches, settings.page_size),
         prefill_budget=budget,
         attention={spec: choose_backend(settings, spec, limits) for spec in specs},
-        wanted_graph_sizes=_graph_sizes(settings, limits, graph_tokens) if on_gpu else (0, 0),
+        wanted_graph_sizes=_graph_sizes(settings, limits, graph_tokens, has_decodes=not pooling) if on_gpu else (0, 0),
         compile_size=_compiled_requests(settings, device) * (limits.drafts + 1),
         speculation=speculation,
         draft_bytes=draft_bytes,
@@ -125,8 +134,9 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         vision=vision,
         vision_note=vision_note,
         tower_bytes=tower_bytes,
+        pooling=pooling,
     ).with_step_size(max_requests, budget)
-    if card is None:
+    if card is None or plan.is_encoder:  # An encoder's steps take no room from a pool.
         return plan
     usable = min(int(min(share or 1.0, card.allowed_share) * total_bytes), card.idle_free_bytes)
     return _scale_defaults(plan, settings, checkpoint, room=usable - plan.weight_bytes)
@@ -143,9 +153,9 @@ def _least_budget(settings: EngineSettings, vision: Vision | None, context_lengt
     return tokens
 
 
-def _graph_sizes(settings: EngineSettings, limits: Limits, graph_tokens: int) -> tuple[int, int]:
+def _graph_sizes(settings: EngineSettings, limits: Limits, graph_tokens: int, has_decodes: bool) -> tuple[int, int]:
     """Upper bounds, in tokens, which `Plan.with_step_size` lowers to the largest step."""
-    decodes = (settings.cuda_graph_max_bs or _MAX_REQUESTS) * (limits.drafts + 1)
+    decodes = (settings.cuda_graph_max_bs or _MAX_REQUESTS) * (limits.drafts + 1) if has_decodes else 0
     return (
         0 if settings.disable_cuda_graph or settings.disable_decode_cuda_graph else decodes,
         0 if settings.disable_cuda_graph or settings.disable_prefill_cuda_graph else graph_tokens,
@@ -221,12 +231,18 @@ def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool
 
 
 def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
+    config, pooling = checkpoint.config, checkpoint.pooling
+    if family := ENCODERS.get(config.model_type):
+        trained = longest = config.max_position_embeddings - family.first_position(config)
+        remedy = "lower it"
+    else:
+        trained, longest = trained_context(config), longest_context(config)
+        remedy = "lower it, or scale the model's RoPE with --hf-overrides"
     if settings.context_length in (None, FITTING_CONTEXT):  # The pool's size, once it is known, bounds the latter.
-        return trained_context(checkpoint.config)
+        return min(trained, (pooling and pooling.max_length) or trained)
     assert settings.context_length is not None
-    if settings.context_length > (longest := longest_context(checkpoint.config)):
+    if settings.context_length > longest:
         raise StartError(
-            f"--context-length {settings.context_length} exceeds the model's {longest} positions; lower it, or "
-            "scale the model's RoPE with --hf-overrides."
+            f"--context-length {settings.context_length} exceeds the model's {longest} positions; {remedy}."
         )
     return settings.context_length

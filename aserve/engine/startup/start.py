@@ -13,17 +13,19 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.engine.distributed.agreement import Exchange, alone, common_backend, common_budget
 from aserve.engine.graphs import decode_sizes, prefill_sizes
 from aserve.engine.plan import Plan, describe_layers
+from aserve.engine.pooling.runner import DecoderPoolingRunner, EncoderRunner
 from aserve.engine.runner import ModelRunner
 from aserve.engine.speculation.runner import SpeculativeModelRunner
 from aserve.engine.startup.compiler_pool import compiler_pool
 from aserve.engine.startup.device import naming_triton_cache
-from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, free_bytes
+from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, encoder_budget, free_bytes
 from aserve.errors import StartError
 from aserve.kernels.launch import compile_only
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.base import DraftModel
 from aserve.models.drafts.loader import load_draft
 from aserve.models.loader import BuildOptions, load_model
+from aserve.models.pooling.loader import PoolingModel, load_pooling_model
 from aserve.models.vision.registry import unused_processor_kwargs
 from aserve.models.vision.tower import VisionTower
 from aserve.scheduling.draft_length import DraftLengthPolicy
@@ -35,6 +37,7 @@ logger = logging.getLogger(__name__)
 # As shares of a step of one decode: a drafting pass beyond reading its weights, and each further token of a step.
 _DRAFT_OVERHEAD = 0.02
 _TOKEN_COST = {"cuda": 0.004, "cpu": 0.08}
+_MAX_GEMM_ROWS = 256  # Beyond this, products go to cuBLAS and compile nothing.
 
 
 @naming_triton_cache()
@@ -59,8 +62,10 @@ def start_runner(
             loaded = time.monotonic()
             weights, buffers, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0
             _prove_attention(plan, self_checks, exchange)
-            if plan.speculation:
-                runner: ModelRunner = SpeculativeModelRunner(plan, model, draft, exchange, tower)
+            if isinstance(model, PoolingModel):
+                runner: ModelRunner = DecoderPoolingRunner(plan, model)
+            elif plan.speculation:
+                runner = SpeculativeModelRunner(plan, model, draft, exchange, tower)
             else:
                 runner = ModelRunner(plan, model, exchange, tower)
             if device.type == "cuda":
@@ -98,6 +103,41 @@ def start_runner(
     return runner, budget
 
 
+@naming_triton_cache()
+def start_encoder(
+    settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
+) -> tuple[EncoderRunner, MemoryBudget]:
+    """It takes only what its weights and its largest step need, and so leaves the device to other models."""
+    device = plan.limits.device
+    for line in plan.lines():
+        logger.info("%s", line)
+    free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
+    check_weights_fit(plan, free)
+    began, steps = time.monotonic(), 0
+    model, _, _ = _load_weights(settings, checkpoint, plan, check_cancelled)
+    assert isinstance(model, PoolingModel)
+    loaded = time.monotonic()
+    try:
+        runner = EncoderRunner(plan, model)
+        if device.type == "cuda":
+            _prove_kernels(model, plan)
+            runner.dummy_run(plan.prefill_budget)
+            for size in [] if plan.prefill_graph_size else decode_sizes(min(plan.prefill_budget, _MAX_GEMM_ROWS)):
+                check_cancelled()
+                runner.dummy_run(size)
+            runner.capture_graphs(check_cancelled)
+            steps = max(torch.cuda.memory_reserved(device) - held - plan.weight_bytes, 0)
+        runner.dummy_run(2)
+    except torch.OutOfMemoryError:
+        raise StartError("The GPU's memory ran out while warming up; lower --chunked-prefill-size.") from None
+    budget = encoder_budget(plan, free, steps)
+    logger.info(
+        "Memory: of %(free).1f GiB free, %(weights).1f for weights and %(steps).1f for steps.", budget.describe()
+    )
+    logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
+    return runner, budget
+
+
 def make_draft_policy(settings: EngineSettings, plan: Plan) -> DraftLengthPolicy | None:
     if plan.speculation is None:
         return None
@@ -115,7 +155,7 @@ def make_draft_policy(settings: EngineSettings, plan: Plan) -> DraftLengthPolicy
 
 def _load_weights(
     settings: EngineSettings, checkpoint: Checkpoint, plan: Plan, check_cancelled: Callable[[], None]
-) -> tuple[Decoder, DraftModel | None, VisionTower | None]:
+) -> tuple[Decoder | PoolingModel, DraftModel | None, VisionTower | None]:
     device, draft = plan.limits.device, plan.speculation.draft if plan.speculation else None
     options = BuildOptions(
         device=device,
@@ -127,6 +167,8 @@ def _load_weights(
         tp_group=plan.tp_group,
     )
     try:
+        if plan.pooling:
+            return load_pooling_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled), None, None
         model = load_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled)
         draft_model = load_draft(draft, model, options, settings.load_format, plan.seed) if draft else None
         return model, draft_model, _load_tower(settings, checkpoint, plan)
@@ -159,7 +201,7 @@ def _prove_attention(plan: Plan, self_checks: dict[AttentionSpec, SelfCheck], ex
             logger.warning("Attention, %s: %s.", describe_layers(spec), proven)
 
 
-def _prove_kernels(model: Decoder, plan: Plan) -> None:
+def _prove_kernels(model: Decoder | PoolingModel, plan: Plan) -> None:
     """Unlike attention, these have no other form that is fit to serve on a GPU."""
     for kernel, relative_error in model.kernel_checks.items():
         if not (error := relative_error(plan.dtype)) <= TOLERANCE[plan.dtype]:

@@ -36,6 +36,8 @@ def choose_vision(settings: EngineSettings, checkpoint: Checkpoint) -> VisionCho
         return VisionChoice(note=f"aserve has no vision tower for {model_type}" if "vision_config" in stored else "")
     if settings.language_model_only:
         return VisionChoice(note="--language-model-only is set")
+    if checkpoint.pooling:
+        return VisionChoice(note="aserve pools only text")
     if not stored.get("vision_config"):
         return VisionChoice(note="the config has no vision_config")
     if (processor_config := _processor_config(checkpoint)) is None:

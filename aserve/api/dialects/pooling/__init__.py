@@ -1,0 +1,1 @@
+"""The requests that end in vectors or scores instead of text."""

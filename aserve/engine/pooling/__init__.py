@@ -1,0 +1,1 @@
+"""Runs models that pool: a step ends in vectors, where that of a generating model ends in tokens."""
