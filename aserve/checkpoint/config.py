@@ -89,10 +89,8 @@ _POSITIVE_IN_ROPE = (
     "attention_factor",
 )
 UNDECLARED_ENTRIES = (
-    "classifier_from_token",
     "head_dim",
     "is_causal",
-    "is_original_qwen3_reranker",
     "layer_types",
     "mlp_bias",
     "original_max_position_embeddings",
@@ -106,6 +104,7 @@ UNDECLARED_ENTRIES = (
     "use_bidirectional_attention",
 )
 """A family may read these although its config class has no default for them."""
+_RERANKER_ENTRIES = ("classifier_from_token", "is_original_qwen3_reranker")  # vLLM's, given as overrides.
 # Wrappers that can hold any text model, each with the type that it holds unless its text_config names one.
 _OPEN_WRAPPERS = {"idefics3": "llama", "kimi_k25": "deepseek_v3", "mistral3": "mistral"}
 _ALIASES = {"kimi_k2": "deepseek_v3"}  # Other names of a type, which transformers does not know.
@@ -146,7 +145,9 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
         stored = _text_config(stored, path)
     config_class = CONFIG_MAPPING[stored["model_type"]]
     if overrides:
-        stored = apply_overrides(stored, overrides, [*dir(config_class), *vars(config_class()), *_POSITIVE])
+        stored = apply_overrides(
+            stored, overrides, [*dir(config_class), *vars(config_class()), *_POSITIVE, *_RERANKER_ENTRIES]
+        )
     stored = {**stored, **_retyped_numbers(stored, config_class)}
     if stored.get("use_sliding_window") is False and not stored.get("sliding_window"):
         stored["sliding_window"] = None

@@ -1,4 +1,4 @@
-"""Whether a checkpoint pools instead of generating, and how, from the files of transformers and sentence-transformers."""
+"""Whether and how a checkpoint pools, from the files of transformers and sentence-transformers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

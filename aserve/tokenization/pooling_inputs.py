@@ -42,7 +42,7 @@ class InputEncoder:
                 yield Encoded(encoding.ids, types.index(1) if 1 in types else None)
 
     def encode_rendered(self, render: Callable[[str], str], text: str) -> Encoded:
-        """For a text within a template. Only the text is cut, since the model reads its answer off the template's end."""
+        """For a text within a template. Only the text is cut, since the model answers at the template's end."""
         text = self._start_of(text)
         while True:
             (encoding,) = self._run([render(text)], False)

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import transformers
 from numpy.testing import assert_allclose
+from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import aserve
 from tests.api.serving import small
-from tests.pooling.models import MODES, PAIR_TEMPLATE, save_cross_encoder, save_embedder, save_model, texts
+from tests.pooling.models import MODES, PAIR_TEMPLATE, WORDS, save_cross_encoder, save_embedder, save_model, texts
 
 TEXTS = texts(1, 150, 7, 62, 63, 30, 2, 99)
 QUERY = "w h y"
@@ -133,7 +134,6 @@ def folders(tmp_path_factory):
         ("bert", {"hf_overrides": {"architectures": ["BertForTokenClassification"]}}, "a head that aserve does not"),
         ("qwen3", {"tp": 2}, "runs on one device"),
         ("qwen3", {"speculative_algorithm": "NGRAM"}, "has no decodes"),
-        ("qwen3", {"hf_overrides": {"is_causal": False}}, "bidirectional attention"),
     ],
 )
 async def test_refused_settings(folders, family, settings, cause):
@@ -144,6 +144,7 @@ async def test_refused_settings(folders, family, settings, cause):
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
+        ("config.json", '"is_decoder": false', '"is_decoder": true', "only as an encoder"),
         ("modules.json", ".Normalize", ".Router", "Router as stage 4"),
         ("modules.json", '"2_Dense"', '"../2_Dense"', "outside the checkpoint"),
         ("1_Pooling/config.json", '"mean"', '"median"', "asks for the pooling"),
@@ -161,3 +162,28 @@ async def test_refused_files(folders, file, old, new, cause):
             await engine_for(folders / "bert").start()
     finally:
         path.write_text(stored)
+
+
+async def test_a_decoder_that_attends_both_ways_is_not_served_causally(tmp_path):
+    with pytest.raises(aserve.StartError, match="bidirectional attention"):
+        await engine_for(save_model(tmp_path, "llama", is_causal=False), runner="pooling").start()
+
+
+async def test_a_reward_model_skips_a_final_token_that_also_pads(tmp_path):
+    oracle = save_cross_encoder(tmp_path, "llama", pad_token_id=WORDS.index("[SEP]"))
+    pairs = [(QUERY, text) for text in TEXTS]
+    oracle.model.config.pad_token_id = WORDS.index("[SEP]")
+    async with engine_for(tmp_path) as engine:
+        assert_allclose(await scores_of(engine), oracle.predict(pairs, batch_size=1), atol=1e-5)
+
+
+async def test_an_input_that_overflows_fails_alone(tmp_path):
+    oracle = save_embedder(tmp_path, "bert")
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["embeddings.word_embeddings.weight"][WORDS.index("yes")] = 3e38
+    save_file(weights, tmp_path / "model.safetensors")
+    async with engine_for(tmp_path) as engine:
+        calls = [engine.embed(text) for text in (TEXTS[2], "a yes", TEXTS[3])]
+        before, error, after = await asyncio.gather(*calls, return_exceptions=True)
+    assert isinstance(error, aserve.EngineError) and "not finite" in str(error)
+    assert_allclose([before, after], oracle.encode(TEXTS[2:4]), atol=1e-4)
