@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from aserve.actors.admin import Admin
 from aserve.actors.service import Service
 from aserve.api.dialects.pooling.base import PoolingRequest
 from aserve.api.dialects.pooling.embeddings import EmbeddingRequest
@@ -18,6 +19,7 @@ from aserve.api.parsing.fields import Fields, as_list
 from aserve.api.served_model import ServedModel
 from aserve.api.types import Delta, GenerateInput
 from aserve.errors import EngineError
+from aserve.messages import UpdateWeights
 from aserve.settings import make_settings
 
 P = TypeVar("P", bound=PoolingRequest)
@@ -96,6 +98,58 @@ class Engine:
         """Empty the prefix cache unless a request is running, and say whether it was emptied."""
         self._check_loop()
         return await self._service.flush_cache(0)
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], *, pinned: bool = False, load_inplace: bool = False
+    ) -> None:
+        """Load a PEFT adapter, for calls that pass `lora_path=lora_name`. `load_inplace` replaces one of that name."""
+        await self._admin().load_adapter(lora_name, os.fspath(lora_path), pinned, load_inplace)
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        """Calls that already use it finish with it."""
+        self._admin().unload_adapter(lora_name)
+
+    async def update_weights(
+        self,
+        named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> None:
+        """Copy in any of the model's tensors, such as a trainer's `named_parameters()`, once running calls have ended.
+
+        If one is unknown or misshapen, this raises `RequestError` and nothing changes.
+        """
+        from aserve.api.named_tensors import read_named_tensors  # It imports torch.
+
+        await self._admin().update_weights(read_named_tensors(named_tensors, abort_all_requests), weight_version)
+
+    async def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], *, weight_version: str | None = None, abort_all_requests: bool = False
+    ) -> None:
+        """Like `update_weights`, from a whole checkpoint."""
+        update = UpdateWeights(os.fspath(model_path), abort_all_requests=abort_all_requests)
+        await self._admin().update_weights(update, weight_version)
+
+    async def pause_generation(self, mode: str = "abort") -> None:
+        """New calls wait. Live ones end ("abort"), lose their KV and wait ("retract"), or just wait ("in_place")."""
+        await self._admin().pause(mode)
+
+    async def continue_generation(self) -> None:
+        await self._admin().continue_generation()
+
+    async def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Free "kv_cache", "weights" and "cuda_graph", or those in `tags`. New calls wait until all are resumed."""
+        await self._admin().release_memory(tags)
+
+    async def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Take the memory back. The weights return from a copy in host memory."""
+        await self._admin().resume_memory(tags)
+
+    def _admin(self) -> Admin:
+        self._service.check_serving()
+        self._check_loop()
+        return self._service.admin
 
     def _check_loop(self) -> None:
         if self._loop and self._loop is not asyncio.get_running_loop():

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -112,6 +112,7 @@ class Request:
     extra_keys: tuple[tuple[int, bytes], ...] = ()
     image_spans: tuple[ImageSpan, ...] = ()  # In order. Each image's key is among `extra_keys`.
     pooling: PoolingParams | None = None  # Set if, and only if, the model pools.
+    adapter: int | None = None  # As in `LoadAdapter`. It is among `extra_keys` too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,25 +128,119 @@ class Abort:
 
 
 class FlushCache(Struct, frozen=True, tag=True):
-    """Empties the prefix cache."""
-
-    resets_prefix_cache: ClassVar[bool] = True
+    """Empties the prefix cache, unless requests run."""
 
 
-class UpdateWeights(Struct, frozen=True, tag=True):
-    """Loads another checkpoint of the same shape and format into the live model."""
+class WeightUpdate(Struct, frozen=True, tag=True, kw_only=True):
+    """Overwrites weights, and empties the prefix cache. Unless the engine is paused, running requests end first."""
 
-    resets_prefix_cache: ClassVar[bool] = True
+    abort_all_requests: bool = False
+
+
+class UpdateWeights(WeightUpdate, frozen=True):
+    """From another checkpoint of the same shape and format."""
 
     model: str
     revision: str | None = None
 
 
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str  # As torch names it, such as "bfloat16".
+    shape: tuple[int, ...]
+
+
+class UpdateFromTensors(WeightUpdate, frozen=True):
+    specs: tuple[TensorSpec, ...]
+    tensors: Any = None  # By name. Only rank 0 has them, and it broadcasts them in the order of `specs`.
+
+
+class UpdateFromGroup(WeightUpdate, frozen=True):
+    """From a trainer's broadcasts, one for each of `specs`."""
+
+    specs: tuple[TensorSpec, ...]
+    group_name: str
+
+
+STILL_JOINING = "The group is not complete yet."
+
+
+class JoinGroup(Struct, frozen=True, tag=True):
+    """Begins to join a trainer's process group. It is sent again for as long as the answer is `STILL_JOINING`."""
+
+    attempt: int  # Tells a new join under the same name from the same one sent again.
+    group_name: str
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    backend: str
+    timeout: float
+
+
+class LeaveGroup(Struct, frozen=True, tag=True):
+    group_name: str
+
+
+PAUSE_MODES = ("abort", "retract", "in_place")
+
+
+class Pause(Struct, frozen=True, tag=True):
+    """No step runs until `Continue`. Live requests end, lose their KV and wait, or stay as they are."""
+
+    mode: str
+
+
+class Continue(Struct, frozen=True, tag=True):
+    pass
+
+
+MEMORY_TAGS = ("kv_cache", "weights", "cuda_graph")
+
+
+class ReleaseMemory(Struct, frozen=True, tag=True):
+    """Refused while requests run. No step runs until every tag has been resumed."""
+
+    tags: tuple[str, ...]
+
+
+class ResumeMemory(Struct, frozen=True, tag=True):
+    tags: tuple[str, ...]
+
+
+class LoadAdapter(Struct, frozen=True, tag=True):
+    adapter: int  # Made by the server and never reused.
+    path: str
+    pinned: bool = False
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    """Waits until the adapter's requests have ended. None may be submitted after it."""
+
+    adapter: int
+
+
+ControlOp = (
+    FlushCache
+    | UpdateWeights
+    | UpdateFromTensors
+    | UpdateFromGroup
+    | JoinGroup
+    | LeaveGroup
+    | Pause
+    | Continue
+    | ReleaseMemory
+    | ResumeMemory
+    | LoadAdapter
+    | UnloadAdapter
+)
+
+
 class Control(Struct, frozen=True, tag=True, array_like=True):
-    """Changes the engine between two steps, unless a request is live. One `ControlDone` of the same id answers it."""
+    """Changes the engine between two steps. One `ControlDone` of the same id answers it."""
 
     id: int
-    op: FlushCache | UpdateWeights
+    op: ControlOp
 
 
 Command = Submit | Abort | Control

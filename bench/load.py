@@ -4,7 +4,7 @@ import asyncio
 import json
 import statistics
 import time
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -22,12 +22,12 @@ class Timing(NamedTuple):
 async def measure(session: aiohttp.ClientSession, workload: Workload) -> dict[str, float]:
     """Latencies are medians over the requests. Any reply with the wrong number of tokens fails the run."""
     async with session.get("/v1/models", raise_for_status=True) as reply:
-        model = (await reply.json())["data"][0]["id"]
+        models = cycle(workload.models or [(await reply.json())["data"][0]["id"]])
     slots = asyncio.Semaphore(workload.concurrency)
 
     async def one(prompt: list[int], count: int) -> Timing:
         body = {
-            "model": model,
+            "model": next(models),
             "prompt": prompt,
             "max_tokens": count,
             "temperature": 0,

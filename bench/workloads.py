@@ -35,6 +35,7 @@ class Workload:
     requests: list[tuple[list[int], int]]  # (prompt, tokens to generate)
     options: dict[str, Any] = field(default_factory=dict)  # More fields for each request.
     turns: int = 1  # So many requests in a row are a conversation, and each waits for the one before.
+    models: tuple[str, ...] = ()  # Requests name these in turn, instead of the server's first.
 
     def shrunk(self, factor: int) -> Self:
         """Fewer and shorter requests, for trying things on a small machine."""

@@ -205,7 +205,7 @@ class Detokenizer(Actor[Message]):
         # The rest joins the last token's text, or stands alone if the delta has no token.
         delta.token_texts[-1:] = ["".join(delta.token_texts[-1:]) + rest]
         seconds = time.monotonic() - state.generation.context.arrival_time
-        delta.finish = FinishInfo(reason, matched, seconds, finish.retractions)
+        delta.finish = FinishInfo(reason, matched, seconds, finish.retractions, self._served.weights.version)
         self._remove(key, reason)
 
     def _record_prefill(self, state: _SampleState, prefill: Prefill, now: float) -> None:

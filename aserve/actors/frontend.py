@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from aserve.actors.admin_routes import AdminRoutes
 from aserve.actors.service import Service
 from aserve.api.budgets import Lease, deadline_of, within
 from aserve.api.dialects.anthropic import count_tokens, read_prompt
@@ -21,7 +22,7 @@ from aserve.api.served_model import ChatPrompt, ServedModel
 from aserve.api.types import ApiRequest, Delta, RequestContext
 from aserve.errors import RequestError
 from aserve.http import info
-from aserve.http.access import allow_origins, caller_of, check_key
+from aserve.http.access import allow_origins, caller_of, check_access
 from aserve.http.body import read_body
 from aserve.http.connections import ConnectionMonitor
 from aserve.http.page import Page
@@ -100,6 +101,7 @@ class Frontend:
             Route(["GET"], ["/v1/loads"], self._loads),
             Route(["GET", "POST"], ["/flush_cache"], self._flush_cache, access="admin"),
             Route(["POST"], ["/abort_request"], self._abort, access="admin"),
+            *AdminRoutes(self._service).routes(),
             Route(["GET", "HEAD"], ["/health", "/health_generate", "/ready"], self._health, access="public"),
             Route(["GET"], ["/metrics"], self._metrics, access="public"),
             # The empty path is the prefix of a mounted application, without its slash.
@@ -109,8 +111,6 @@ class Frontend:
     def _guarded(self, route: Route) -> Handler:
         """The route's handler behind the checks that all routes share, with its errors turned into responses."""
         settings, methods = self._settings, route.methods
-        keys = {"public": None, "user": settings.api_key, "admin": settings.admin_api_key or settings.api_key}
-        key = keys[route.access]
 
         async def handle(request: web.Request) -> web.StreamResponse:
             if request.method == "OPTIONS":
@@ -118,7 +118,7 @@ class Frontend:
             context = self._open_context(request)
             self._live_handlers += 1
             try:
-                check_key(request, key)
+                check_access(request, route.access, settings)
                 if request.method not in methods:
                     raise WrongMethod(f"This route takes {' or '.join(methods)}, not {request.method}.")
                 self._service.check_started()

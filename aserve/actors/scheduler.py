@@ -15,7 +15,7 @@ from aserve.actors.generation import Generation
 from aserve.api.errors import Unavailable
 from aserve.api.served_model import ServedModel
 from aserve.errors import EngineError, RequestError
-from aserve.messages import Abort, Control, ControlDone, EngineFailed, EngineInfo, Event, FlushCache, StepResult, Submit
+from aserve.messages import Abort, Control, ControlDone, ControlOp, EngineFailed, EngineInfo, Event, StepResult, Submit
 from aserve.observability.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class AbortByRid:
 class RunControl:
     """`error` is set to why the engine changed nothing, or to None."""
 
-    op: FlushCache
+    op: ControlOp
     error: asyncio.Future[str | None]
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from aserve.actors.admin import Admin
 from aserve.actors.base import Mailbox
 from aserve.actors.generation import Generation
 from aserve.actors.scheduler import (
@@ -30,7 +31,7 @@ from aserve.api.output_collector import OutputCollector
 from aserve.api.served_model import ServedModel, check_text_settings, load_served_model
 from aserve.api.types import GenerateInput, RequestContext
 from aserve.api.workers import Workers
-from aserve.errors import StartError, first_line
+from aserve.errors import RequestError, StartError, first_line
 from aserve.messages import EngineFailed, EngineInfo, Event, FlushCache
 from aserve.observability.metrics import Metrics
 from aserve.observability.request_log import log_refusal, log_start
@@ -58,6 +59,7 @@ class _Running:
     metrics: Metrics
     input_processor: InputProcessor
     scheduler: Scheduler
+    admin: Admin
 
 
 class Service:
@@ -106,7 +108,14 @@ class Service:
         info = first_event
         metrics = Metrics(served.name, info.max_total_tokens, self.memory, self._refusals)
         scheduler = Scheduler(mailbox, thread, served, info, metrics, self._tracer)
-        return _Running(served, info, metrics, InputProcessor(served, info, self.workers), scheduler)
+        admin = Admin(scheduler, served)
+        for name, path, pinned in self.settings.start_adapters:
+            try:
+                await admin.load_adapter(name, path, pinned)
+            except (RequestError, Unavailable) as error:
+                self._check_not_abandoned()
+                raise StartError(f"The adapter {name!r} cannot be loaded. {error}") from error
+        return _Running(served, info, metrics, InputProcessor(served, info, self.workers), scheduler, admin)
 
     def _check_not_abandoned(self) -> None:
         if self._is_start_abandoned:
@@ -170,6 +179,10 @@ class Service:
         return self._require_running().input_processor
 
     @property
+    def admin(self) -> Admin:
+        return self._require_running().admin
+
+    @property
     def is_serving(self) -> bool:
         return self._running is not None and not self._running.scheduler.refusal
 
@@ -225,7 +238,7 @@ class Service:
         await asyncio.sleep(0)  # Lets the scheduler see the `Release` of a stream that the caller has just closed.
         if not scheduler.has_readers:
             timeout = max(timeout, _ABORT_SECONDS)
-        if not await _wait(scheduler.idle, timeout):
+        if not (self.admin.is_holding_requests or await _wait(scheduler.idle, timeout)):
             return False
         error: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         scheduler.post(RunControl(FlushCache(), error))

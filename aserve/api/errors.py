@@ -14,6 +14,10 @@ class Unauthorized(RequestError):
     pass
 
 
+class Forbidden(RequestError):
+    pass
+
+
 class NotFound(RequestError):
     pass
 
@@ -47,6 +51,7 @@ class _Kind(NamedTuple):
 # An error takes the first entry of which it is an instance.
 _KINDS: dict[type[Exception], _Kind] = {
     Unauthorized: _Kind(401, "AuthenticationError", "authentication_error"),
+    Forbidden: _Kind(403, "PermissionDeniedError", "permission_error"),
     NotFound: _Kind(404, "NotFoundError", "not_found_error"),
     WrongMethod: _Kind(405, "MethodNotAllowedError", "invalid_request_error"),
     TooSlow: _Kind(408, "RequestTimeoutError", "timeout_error"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import structs
 
 from aserve.api import budgets
+from aserve.api.adapters import Adapter, find_adapter
 from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.grammar import GrammarSpec
 from aserve.api.images.placeholders import expand_ids, expand_text, find_spans
@@ -85,7 +86,10 @@ class InputProcessor:
         requests: list[Request] = []
         for prompt in prompts:
             gen_input, options = prompt.input, prompt.input.options
-            logprob_params, extra_keys = _engine_logprob_params(prompt), _extra_keys(prompt)
+            # Looked up last, with no wait before the submission, so that no unload can come in between.
+            served, name = self._served, options.adapter
+            adapter = None if name is None else find_adapter(name, served.adapters, served.name)
+            logprob_params, extra_keys = _engine_logprob_params(prompt), _extra_keys(prompt, adapter)
             for index in range(options.n):
                 sampling = self._sampling_params(prompt, index)
                 grammar = grammars[options.grammar].pop() if options.grammar else None
@@ -103,6 +107,7 @@ class InputProcessor:
                         extra_keys,
                         prompt.image_spans,
                         gen_input.pooling,
+                        adapter.id if adapter else None,
                     )
                 )
                 rid = f"{gen_input.rid}_{index}" if options.n > 1 else gen_input.rid
@@ -205,9 +210,10 @@ def _engine_logprob_params(prompt: _PreparedPrompt) -> LogprobParams | None:
     return params
 
 
-def _extra_keys(prompt: _PreparedPrompt) -> tuple[tuple[int, bytes], ...]:
-    """A salt enters the first page's key, and through it every later one. An image enters where it begins."""
-    salt, images = _salt(prompt.input), ((span.start, span.image.key) for span in prompt.image_spans)
+def _extra_keys(prompt: _PreparedPrompt, adapter: Adapter | None) -> tuple[tuple[int, bytes], ...]:
+    """A salt or an adapter enters the first page's key, and so every later one. An image enters where it begins."""
+    salt = _salt(prompt.input) + (b"adapter %d" % adapter.id if adapter else b"")
+    images = ((span.start, span.image.key) for span in prompt.image_spans)
     return ((0, salt), *images) if salt else tuple(images)
 
 

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from aserve.api.adapters import Adapter
 from aserve.api.grammar import GrammarCompiler
 from aserve.api.images.sources import ImageProcessor, ImageSource
 from aserve.api.replies.parsers import ReplyFormat
@@ -37,6 +38,14 @@ class ChatPrompt(NamedTuple):
     images: Sequence[ImageSource] = ()  # The text has a placeholder for each.
 
 
+@dataclass(slots=True)
+class LiveWeights:
+    """An update changes these."""
+
+    path: str
+    version: str
+
+
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     settings: Settings
@@ -51,6 +60,8 @@ class ServedModel:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
     grammars: GrammarCompiler | None
+    weights: LiveWeights
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # By name. Only the event loop changes it.
     vision: ImageProcessor | None = None
     vision_note: str = ""  # Why a multimodal checkpoint serves only text.
 
@@ -136,6 +147,7 @@ def load_served_model(
         tokenizer=tokenizer,
         template=template,
         grammars=grammars,
+        weights=LiveWeights(settings.model, settings.weight_version),
         vision=vision,
         vision_note=vision_note,
     )

@@ -47,6 +47,7 @@ class GenerationOptions:
     scheduling: SchedulingParams
     max_tokens_may_shrink: bool = False  # A `max_tokens` beyond the context means the rest of it, and is no error.
     thinking_budget: int | None = None
+    adapter: str | None = None  # The name of a LoRA adapter.
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +120,7 @@ class FinishInfo(NamedTuple):
     matched: int | str | None  # The stop token or text.
     e2e_latency: float
     retractions: int
+    weight_version: str  # As it ended. An update may come before its reply is written.
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ def map_weights(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor]:
     paths, index = _find_weights(checkpoint, load_format)
     tensors: dict[str, Tensor] = {}
     for path in paths:
-        for name, tensor in _map_file(path).items():
+        for name, tensor in map_file(path).items():
             if index.get(name, path.name) != path.name:  # A stale copy.
                 continue
             if name in tensors:
@@ -35,7 +35,7 @@ def map_module_weights(checkpoint: Checkpoint, module: str) -> dict[str, Tensor]
         if checkpoint.revision and not path.exists():
             path = find_folder(checkpoint.name, checkpoint.revision, [f"{module}/{name}"]) / module / name
         if path.exists():
-            return _map_file(path)
+            return map_file(path)
     raise StartError(f"{checkpoint.name} holds no weights in {module}, which modules.json lists.")
 
 
@@ -47,7 +47,7 @@ def list_tensors(checkpoint: Checkpoint) -> list[str]:
             if index.exists() and not whole.exists():
                 return list(_read_index(index))
             if paths := [whole] if whole.exists() else _unlisted_shards(checkpoint, name):
-                return [tensor for path in paths for tensor in _map_file(path)]
+                return [tensor for path in paths for tensor in map_file(path)]
     return []
 
 
@@ -99,7 +99,7 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
-def _map_file(path: Path) -> dict[str, Tensor]:
+def map_file(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as start:
             if start.read(24) == b"version https://git-lfs.":

@@ -137,7 +137,7 @@ def _token_ids(stored: Any, path: Path) -> list[int]:
 def _read_config(name: str, path: Path, model_types: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not path.exists():
         if path.with_name("adapter_config.json").exists():
-            raise StartError(f"{path.parent} holds only an adapter; merge it into its base model first.")
+            raise StartError(f"{path.parent} holds only an adapter; name it in --lora-paths, beside its base model.")
         if any(path.parent.glob("*.gguf")) or name.lower().endswith("-gguf"):
             raise StartError(f"{name} {_GGUF}.")
         if path.with_name("params.json").exists():

@@ -18,18 +18,20 @@ _UNUSED = re.compile(
 )
 
 
-def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False) -> None:
+def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False, allow_missing: bool = False) -> None:
     """Raises the StartError that loading would. It reads every value."""
-    params, tensors = _match(weights, tensors, allow_unused)
+    params, tensors = _match(weights, tensors, allow_unused, allow_missing)
     for param in params:
         _read_shards(param, tensors)
 
 
-def _match(weights: Weights, tensors: Tensors, allow_unused: bool) -> tuple[list[Param], Tensors]:
+def _match(weights: Weights, tensors: Tensors, allow_unused: bool, allow_missing: bool) -> tuple[list[Param], Tensors]:
     """Checks names, types and shapes. Returns what is to be loaded, and the tensors under the model's names."""
     for theirs, ours in weights.renames.items():
         tensors = {name.replace(theirs, ours): tensor for name, tensor in tensors.items()}
     params = weights.params(tensors)
+    if allow_missing:  # Tensors that load together, such as a matrix and its scales, must still come together.
+        params = [one for one in params if not one.sources or any(source.name in tensors for source in one.sources)]
     sources = [source for param in params for source in param.sources]
     for source in sources:
         _check_source(source, tensors)
@@ -45,9 +47,10 @@ def load_weights(
     tensors: Tensors,
     allow_unused: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
+    allow_missing: bool = False,
 ) -> None:
     """Nothing is written until every shape is checked. `on_progress` hears the bytes read so far, and their total."""
-    params, tensors = _match(weights, tensors, allow_unused)
+    params, tensors = _match(weights, tensors, allow_unused, allow_missing)
     sizes = [
         sum(math.prod(source.shard_shape) * tensors[source.name].element_size() for source in param.sources)
         for param in params

@@ -47,6 +47,11 @@ def usual_name(name: str) -> str:
     return name
 
 
+def trained_name(name: str) -> str:
+    """For a parameter of a live model, which a trainer may have wrapped."""
+    return usual_name(_WRAPPERS.sub("", name))
+
+
 def _usual_names(stored: Iterable[str]) -> dict[str, str]:
     """A wrapper's towers and projectors are left out, since they load apart."""
     names = {name: _WRAPPERS.sub("", name) for name in stored}

@@ -22,6 +22,7 @@ _HEADINGS = {
     "mem_fraction_static": "memory and scheduling",
     "attention_backend": "kernels",
     "speculative_algorithm": "speculation",
+    "enable_lora": "LoRA",
     "tp_size": "several GPUs",
     "served_model_name": "text and replies",
     "max_images_per_prompt": "images",

@@ -40,6 +40,9 @@ class CudaGraphs:
         self._graphs[size] = graph
         self._sizes = sorted(self._graphs)
 
+    def clear(self) -> None:
+        self._sizes, self._graphs = [], {}
+
     def fit(self, size: int) -> int | None:
         """The smallest captured size that holds `size`."""
         index = bisect_left(self._sizes, size)

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Literal, NamedTuple, Protocol, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aserve.engine.controls import Controls
 from aserve.engine.grammar_masks import apply_grammar_masks
 from aserve.engine.in_flight import InFlightStep
 from aserve.messages import (
@@ -16,7 +17,6 @@ from aserve.messages import (
     Abort,
     Command,
     Control,
-    ControlDone,
     Event,
     Finish,
     Load,
@@ -72,22 +72,34 @@ class StepLoop:
         self._overlap = overlap
         self._uncollected: _Launched | None = None
         self._busy_seconds = 0.0
+        self._controls = Controls(scheduler, executor.run_control, lambda: self._abort(scheduler.live()), emit)
 
     def run(self, commands: "SimpleQueue[Command | None]", set_busy_since: Callable[[float | None], None]) -> None:
         """Returns on a command of None. `set_busy_since` hears when each step begins, and None between steps."""
-        while True:
-            while not commands.empty() or (self._scheduler.is_idle and not self._uncollected):
-                set_busy_since(None)
-                command = commands.get()
-                if command is None:
-                    return
-                if isinstance(command, Control):  # It needs the device to itself, and the watchdog covers the wait.
-                    set_busy_since(time.monotonic())
-                    self._collect_uncollected()
-                    set_busy_since(None)
-                self._handle_command(command)
+        controls = self._controls
+
+        def settle() -> None:  # A control needs the device to itself, and the watchdog covers the wait.
             set_busy_since(time.monotonic())
-            self._step()
+            self._collect_uncollected()
+            set_busy_since(None)
+
+        try:
+            while True:
+                if controls.pending and controls.has_ready:
+                    settle()
+                    controls.run_ready()
+                if commands.empty() and (self._uncollected or (controls.allows_steps and not self._scheduler.is_idle)):
+                    set_busy_since(time.monotonic())
+                    self._step()
+                    continue
+                set_busy_since(None)
+                if (command := commands.get()) is None:
+                    return
+                if isinstance(command, Control):
+                    settle()
+                self._handle_command(command)
+        finally:
+            del self._controls  # It refers back to this loop, and the cycle would keep the model's memory.
 
     def _step(self) -> None:
         scheduled = self._scheduler.schedule()
@@ -108,10 +120,11 @@ class StepLoop:
                 for request in command.requests:
                     self._add(Sequence(request))
             case Abort():
-                live = filter(None, map(self._scheduler.find, command.keys))
-                self._report([Output(one.request.key, (), finish=self._finish(one, "abort")) for one in live])
+                self._abort(filter(None, map(self._scheduler.find, command.keys)))
             case Control():
-                self._emit(ControlDone(command.id, self._run_control(command)))
+                self._controls.add(command)
+                if not self._controls.allows_steps:  # No step would report what it changed.
+                    self._report([])
             case _:
                 assert_never(command)
 
@@ -121,13 +134,8 @@ class StepLoop:
         else:  # It would wait for ever, and everyone behind it too.
             self._report([Output(sequence.request.key, (), finish=Finish("error", _BEYOND_THE_POOL))])
 
-    def _run_control(self, control: Control) -> str | None:
-        if not self._scheduler.is_idle:
-            return "Requests are running."
-        error = self._executor.run_control(control)
-        if error is None and control.op.resets_prefix_cache:
-            self._scheduler.reset_prefix_cache()
-        return error
+    def _abort(self, sequences: Iterable[Sequence]) -> None:
+        self._report([Output(one.request.key, (), finish=self._finish(one, "abort")) for one in sequences])
 
     def _collect_uncollected(self) -> None:
         launched, self._uncollected = self._uncollected, None

@@ -10,6 +10,7 @@ from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import BackendChoice
 from aserve.checkpoint.pooling import PoolingConfig
 from aserve.engine.kv_pool import KVLayout
+from aserve.engine.lora_config import LoRAConfig
 from aserve.engine.speculation.config import SpeculativeConfig
 from aserve.layers.parallel import SINGLE_RANK, TPGroup
 from aserve.models.vision.base import Vision
@@ -36,6 +37,8 @@ class Plan:
     weight_format: str | None = None  # None for float weights.
     tp_group: TPGroup = SINGLE_RANK  # All sizes are those of one rank.
     memory_limit: int | None = None  # What --gpu-memory-utilization allows for weights, steps and pool together.
+    lora: LoRAConfig | None = None
+    lora_bytes: int = 0  # Of its slots, which are among the runner's buffers.
     hf_overrides: Mapping[str, Any] | None = None  # They apply to every checkpoint that is loaded later, too.
     vision: Vision | None = None
     vision_note: str = ""  # Why a multimodal checkpoint serves only text.
@@ -122,6 +125,7 @@ class Plan:
             "prefill_graph_size": self.prefill_graph_size,
             "compile_size": self.compile_size,
             "max_image_tokens": self.max_image_tokens,
+            **({"lora": str(self.lora)} if self.lora else {}),
             "speculation": self.speculation and str(self.speculation),
             **({"pooling": str(self.pooling)} if self.pooling else {}),
         }
@@ -149,6 +153,7 @@ class Plan:
             *(f"{kernel}: {self._other_backend}." for kernel in self.other_kernels),
             f"CUDA graphs: {'; '.join(graphs) or 'off'}. "
             f"torch.compile: {f'decodes of up to {self.compile_size} {decodes}' if self.compile_size else 'off'}.",
+            *([f"LoRA: {self.lora}, in {self.lora_bytes / (1 << 30):.2f} GiB."] if self.lora else []),
             *([f"Speculation: {self.speculation}."] if self.speculation else []),
             *([f"Images: up to {self.max_image_tokens} tokens each."] if self.vision else []),
             *([f"Images: refused, because {self.vision_note}."] if self.vision_note else []),

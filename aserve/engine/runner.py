@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -17,12 +16,13 @@ from aserve.engine.in_flight import HostBuffers, InFlightStep
 from aserve.engine.input_buffers import InputBuffers, PaddedShape, upload
 from aserve.engine.kv_pool import allocate_pool, distinct_caches
 from aserve.engine.logprobs import SLICE_ROWS, PendingLogprobs, wants_top_logprobs
+from aserve.engine.lora import LoRASlots
 from aserve.engine.penalties import PenaltyTables
 from aserve.engine.plan import Plan
-from aserve.engine.weight_update import update_weights
+from aserve.engine.rank_controls import RankControls
 from aserve.kernels.penalties import apply_penalties, record_tokens
 from aserve.kernels.sampling import ROW, sample
-from aserve.messages import Control, FlushCache, LogprobParams, UpdateWeights
+from aserve.messages import Control, LogprobParams
 from aserve.models.decoder import Decoder
 from aserve.models.vision.tower import VisionTower
 from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
@@ -44,7 +44,6 @@ class ModelRunner:
     ) -> None:
         self._plan = plan
         self._model = model
-        self._exchange = exchange
         self._compiled: Callable[[Batch], Tensor] | None = None
         self._device = device = plan.limits.device
         group_of = {
@@ -54,7 +53,6 @@ class ModelRunner:
         kinds = dict.fromkeys((layer.spec, group_of[layer.cache]) for layer in model.attention_layers)
         self._backends = {(spec, group): plan.attention[spec].create(spec, plan.limits, group) for spec, group in kinds}
         self._inputs = InputBuffers(plan)
-        self._tower = tower
         self._images = ImageBuffers(plan, tower, model.hidden_size) if tower else None
         self._host_buffers = itertools.cycle(
             [HostBuffers(device, self._inputs.size, plan.max_samples) for _ in range(2)]
@@ -63,6 +61,11 @@ class ModelRunner:
         self._state_lengths: Tensor | None = None  # For `Batch`, with drafts.
         self._decode_graphs, self._prefill_graphs = CudaGraphs(), CudaGraphs()
         self._captured_batches: dict[PaddedShape, Batch] = {}
+        self._lora = None
+        if plan.lora:
+            token_slots = self._hidden.new_empty(plan.max_step_tokens, dtype=torch.int32)
+            self._lora = LoRASlots(plan.lora, model.weights, plan.dtype, token_slots, plan.limits.max_requests + 1)
+        self._controls = RankControls(plan, model, tower, self._lora, exchange)
         self._allocate_sampler()
 
     def _allocate_sampler(self) -> None:
@@ -113,13 +116,7 @@ class ModelRunner:
 
     def run_control(self, control: Control) -> str | None:
         """This rank's part, with no step in flight. Returns why nothing was changed, or None."""
-        match control.op:
-            case FlushCache():
-                return None  # The prefix cache lives on the host.
-            case UpdateWeights():
-                return update_weights(self._model, control.op, self._plan.hf_overrides, self._exchange, self._tower)
-            case _:
-                assert_never(control.op)
+        return self._controls.run(control.op, self)
 
     def request_kernels(self) -> None:
         """Under `compile_only`, goes through enough sizes of step to ask for nearly all of serving's kernels."""
@@ -168,6 +165,13 @@ class ModelRunner:
                 check_cancelled()
                 graphs.capture(size, work, pool)
 
+    def drop_graphs(self) -> None:
+        for graphs in self._all_graphs():
+            graphs.clear()
+
+    def _all_graphs(self) -> list[CudaGraphs]:
+        return [self._decode_graphs, self._prefill_graphs, *self._sample_graphs.values()]
+
     def _captures(self) -> Iterator[Capture]:
         """Largest first, so that smaller graphs reuse its memory."""
         yield from self._prefill_captures()
@@ -201,6 +205,8 @@ class ModelRunner:
 
     def _init_rows(self, step: Step) -> None:
         self._penalties.admit(step.admitted)
+        if self._lora:
+            self._lora.admit(step.admitted)
         for init in step.admitted:
             self._row_inits[init.row] = init
             if init.has_grammar or wants_top_logprobs(init.logprob_params):
@@ -234,6 +240,8 @@ class ModelRunner:
 
     def _forward(self, batch: Batch, shape: PaddedShape) -> None:
         self._inputs.begin(batch, shape)
+        if self._lora:
+            self._lora.begin(batch.rows)
         compiled = None if shape.max_chunks or shape.tokens > self._plan.compile_size else self._compiled
         self._hidden[: shape.tokens].copy_((compiled or self._model)(self._bind_attention(batch)))
 

@@ -126,6 +126,7 @@ class EngineThread:
             max_chunks=plan.max_chunks,
             draft_policy=make_draft_policy(settings, plan),
             images=_image_scheduler(plan),
+            lora_slots=plan.lora.slots if plan.lora else 0,
             seed=plan.seed,
         )
         context = limits.context_length

@@ -1,17 +1,22 @@
-"""Loads another checkpoint into a live model. No tensor moves, so the CUDA graphs stay valid."""
+"""Loads other weights into a live model. No tensor moves, so the CUDA graphs stay valid."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from aserve.checkpoint.config import UNDECLARED_ENTRIES
-from aserve.checkpoint.tensors import stored_tensors
-from aserve.engine.distributed.agreement import Exchange
+from aserve.checkpoint.loading import check_weights, load_weights
+from aserve.checkpoint.tensors import stored_tensors, tower_names, trained_name
 from aserve.errors import StartError
-from aserve.layers.weights import Tensors
-from aserve.messages import UpdateWeights
+from aserve.layers.weights import Tensors, Weights
+from aserve.messages import TensorSpec, UpdateWeights
 from aserve.models.decoder import Decoder
 from aserve.models.registry import open_checkpoint
 from aserve.models.vision.tower import VisionTower
+
+_KEEP_FREE_BYTES = 2 << 30
 
 # Entries of a config that change no arithmetic, or whose effect the tensors themselves show.
 _MAY_DIFFER = frozenset(
@@ -22,32 +27,52 @@ _MAY_DIFFER = frozenset(
 )
 
 
-def update_weights(
-    model: Decoder,
-    update: UpdateWeights,
-    hf_overrides: Mapping[str, Any] | None,
-    exchange: Exchange,
-    tower: VisionTower | None = None,
-) -> str | None:
-    """Every rank checks before any writes. Returns why the old weights stay, or None. A draft keeps its weights."""
-    tensors: Tensors = {}
-    tower_tensors: Tensors = {}
-    error = None
-    try:
-        checkpoint = open_checkpoint(update.model, update.revision, hf_overrides, runner="generate")
-        _check_same_model(model.config, checkpoint.config)
-        tensors = stored_tensors(checkpoint, "auto")
-        model.check(tensors)
-        if tower:
-            tower.check(tower_tensors := tower.stored_tensors(checkpoint, "auto"))
-    except StartError as refusal:
-        error = str(refusal)
-    if first_error := next(filter(None, exchange(error)), None):
-        return first_error
-    model.load(tensors)
-    if tower:
-        tower.load(tower_tensors)
-    return None
+class WeightUpdater:
+    """Each method checks every name, shape and value, and returns what writes them. A draft keeps its weights."""
+
+    def __init__(self, model: Decoder, tower: VisionTower | None, hf_overrides: Mapping[str, Any] | None) -> None:
+        self._model, self._tower, self._hf_overrides = model, tower, hf_overrides
+
+    def from_disk(self, update: UpdateWeights) -> Callable[[], None]:
+        checkpoint = open_checkpoint(update.model, update.revision, self._hf_overrides, runner="generate")
+        _check_same_model(self._model.config, checkpoint.config)
+        loads: list[tuple[Weights, Tensors]] = [(self._model.weights, stored_tensors(checkpoint, "auto"))]
+        if self._tower:
+            loads.append((self._tower.weights, self._tower.stored_tensors(checkpoint, "auto")))
+        return _checked(loads, allow_missing=False)
+
+    def from_tensors(self, tensors: Tensors) -> Callable[[], None]:
+        """Trainers send a large model in several parts, so these may be any of its tensors."""
+        loads: list[tuple[Weights, Tensors]] = []
+        if self._tower and (names := tower_names(tensors, self._tower.vision.prefixes)):
+            loads.append((self._tower.weights, {own: tensors[name] for name, own in names.items()}))
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
+        if tensors:
+            loads.append((self._model.weights, {trained_name(name): tensor for name, tensor in tensors.items()}))
+        return _checked(loads, allow_missing=True)
+
+
+def receive_tensors(
+    specs: Sequence[TensorSpec], broadcast: Callable[[Tensor], None], device: torch.device
+) -> dict[str, Tensor]:
+    """All arrive before any is written. They wait on the device while it has room, and then in host memory."""
+    tensors = {}
+    for name, dtype, shape in specs:
+        broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype), device=device))
+        has_room = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > _KEEP_FREE_BYTES
+        tensors[name] = tensor if has_room else tensor.cpu()
+    return tensors
+
+
+def _checked(loads: list[tuple[Weights, Tensors]], allow_missing: bool) -> Callable[[], None]:
+    for weights, tensors in loads:
+        check_weights(weights, tensors, allow_missing=allow_missing)
+
+    def write() -> None:
+        for weights, tensors in loads:
+            load_weights(weights, tensors, allow_missing=allow_missing)
+
+    return write
 
 
 def _check_same_model(live: Any, other: Any) -> None:

@@ -5,13 +5,17 @@ import hmac
 
 from aiohttp import web
 
-from aserve.api.errors import Unauthorized
+from aserve.api.errors import Forbidden, Unauthorized
 from aserve.settings import Settings
 
 Keys = str | tuple[str, ...] | None
 
 
-def check_key(request: web.Request, key: Keys) -> None:
+def check_access(request: web.Request, access: str, settings: Settings) -> None:
+    """`access` is that of a `Route`."""
+    if access == "owner" and not (settings.admin_api_key or settings.allow_admin_without_key):
+        raise Forbidden("This route changes the server, so it needs --admin-api-key or --allow-admin-without-key.")
+    key = {"public": None, "user": settings.api_key}.get(access, settings.admin_api_key or settings.api_key)
     if key is not None and _matching_key(request, key) is None:
         raise Unauthorized("The API key is missing or wrong.")
 

@@ -9,7 +9,6 @@ from aserve.observability.metrics import Metrics
 
 def models(served: ServedModel, engine: EngineInfo, name: str | None) -> object:
     """The list of models, or the one that is named."""
-    names = served.settings.model_names
     card = {
         "object": "model",
         "created": served.created,
@@ -18,21 +17,24 @@ def models(served: ServedModel, engine: EngineInfo, name: str | None) -> object:
         "parent": None,
         "max_model_len": engine.context_length,
     }
+    cards = {one: {"id": one, **card} for one in served.settings.model_names}
+    for one, adapter in served.adapters.items():
+        cards[one] = {"id": one, **card, "root": adapter.path, "parent": served.name}
     if name is None:
-        return {"object": "list", "data": [{"id": one, **card} for one in names]}
-    if name not in names:
+        return {"object": "list", "data": list(cards.values())}
+    if name not in cards:
         raise NotFound(f"The model {name!r} is not served here; {served.name!r} is.")
-    return {"id": name, **card}
+    return cards[name]
 
 
 def model_info(served: ServedModel) -> dict[str, object]:
     settings, config = served.settings, served.checkpoint.config
     return {
-        "model_path": settings.model,
+        "model_path": served.weights.path,
         "served_model_name": served.name,
         "tokenizer_path": settings.tokenizer_path or settings.model,
         "is_generation": served.checkpoint.pooling is None,
-        "weight_version": settings.weight_version,
+        "weight_version": served.weights.version,
         "preferred_sampling_params": settings.override_generation_config,
         "model_type": config.model_type,
         "architectures": config.architectures,

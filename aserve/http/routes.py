@@ -27,7 +27,8 @@ class Route:
     methods: Sequence[str]
     paths: Sequence[str]
     handler: Callable[[web.Request, RequestContext], Awaitable[web.StreamResponse]]
-    access: Literal["public", "user", "admin"] = "user"  # No key, --api-key or --admin-api-key.
+    # No key, --api-key, or --admin-api-key. Where that is unset, "admin" takes --api-key and "owner" is closed.
+    access: Literal["public", "user", "admin", "owner"] = "user"
     errors: ErrorFormat = openai_error
 
 

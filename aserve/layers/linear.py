@@ -2,6 +2,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
+from aserve.layers.lora import LinearLoRA
 from aserve.layers.norm import RMSNorm
 from aserve.layers.parallel import Shard
 from aserve.layers.quant.base import Fusion, split_outputs
@@ -42,6 +43,9 @@ class Linear:
             return [loader.param(tensors, source, format, part) for source, part in zip(sources, parts, strict=True)]
 
         scope.declare(params)
+        self.inputs, self.outputs = inputs, {scope.prefix + name: shard for name, shard in shards.items()}
+        self.lora: LinearLoRA | None = None
+        scope.weights.linears.append(self)
         self.bias = _declare_bias(scope, shards, outputs if isinstance(bias, bool) else bias) if bias else None
         if is_row_parallel:
             self.bias = scope.tp_group.on_first_rank(self.bias)
@@ -56,6 +60,10 @@ class Linear:
         scale: float = 1.0,
     ) -> Tensor:
         """`residual + scale * gate(norm(x) @ weight.T + bias)`. The residual is consumed."""
+        if self.lora is not None:  # An adapter reads the normalised input, and comes before the activation.
+            x = x if norm is None else norm(x)
+            y = self.format.linear(self.matrix, x, Fusion(bias=self.bias, residual=residual, scale=scale))
+            return self.lora(y, x, activation, scale)
         norm_weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         return self.format.linear(self.matrix, x, Fusion(norm_weight, eps, self.bias, activation, residual, scale))
 

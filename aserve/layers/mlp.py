@@ -56,6 +56,8 @@ class GatedMLP:
             return self.gate_up_proj(x, norm, activation=activation)
 
         down = self.down_proj
+        if down.lora is not None:
+            return down(gate_up(self.activation), residual=residual, scale=scale)
         fusion = Fusion(bias=down.bias, residual=residual, scale=scale)
         return down.format.linear_after_gate(down.matrix, gate_up, self.activation, fusion)
 

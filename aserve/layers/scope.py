@@ -44,6 +44,7 @@ class Scope:
         """Memory for weights, which a declaration is to fill."""
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         self.weights.nbytes += tensor.nbytes
+        self.weights.tensors.append(tensor)
         return tensor
 
     def param(

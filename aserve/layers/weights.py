@@ -5,7 +5,7 @@ So the start and a later update share one path, and no tensor moves under a capt
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,6 +61,8 @@ class Weights:
     renames: dict[str, str] = field(default_factory=dict)  # From another spelling of a part of a name to ours.
     ignored_prefixes: list[str] = field(default_factory=list)  # Of tensors that a checkpoint may hold to no effect.
     nbytes: int = 0
+    tensors: list[Tensor] = field(default_factory=list)  # The memory that a release gives back.
+    linears: list[Any] = field(default_factory=list)  # Each `Linear`, for LoRA adapters to find.
 
     def params(self, tensors: Tensors) -> list[Param]:
         return [param for declaration in self.declarations for param in declaration(tensors)]

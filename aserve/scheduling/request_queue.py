@@ -85,6 +85,10 @@ class RequestQueue:
                 return oldest
         return best
 
+    def first_retracted(self) -> Sequence | None:
+        oldest = next(iter(self._waiting.values()), None)
+        return oldest if oldest and oldest.retractions else None
+
     def upcoming(self) -> Iterator[Sequence]:
         """The first few requests of each share, in the shares' order. The queue must not change meanwhile."""
         return _upcoming(self._root)

@@ -35,6 +35,7 @@ class RowInit(Struct, frozen=True, array_like=True):
     has_grammar: bool = False
     rope_offset: int = 0  # With M-RoPE, a token's rotary position less its position, after the last image.
     second_segment: int | None = None  # As in `PoolingParams`.
+    adapter: tuple[int, int] | None = None  # Its LoRA adapter, and that adapter's slot on the device.
 
 
 class PromptLogprobs(Struct, frozen=True, array_like=True):

@@ -11,6 +11,7 @@ from aserve.scheduling.cache.manager import CacheManager, Hit
 from aserve.scheduling.common_prefix import sort_by_common_prefix
 from aserve.scheduling.draft_length import DraftLengthPolicy
 from aserve.scheduling.images import ImageScheduler
+from aserve.scheduling.lora_slots import SlotTable
 from aserve.scheduling.request_queue import RequestQueue
 from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step import MAX_CHUNKS, PromptLogprobs, RowInit, Step
@@ -45,12 +46,15 @@ class StepScheduler:
         max_chunks: int = MAX_CHUNKS,
         draft_policy: DraftLengthPolicy | None = None,
         images: ImageScheduler | None = None,
+        lora_slots: int = 0,
         seed: int = 0,
     ) -> None:
         """`mixed_tokens` bounds a step that holds decodes, and so how long prompts can hold up a stream."""
         self.cache = cache
         self.waiting = RequestQueue()
         self.running: dict[int, Sequence] = {}  # Oldest first.
+        self.lora_slots = SlotTable(lora_slots)
+        self.is_draining = False  # Only requests that have begun go on.
         self._free_rows = list(range(max_requests, 0, -1))
         self._prefill_budget = prefill_budget
         self._mixed_tokens = mixed_tokens
@@ -70,6 +74,17 @@ class StepScheduler:
     @property
     def is_idle(self) -> bool:
         return not (self.running or self.waiting)
+
+    @property
+    def has_begun_requests(self) -> bool:
+        return bool(self.running or self.waiting.first_retracted())
+
+    def live(self) -> list[Sequence]:
+        return [*self.running.values(), *filter(None, map(self.waiting.get, self.waiting))]
+
+    def retract_all(self) -> None:
+        while self.running:
+            self._retract_youngest()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -192,7 +207,7 @@ class StepScheduler:
         """The prompts under way take turns at the budget. Returns what they leave."""
         prefills.sort(key=lambda sequence: sequence.last_chunk)
         first, full_budget = prefills[0], budget
-        may_admit = self.waiting and self._free_rows and not self._is_prefill_owed
+        may_admit = self.waiting and self._free_rows and not (self._is_prefill_owed or self.is_draining)
         if may_admit and (overtakers := self._find_overtakers(prefills, budget)):
             budget = self._admit(scheduled, budget, iter(overtakers))
         start = first.num_computed
@@ -223,8 +238,10 @@ class StepScheduler:
         return overtakers
 
     def _in_turn(self) -> Iterator[Sequence]:
-        while self.waiting:
-            yield self.waiting.peek()
+        while self.waiting and (
+            sequence := self.waiting.first_retracted() if self.is_draining else self.waiting.peek()
+        ):
+            yield sequence
 
     def _admit(self, scheduled: Scheduled, budget: int, candidates: Iterator[Sequence]) -> int:
         """Stops at a request that does not fit yet, so that none starves. Returns the budget that is left."""
@@ -233,6 +250,8 @@ class StepScheduler:
             if not (self._free_rows and budget and scheduled.step.num_chunks < self._max_chunks):
                 break
             if sequence.in_flight:  # It was retracted, and its last token has yet to land.
+                break
+            if sequence.request.adapter is not None and not self.lora_slots.can_acquire(sequence.request.adapter):
                 break
             length, hit = len(sequence.tokens), self._find_hit(sequence)
             headroom += self._headroom(sequence, length + self._lookahead)
@@ -277,6 +296,7 @@ class StepScheduler:
             has_grammar=request.grammar is not None,
             rope_offset=self._images.rope_offset(request.image_spans) if self._images else 0,
             second_segment=request.pooling.second_segment if request.pooling else None,
+            adapter=None if request.adapter is None else (request.adapter, self.lora_slots.acquire(request.adapter)),
         )
         step.admitted.append(row_init)
 
@@ -326,6 +346,8 @@ class StepScheduler:
     def _release(self, sequence: Sequence) -> None:
         self.cache.free(sequence)
         self.waiting.release(sequence)
+        if sequence.request.adapter is not None:
+            self.lora_slots.release(sequence.request.adapter)
         self._free_rows.append(sequence.row)
         del self.running[sequence.request.key]
         sequence.row = 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aserve.errors import StartError
+from aserve.settings.lora import StartAdapter, parse_adapter
 from aserve.settings.option import option
 
 MAX_DRAFTS = 16
@@ -131,6 +132,19 @@ class EngineSettings:
     )
     disable_speculative_backoff: bool = option("Draft in full even when few drafts are accepted.", False)
 
+    enable_lora: bool = option("Make room for LoRA adapters, which can then be loaded while serving.", False)
+    lora_paths: str | tuple[str, ...] | None = option(
+        "Adapters to load at start, each as NAME=PATH. It implies --enable-lora.", None, aliases=["lora_modules"]
+    )
+    max_lora_rank: int | None = option(
+        "Highest rank of an adapter; that of --lora-paths, and at least 16.", None, minimum=1, maximum=1024
+    )
+    lora_target_modules: tuple[str, ...] = option("The projections that adapters may change; all by default.", ())
+    max_loras: int = option("Most adapters in one step, beside the base model.", 8, minimum=1, maximum=256)
+    max_host_loras: int | None = option(
+        "Most adapters that can be loaded at once.", None, aliases=["max_cpu_loras", "max_loaded_loras"], minimum=1
+    )
+
     tp_size: int = option(
         "Ranks that share the model, over all nodes; each takes a GPU.",
         1,
@@ -149,6 +163,10 @@ class EngineSettings:
     def __post_init__(self) -> None:
         if self.kv_cache_memory_bytes and self.mem_fraction_static is not None:
             raise StartError("--kv-cache-memory-bytes and --mem-fraction-static both size the KV pool; drop one.")
+        if not self.has_lora and (self.max_lora_rank or self.lora_target_modules or self.max_host_loras):
+            raise StartError("The flags that size LoRA adapters need --enable-lora or --lora-paths.")
+        if len({adapter.name for adapter in self.start_adapters}) < len(self.start_adapters):
+            raise StartError("--lora-paths gives two adapters the same name.")
         if self.tp_size % self.nnodes:
             raise StartError(
                 f"--tp {self.tp_size} counts the ranks of all nodes, so it must divide by --nnodes {self.nnodes}."
@@ -159,6 +177,15 @@ class EngineSettings:
             raise StartError(
                 "With several nodes, --dist-init-addr must be HOST:PORT, at which all of them reach node 0."
             )
+
+    @property
+    def has_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
+    @property
+    def start_adapters(self) -> list[StartAdapter]:
+        paths = self.lora_paths or ()
+        return list(map(parse_adapter, [paths] if isinstance(paths, str) else paths))
 
     @property
     def has_fp8_kv_cache(self) -> bool:

@@ -20,7 +20,8 @@ _ACCEPTED = {
         disable_fastapi_docs enable_multimodal enable_offline_docs max_logprobs= sleep_on_idle
         allow_deprecated_quantization chat_template_content_format= fail_on_environ_validation skip_server_warmup
         warmups= enable_flash_late_interaction mlx_enable_sampling endpoint_plugin_stop_timeout=
-        enable_request_id_headers disable_priority_preemption
+        enable_request_id_headers disable_priority_preemption lora_strict_loading enable_sleep_mode
+        enable_memory_saver enable_weights_cpu_backup enable_draft_weights_cpu_backup
         """
         # Kernels, graphs and compilers.
         """
@@ -32,6 +33,9 @@ _ACCEPTED = {
         enable_flashinfer_allreduce_fusion disable_flashinfer_autotune disable_flashinfer_cutlass_moe_fp4_allgather
         enable_flashmla_prefill_token_packing prefill_kv_cache_dequant_dtype= disable_cascade_attn
         disable_shared_experts_fusion enforce_shared_experts_fusion enable_w4a4_mxfp4_megamoe moe_ascend_ops_config=
+        lora_backend= max_lora_chunk_size= enable_lora_overlap_loading lora_eviction_policy=
+        device_lora_eviction_policy= lora_drain_wait_threshold=
+        fully_sharded_loras lora_split_k_reduction= specialize_active_lora
         dsa_*= dsv4_*= enable_dsa_* enable_deepseek_v4_fp4_indexer enable_fp4_indexer enable_flashindexer
         indexer_kv_cache_dtype= qsa_indexer_dtype= sparse_indexer_topk_backend= enable_hisparse hisparse_config=
         hierarchical_sparse_attention_extra_config= enable_scattered_sconv
@@ -138,7 +142,7 @@ _REFUSED = {
         elastic_ep_* enable_elastic_* max_ep_size mooncake_ib_device enable_fault_tolerance fault_tolerance_config
         """,
     "this way of picking GPUs; use --device cuda:N or CUDA_VISIBLE_DEVICES": "base_gpu_id=0 gpu_id_step=1 device_ids",
-    "LoRA adapters; merge the adapter into the model": "enable_lora *lora*",
+    "this kind of LoRA adapter; merge the adapter into the model": "lora_dtype=auto *lora*",
     "choosing a pooling by flag; the checkpoint's files decide it, and --runner pooling embeds with any model": """
         task=auto|generate convert=auto|none pooler_config disable_normalize_embedding
         """,
@@ -210,9 +214,9 @@ _REFUSED = {
     "offloading weights to the CPU; use --quantization or --tp": """
         cpu_offload_gb=0 cpu_offload_params offload_* enable_paged_experts paged_experts_* kt_*
         """,
-    "sleeping or snapshots; stop the server to free its memory": """
-        enable_sleep_mode sleep_mode_* sleep_preserve_parameter_names enable_nccl_comm_suspend enable_memory_saver
-        enable_*weights_cpu_backup checkpoint_prepare_on_startup gated_launch_port
+    "this kind of sleep, or snapshots; call /release_memory_occupation": """
+        sleep_mode_* sleep_preserve_parameter_names enable_nccl_comm_suspend
+        checkpoint_prepare_on_startup gated_launch_port
         """,
     "weights from another process; name a folder or a hub model": """
         remote_instance_* engine_info_bootstrap_port modelexpress_config model_share_config weight_transfer_config

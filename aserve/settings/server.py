@@ -64,7 +64,10 @@ class Settings(EngineSettings):
     host: str = option("Address to listen on.", "127.0.0.1")
     port: int = option("Port to listen on; 0 takes a free one.", 30000, minimum=0, maximum=65535)
     api_key: str | tuple[str, ...] | None = option("Keys for every route except health, metrics and the page.", None)
-    admin_api_key: str | None = option("Separate key for /flush_cache and /abort_request.", None)
+    admin_api_key: str | None = option("Key for the routes that flush, abort, load adapters, pause and update.", None)
+    allow_admin_without_key: bool = option(
+        "Open the routes that change the server although no admin key is set.", False
+    )
     allowed_origins: tuple[str, ...] = option("Origins whose web pages may call the API, or *.", ())
     max_body_size: int = option("Largest request body, in bytes.", 32 * 2**20, minimum=1)
     request_memory_size: int | None = option(

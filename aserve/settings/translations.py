@@ -192,6 +192,10 @@ TRANSLATIONS = {
     "spec_tokens": Translation(None, _as("speculative_num_steps")),
     **dict.fromkeys(("limit_mm_per_prompt", "limit_mm_data_per_request"), Translation(None, _image_limit)),
     **dict.fromkeys(("disable_multimodal", "language_only"), Translation(bool, _as("language_model_only"))),
+    # SGLang counts the base model among these.
+    **dict.fromkeys(
+        ("max_device_loras", "max_loras_per_batch"), Translation(int, _as("max_loras", lambda slots: max(slots - 1, 1)))
+    ),
     "master_addr": Translation(None, _master),
     "master_port": Translation(None, _master),
     "headless": Translation(bool, _headless),

@@ -57,7 +57,7 @@ def test_flags_that_only_tune_speed_get_one_notice(caplog):
         ("m --max 9", "mbiguous"),
         ("m --model other", "belongs to no flag"),
         ("m --api-key=", "non-empty"),
-        ("m --enable-lora", "LoRA"),
+        ("m --max-lora-rank 8", "--enable-lora"),
         ("m --dp 2", "data parallelism"),
         ("m --config absent.yaml", "cannot be read"),
         ("m --config ~nobody-here/a.yaml", "cannot be read"),

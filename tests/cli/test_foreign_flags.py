@@ -168,7 +168,7 @@ def test_accepted_with_one_notice(line, expected, notice, caplog):
         ("--hf-token s3cret", "set HF_TOKEN"),
         ("--ssl-keyfile-password s3cret", "proxy"),
         ("--api-kye s3cret s3cret", "did you mean --api-key"),
-        ("--lora-paths a=b c=d", "merge the adapter"),
+        ("--default-mm-loras a=b c=d", "merge the adapter"),
         ("--num-gpu-blocks-override 9", "--max-total-tokens"),
         ("--distributed-executor-backend external_launcher", "use --tp"),
         ("--headless", "--node-rank"),

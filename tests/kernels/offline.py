@@ -74,6 +74,7 @@ def launch_the_rest(capability):
     from aserve.kernels.gated_delta import state
     from aserve.kernels.gated_delta.mixer import gated_delta
     from aserve.kernels.group_norm import group_norm, mean_squares
+    from aserve.kernels.lora import triton_add_lora
     from aserve.kernels.mamba.mixer import mamba
     from aserve.kernels.mamba.state import MambaShape, MambaWeights
     from aserve.kernels.moe.experts import triton_fused_experts
@@ -117,6 +118,10 @@ def launch_the_rest(capability):
     for tokens in (1, 2000):
         x = real(tokens, 2880)
         triton_mxfp4_experts(x, x, empty(tokens, 4), wide(tokens, 4), matrices, "swigluoai", True, 1.0, x, x)
+    for tokens, activation in [(1, None), (32, "silu"), (700, None), (700, "silu")]:
+        y, stacks = real(tokens, 1024), (real(2, 128, 4096), real(1024, 128), empty(16, 3))
+        out, gate_up = (real(tokens, 512), y) if activation else (y, None)
+        triton_add_lora(out, gate_up, real(tokens, 4096), *stacks, row, [512, 512], 16, activation, 1.0)
     widest = AttentionSpec(16, 2, 512, 512, torch.bfloat16, 1.0, sinks=True)
     batch = Batch(row, row, row, table[None], empty(65), table, 2, 1, True, None)
     TritonBackend(widest, Limits(row.device, 16, 4, 64)).bind(batch)(

@@ -30,6 +30,8 @@ EXPECTED = {
     "_mamba_scan",
     "_group_norm",
     "_mxfp4_grouped_gemm",
+    "_shrink",
+    "_expand",
 }
 
 

@@ -10,14 +10,10 @@ from aserve.api.parsing.fields import Fields
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_model_name, read_rid
 from aserve.api.served_model import ServedModel
 from aserve.api.types import ApiRequest, Delta
-from aserve.errors import RequestError
 
 
 def read_model(body: Fields, served: ServedModel) -> str:
-    model = read_model_name(body) or served.name
-    if model not in (names := served.settings.model_names) and any(model.startswith(f"{name}:") for name in names):
-        raise RequestError(f"The model {model!r} names a LoRA adapter, which aserve does not support.")
-    return model
+    return read_model_name(body) or served.name
 
 
 class OpenAIRequest(ApiRequest):

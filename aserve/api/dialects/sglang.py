@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from aserve.api.adapters import read_adapter_name
 from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.dialects.json_pieces import enclosed, extend_json
 from aserve.api.parsing.fields import Fields
@@ -30,7 +31,7 @@ from aserve.tokenization.stop_regex import StopRegexCompiler
 _DEFAULT_MAX_TOKENS = 128
 _PER_PROMPT = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "image_data")
 _PER_BATCH = ("n", "scheduling.user", "scheduling.priority", "scheduling.timeout")
-_SALTS = ("cache_salt", "extra_key")
+_LABELS = ("cache_salt", "extra_key", "lora_path")
 _UNSUPPORTED = {name: feature for name, feature in UNSUPPORTED_OUTSIDE_CHATS.items() if name != "image_data"}
 
 
@@ -93,6 +94,8 @@ class GenerateRequest(ApiRequest):
         options = self._options[identity]
         if (scheduling := read_scheduling(body, options.scheduling)) != options.scheduling:
             options = replace(options, scheduling=scheduling)
+        if adapter := read_adapter_name(body, self._served.settings):
+            options = replace(options, adapter=adapter)
         images = read_image_data(body.get("image_data"), "image_data", self._served)
         return GenerateInput(read_rid(body), prompt, options, logprob_params, images=images)
 
@@ -127,7 +130,7 @@ class GenerateRequest(ApiRequest):
             "completion_tokens": delta.completion_tokens,
             "cached_tokens": sample.prefill.cached_tokens,
             "reasoning_tokens": self._reasoning_tokens(delta),
-            "weight_version": self._served.settings.weight_version,
+            "weight_version": finish.weight_version if finish else self._served.weights.version,
             "num_retractions": finish.retractions if finish else 0,
         }
         if finish:
@@ -184,14 +187,15 @@ class GenerateRequest(ApiRequest):
 def _fields_of_prompt(body: Fields, index: int, count: int) -> Fields:
     """One prompt's view of a batch's fields."""
     values = {
-        name: body.get(name) for name in (*_PER_PROMPT, *_SALTS, "token_ids_logprob", "priority", "timeout", "user")
+        name: body.get(name)
+        for name in (*_PER_PROMPT, *_LABELS, "model", "token_ids_logprob", "priority", "timeout", "user")
     }
     for name, value in values.items():
         # One prompt's token_ids_logprob is itself a list, so only a list of lists has an entry for each prompt.
         is_nested = isinstance(value, list) and bool(value) and isinstance(value[0], list | None)
-        if name == "image_data" and isinstance(value, list) and not any(value):  # It asks for nothing.
+        if name in ("image_data", "lora_path") and isinstance(value, list) and not any(value):  # It asks for nothing.
             values[name] = None
-        elif is_nested or (isinstance(value, list) and name in _PER_PROMPT + _SALTS):
+        elif is_nested or (isinstance(value, list) and name in _PER_PROMPT + _LABELS):
             if len(value) != count:
                 raise RequestError(f"{name} has {len(value)} entries for {count} prompts.")
             values[name] = value[index]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from aserve.api.adapters import read_adapter_name
 from aserve.api.budgets import MAX_CHARS, MAX_ENTRIES, MAX_STOPS, MAX_TOP_LOGPROBS
 from aserve.api.images.sources import ImageSource
 from aserve.api.parsing.constraints import read_grammar
@@ -21,7 +22,6 @@ _SMALLEST_FACTOR = 1e-6  # Keeps a quotient finite, and a product above zero, in
 _LARGEST_BIAS = 1e9  # Outweighs any logit, yet stays finite when divided by the smallest temperature.
 
 UNSUPPORTED = {
-    "lora_path": "LoRA adapters",
     "image_data": "this field here (send images in a message, or to /generate)",
     "video_data": "video",
     "audio_data": "audio",
@@ -64,6 +64,7 @@ def read_options(
         grammar=read_grammar(fields, served),
         n=fields.integer("n", 1, low=1, high=MAX_ENTRIES),
         scheduling=read_scheduling(fields, SchedulingParams()),
+        adapter=read_adapter_name(fields, served.settings),
     )
 
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from aserve.engine.distributed.collectives import Collectives
 from aserve.engine.in_flight import InFlightStep
 from aserve.engine.runner import ModelRunner
-from aserve.messages import Control
+from aserve.messages import Control, UpdateFromTensors
 from aserve.scheduling.step import Step
 
 _HEADER_BYTES = 4  # The size of the whole message.
@@ -32,7 +33,10 @@ class BroadcastingExecutor:
         self._runner.sample_deferred(in_flight)
 
     def run_control(self, control: Control) -> str | None:
-        self._broadcast(control)
+        op = control.op  # The runner sends a caller's tensors itself, from device to device.
+        self._broadcast(
+            Control(control.id, replace(op, tensors=None)) if isinstance(op, UpdateFromTensors) else control
+        )
         return self._runner.run_control(control)
 
     def _broadcast(self, message: Step | Control) -> None:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import assert_never
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from aserve.engine.runner import Capture, ModelRunner
 from aserve.kernels.launch import cdiv
 from aserve.layers.encoder import PackedBatch
 from aserve.layers.pooler import Chunks
-from aserve.messages import Control, FlushCache, UpdateWeights
+from aserve.messages import Control, FlushCache
 from aserve.models.decoder import Decoder
 from aserve.models.pooling.encoder import Encoder
 from aserve.models.pooling.loader import PoolingModel
@@ -44,13 +43,9 @@ class _StepPooler:
 
 
 def _run_control(control: Control) -> str | None:
-    match control.op:
-        case FlushCache():
-            return None  # The prefix cache lives on the host.
-        case UpdateWeights():
-            return "The weights of a pooling model cannot be replaced."
-        case _:
-            assert_never(control.op)
+    if isinstance(control.op, FlushCache):  # The prefix cache lives on the host.
+        return None
+    return "The weights of a pooling model can be neither replaced nor released."
 
 
 class DecoderPoolingRunner(ModelRunner):

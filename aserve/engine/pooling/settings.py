@@ -12,6 +12,7 @@ _LEAST_STEP_TOKENS = 1024  # On a CPU, smaller products are slower, and larger a
 def check_pooling_settings(settings: EngineSettings, config: Any, pooling: PoolingConfig, on_gpu: bool) -> None:
     refused: list[tuple[str, object, str]] = [
         ("--tp", settings.tp_size > 1, "a pooling model runs on one device"),
+        ("--enable-lora", settings.has_lora, "a pooling model takes no adapters"),
         ("--speculative-algorithm", settings.speculative_algorithm, "a pooling model has no decodes"),
         ("--enable-torch-compile", settings.enable_torch_compile, "it compiles decodes, and a pooling model has none"),
     ]

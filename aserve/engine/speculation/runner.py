@@ -67,6 +67,10 @@ class SpeculativeModelRunner(ModelRunner):
         super().allocate_cache(pages)
         self._drafter.allocate(pages)
 
+    def _all_graphs(self) -> list[CudaGraphs]:
+        drafting = [self._accept_graphs, self._first_draft_graphs, self._next_draft_graphs]
+        return [*super()._all_graphs(), *drafting, *self._extend_graphs.values()]
+
     def _captures(self) -> Iterator[Capture]:
         yield from super()._captures()
         for shape, batch in self._captured_batches.items():

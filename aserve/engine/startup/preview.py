@@ -51,7 +51,7 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None 
     if plan.is_encoder:
         budget = encoder_budget(plan, free, step_bytes(plan, peak))
     else:
-        budget = divide_memory(settings, plan, free, plan.weight_bytes, peak)
+        budget = divide_memory(settings, plan, free, plan.weight_bytes, peak, plan.lora_bytes)
     tokens = budget.capacity * limits.page_size
     pool = f"{budget.pool / GIB:.1f} for a KV pool of {tokens} tokens" if tokens else "no KV pool"
     longest = min(tokens, settings.max_total_tokens or tokens) if tokens else limits.context_length

@@ -14,6 +14,7 @@ from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.quantization import find_quantization
 from aserve.checkpoint.tensors import stored_names
 from aserve.engine.kv_pool import lay_out, with_states
+from aserve.engine.lora_config import resolve_lora
 from aserve.engine.plan import Plan
 from aserve.engine.pooling.settings import check_pooling_settings, encoder_step_tokens
 from aserve.engine.speculation.config import resolve_speculation
@@ -112,7 +113,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
     graph_tokens = _LAUNCH_WORK * checkpoint.config.num_hidden_layers // model.weights.nbytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
-    share = settings.gpu_memory_utilization
+    lora, share = resolve_lora(settings, model.weights), settings.gpu_memory_utilization
     total_bytes = card.total_bytes if card else host_bytes("MemTotal") // settings.ranks_per_node
     plan = Plan(
         limits=limits,
@@ -130,6 +131,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         weight_format=find_quantization(checkpoint.config, settings.quantization, names).name,
         tp_group=tp_group,
         memory_limit=None if share is None else int(share * total_bytes),
+        lora=lora,
+        lora_bytes=lora.num_elements(model.weights) * dtype.itemsize if lora else 0,
         hf_overrides=settings.hf_overrides,
         vision=vision,
         vision_note=vision_note,
@@ -139,7 +142,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
     if card is None or plan.is_encoder:  # An encoder's steps take no room from a pool.
         return plan
     usable = min(int(min(share or 1.0, card.allowed_share) * total_bytes), card.idle_free_bytes)
-    return _scale_defaults(plan, settings, checkpoint, room=usable - plan.weight_bytes)
+    return _scale_defaults(plan, settings, checkpoint, room=usable - plan.weight_bytes - plan.lora_bytes)
 
 
 def _least_budget(settings: EngineSettings, vision: Vision | None, context_length: int) -> int:

@@ -88,7 +88,7 @@ class Experts:
 
     def _params(self, loader: MatrixLoader, tensors: Tensors) -> Iterator[Param]:
         num_routed, hidden_size, shard = self.num_routed, self.hidden_size, self._shard
-        if tensors and loader.prefix + self._stacked[0] not in tensors:
+        if tensors and not any(loader.prefix + name in tensors for name in self._stacked):
             for index in range(num_routed):
                 yield from self._one_expert(loader, tensors, f"experts.{index}", shard, index)
         else:

@@ -54,6 +54,7 @@ def _build(
         attention_layers=model.attention_layers,
         state_caches=model.state_caches,
         kernel_checks=model.kernel_checks,
+        weights=Weights(tensors=model.weights.tensors),
     )
     return draft.model_class(scope, config, model, draft.target.config), scope.weights
 

@@ -45,6 +45,7 @@ class VisionTower:
         self.weights = Weights([partial(_params, state)], renames=dict(vision.renames))
         self.weights.ignored_prefixes += [name for name, tensor in state.items() if not tensor.dim()]
         self.weights.nbytes = sum(tensor.nbytes for tensor in state.values())
+        self.weights.tensors += state.values()
         if device.type != "meta":
             for module in self._modules.values():
                 _fill_derived_buffers(module, device)
