@@ -1,8 +1,9 @@
-"""What each 8-bit format costs in perplexity on a text, and where a large cost comes from.
+"""What each weight format costs in perplexity on a text, and where a large cost comes from.
 
     python -m bench.perplexity HuggingFaceTB/SmolLM2-360M-Instruct /usr/share/common-licenses/MPL-2.0
 
-A format that costs over 5% is also run in transformers, with the same rounding and with only the weights rounded.
+An 8-bit format that costs over 5% is also run in transformers, with the same rounding and with only the weights
+rounded. A weight-only format is always compared with its dequantized copy in transformers.
 """
 
 import argparse
@@ -17,10 +18,12 @@ import transformers
 from aserve.checkpoint.folder import find_folder
 from aserve.messages import LogprobParams
 from tests.harness import Harness
+from tests.models.packed import PACKED, pack_checkpoint, with_values
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, simulate
 from tests.tiny import oracle_logprobs
 
 FORMATS = {"channel int8": "w8a8_int8", "channel fp8": "fp8", "block fp8": None, "tensor fp8": None}  # With its flag.
+WEIGHT_ONLY = ("w4a16", "awq", "modelopt nvfp4")
 NOTABLE = 1.05
 
 
@@ -42,22 +45,31 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=3072)
     parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--formats", nargs="+", choices=[*FORMATS, *PACKED], default=[*FORMATS, *WEIGHT_ONLY])
+    parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
     folder = find_folder(args.model, patterns=["*.json", "model.safetensors"])
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(args.text.read_text().split()))
     windows = torch.tensor(tokens[: args.tokens]).unfold(0, args.window, args.window).tolist()
-    base = served(folder, windows)
-    print(f"float32, {len(windows)} windows of {args.window} tokens: {base:.3f}", flush=True)
+    base = served(folder, windows, dtype=args.dtype)
+    print(f"{args.dtype}, {len(windows)} windows of {args.window} tokens: {base:.3f}", flush=True)
 
     def report(title: str, perplexity: float) -> None:
         print(f"{title}: {perplexity:.3f} ({perplexity / base - 1:+.1%})", flush=True)
 
-    for name, flag in FORMATS.items():
+    for name in args.formats:
         with tempfile.TemporaryDirectory() as scratch:
             for file in ("config.json", "model.safetensors"):
                 shutil.copyfile(folder / file, Path(scratch, file))
-            values = quantize_checkpoint(Path(scratch), LAYOUTS[name])
-            report(name, perplexity := served(folder if flag else Path(scratch), windows, quantization=flag))
+            if name in PACKED:
+                values = {key: tensor.float() for key, tensor in pack_checkpoint(Path(scratch), PACKED[name]).items()}
+                report(name, served(Path(scratch), windows, dtype=args.dtype))
+                model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+                report("  dequantized, in transformers", plain(with_values(model, values), windows))
+                continue
+            values, flag = quantize_checkpoint(Path(scratch), LAYOUTS[name]), FORMATS[name]
+            perplexity = served(folder if flag else Path(scratch), windows, quantization=flag, dtype=args.dtype)
+            report(name, perplexity)
             if perplexity > NOTABLE * base:
                 model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
                 values = {key: tensor.float() for key, tensor in values.items()}
