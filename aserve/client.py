@@ -113,7 +113,7 @@ class Engine:
         self,
         named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
         *,
-        weight_version: str | None = None,
+        weight_version: str | int | None = None,
         abort_all_requests: bool = False,
     ) -> None:
         """Copy in any of the model's tensors, such as a trainer's `named_parameters()`, once running calls have ended.
@@ -125,7 +125,11 @@ class Engine:
         await self._admin().update_weights(read_named_tensors(named_tensors, abort_all_requests), weight_version)
 
     async def update_weights_from_disk(
-        self, model_path: str | os.PathLike[str], *, weight_version: str | None = None, abort_all_requests: bool = False
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | int | None = None,
+        abort_all_requests: bool = False,
     ) -> None:
         """Like `update_weights`, from a whole checkpoint."""
         update = UpdateWeights(os.fspath(model_path), abort_all_requests=abort_all_requests)

@@ -131,6 +131,11 @@ class FlushCache(Struct, frozen=True, tag=True):
     """Empties the prefix cache, unless requests run."""
 
 
+PARTLY_WRITTEN = (
+    "The device's memory ran out in mid-update; requests wait until it is freed and the update is sent again."
+)
+
+
 class WeightUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """Overwrites weights, and empties the prefix cache. Unless the engine is paused, running requests end first."""
 

@@ -23,6 +23,7 @@ from aserve.messages import (
     ReleaseMemory,
     ResumeMemory,
     UnloadAdapter,
+    UpdateFromTensors,
     UpdateWeights,
     WeightUpdate,
 )
@@ -83,15 +84,19 @@ class Admin:
         if pinned and sum(adapter.pinned for adapter in others) + 1 >= settings.max_loras:
             raise RequestError(f"One of the {settings.max_loras} slots (--max-loras) must stay for unpinned adapters.")
 
-    async def update_weights(self, update: ControlOp, weight_version: str | None) -> None:
+    async def update_weights(self, update: ControlOp, weight_version: str | int | None) -> None:
         assert isinstance(update, WeightUpdate)
         weights = self._served.weights
 
         def relabel() -> None:
-            weights.version = weight_version or weights.version
+            weights.version = weights.version if weight_version is None else str(weight_version)
             weights.path = update.model if isinstance(update, UpdateWeights) else weights.path
 
-        await self._run(update, relabel)
+        try:
+            await self._run(update, relabel)
+        finally:
+            if isinstance(update, UpdateFromTensors):  # A caller that has left may change them, so this withdraws them.
+                update.tensors.clear()
 
     async def join_group(self, name: str, address: str, port: int, rank_offset: int, size: int, backend: str) -> None:
         join = JoinGroup(next(self._ids), name, address, port, rank_offset, size, backend, self._settings.dist_timeout)

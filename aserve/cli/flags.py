@@ -89,7 +89,8 @@ def _shape(setting: Setting) -> dict[str, Any]:
     if setting.kind is bool:
         return {"action": argparse.BooleanOptionalAction if setting.default else "store_true"}
     metavar = {int: "N", float: "X", str: "TEXT"}.get(setting.kind, "JSON")
-    return {"metavar": metavar, "nargs": "+" if setting.many or setting.several else None}
+    action = "extend" if setting.name == "lora_paths" else "store"  # Launch lines repeat it, once for each adapter.
+    return {"metavar": metavar, "nargs": "+" if setting.many or setting.several else None, "action": action}
 
 
 def _help(setting: Setting) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import assert_never
 
 from aserve.messages import (
+    PARTLY_WRITTEN,
     Continue,
     Control,
     ControlDone,
@@ -36,12 +37,13 @@ class Controls:
     ) -> None:
         self._scheduler, self._execute, self._abort_all, self._emit = scheduler, execute, abort_all, emit
         self._is_paused = False
+        self._is_partly_written = False
         self._released: set[str] = set()
         self.pending: list[Control] = []  # They wait for requests to end.
 
     @property
     def allows_steps(self) -> bool:
-        return not (self._is_paused or self._released)
+        return not (self._is_paused or self._released or self._is_partly_written)
 
     @property
     def has_ready(self) -> bool:
@@ -51,6 +53,8 @@ class Controls:
         """Like `run_ready`, it needs every launched step to have been collected."""
         if isinstance(control.op, WeightUpdate) and control.op.abort_all_requests:
             self._abort_all()
+        if isinstance(control.op, UnloadAdapter):  # Its requests may queue behind one that needs its slot.
+            self._scheduler.lora_slots.pinned.discard(control.op.adapter)
         self.pending.append(control)
         self.run_ready()
 
@@ -73,9 +77,13 @@ class Controls:
             return error
         scheduler, op = self._scheduler, control.op
         if not isinstance(op, Pause | Continue) and (error := self._execute(control)):
+            self._is_partly_written |= error == PARTLY_WRITTEN
             return error
         match op:
-            case FlushCache() | UpdateWeights() | UpdateFromTensors() | UpdateFromGroup():
+            case FlushCache():
+                scheduler.reset_prefix_cache()
+            case UpdateWeights() | UpdateFromTensors() | UpdateFromGroup():
+                self._is_partly_written = False
                 scheduler.reset_prefix_cache()
             case Pause():
                 self._is_paused = True

@@ -98,6 +98,7 @@ class StepLoop:
                 if isinstance(command, Control):
                     settle()
                 self._handle_command(command)
+                del command  # It may hold a trainer's tensors.
         finally:
             del self._controls  # It refers back to this loop, and the cycle would keep the model's memory.
 

@@ -1,8 +1,9 @@
 """One rank's part in each control. All ranks run it together, with no step in flight, and agree on the outcome."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, assert_never
 
 import torch
@@ -14,6 +15,7 @@ from aserve.engine.plan import Plan
 from aserve.engine.weight_update import WeightUpdater, receive_tensors
 from aserve.errors import StartError, first_line
 from aserve.messages import (
+    PARTLY_WRITTEN,
     STILL_JOINING,
     Continue,
     ControlOp,
@@ -35,11 +37,15 @@ from aserve.models.vision.tower import VisionTower
 if TYPE_CHECKING:
     from aserve.engine.distributed.trainer_group import TrainerGroup
 
+logger = logging.getLogger(__name__)
 
-class GraphOwner(Protocol):
+
+class Runner(Protocol):
     def capture_graphs(self, check_cancelled: Callable[[], None]) -> None: ...
 
     def drop_graphs(self) -> None: ...
+
+    def dummy_run(self, decode_tokens: int, prompt_tokens: int, top_logprobs: bool = False) -> None: ...
 
 
 class RankControls:
@@ -52,7 +58,7 @@ class RankControls:
         self._memory = {"weights": ReleasableMemory(keeps_contents=True), "kv_cache": ReleasableMemory(False)}
         self._released: set[str] = set()
 
-    def run(self, op: ControlOp, runner: GraphOwner) -> str | None:
+    def run(self, op: ControlOp, runner: Runner) -> str | None:
         """Returns why nothing was changed, or None."""
         try:
             match op:
@@ -96,6 +102,9 @@ class RankControls:
             error = str(refusal)
         except torch.OutOfMemoryError:
             error = f"The memory of {self._plan.limits.device} ran out; free what else holds it, and try again."
+        except Exception as fault:  # A caller's files and tensors can be wrong in more ways than have a check.
+            logger.warning("A control failed.", exc_info=True)
+            error = f"It failed with {first_line(fault).rstrip('.')}."
         if first_error := next(filter(None, self._exchange(error)), None):
             raise StartError(first_error)
 
@@ -110,11 +119,18 @@ class RankControls:
             write = (
                 self._updater.from_disk(op) if isinstance(op, UpdateWeights) else self._updater.from_tensors(tensors)
             )
-        write()
+        is_written = False
+        with suppress(torch.OutOfMemoryError):  # Converting a matrix takes memory, which a trainer may have.
+            write()
+            is_written = True
+        if not all(self._exchange(is_written)):
+            raise StartError(PARTLY_WRITTEN)
 
     def _gather(self, op: UpdateFromTensors) -> dict[str, torch.Tensor]:
         """Only rank 0 has the caller's tensors."""
         tensors, device = dict(op.tensors or {}), self._plan.limits.device
+        if not self._exchange(bool(tensors))[0]:
+            raise StartError("The update was withdrawn.")
         for source in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(source)  # The trainer's streams are not ours.
         if (communicator := self._plan.tp_group.communicator) is None:
@@ -156,7 +172,7 @@ class RankControls:
             raise StartError(f"There is no group {name!r}; call /init_weights_update_group first.")
         return self._groups[name]
 
-    def _release(self, tags: tuple[str, ...], runner: GraphOwner) -> None:
+    def _release(self, tags: tuple[str, ...], runner: Runner) -> None:
         """Memory comes back at other addresses, so the graphs go with any tag."""
         model = self._model
         runner.drop_graphs()
@@ -171,7 +187,7 @@ class RankControls:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _resume(self, tags: tuple[str, ...], runner: GraphOwner) -> None:
+    def _resume(self, tags: tuple[str, ...], runner: Runner) -> None:
         if not self._released:
             return
         if self._plan.limits.device.type == "cuda":
@@ -182,5 +198,7 @@ class RankControls:
         if self._released <= {*tags}:
             runner.drop_graphs()
             with self._together():
+                if self._plan.limits.device.type == "cuda":  # Claims the largest step's memory, as the start did.
+                    runner.dummy_run(self._plan.max_samples, self._plan.prefill_budget, top_logprobs=True)
                 runner.capture_graphs(lambda: None)
         self._released.difference_update(tags)

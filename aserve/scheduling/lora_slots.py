@@ -32,7 +32,6 @@ class SlotTable:
     def forget(self, adapter: int) -> None:
         """No running request may have it."""
         del self._users[adapter]
-        self.pinned.discard(adapter)
         if adapter in self._slots:
             self._free.append(self._slots.pop(adapter))
 

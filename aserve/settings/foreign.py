@@ -34,7 +34,7 @@ _ACCEPTED = {
         enable_flashmla_prefill_token_packing prefill_kv_cache_dequant_dtype= disable_cascade_attn
         disable_shared_experts_fusion enforce_shared_experts_fusion enable_w4a4_mxfp4_megamoe moe_ascend_ops_config=
         lora_backend= max_lora_chunk_size= enable_lora_overlap_loading lora_eviction_policy=
-        device_lora_eviction_policy= lora_drain_wait_threshold=
+        device_lora_eviction_policy= lora_drain_wait_threshold= lora_dtype=
         fully_sharded_loras lora_split_k_reduction= specialize_active_lora
         dsa_*= dsv4_*= enable_dsa_* enable_deepseek_v4_fp4_indexer enable_fp4_indexer enable_flashindexer
         indexer_kv_cache_dtype= qsa_indexer_dtype= sparse_indexer_topk_backend= enable_hisparse hisparse_config=
@@ -142,7 +142,7 @@ _REFUSED = {
         elastic_ep_* enable_elastic_* max_ep_size mooncake_ib_device enable_fault_tolerance fault_tolerance_config
         """,
     "this way of picking GPUs; use --device cuda:N or CUDA_VISIBLE_DEVICES": "base_gpu_id=0 gpu_id_step=1 device_ids",
-    "this kind of LoRA adapter; merge the adapter into the model": "lora_dtype=auto *lora*",
+    "this kind of LoRA adapter; merge the adapter into the model": "*lora*",
     "choosing a pooling by flag; the checkpoint's files decide it, and --runner pooling embeds with any model": """
         task=auto|generate convert=auto|none pooler_config disable_normalize_embedding
         """,

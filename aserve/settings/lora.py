@@ -1,5 +1,6 @@
 """The adapters that a start names, in the spellings of SGLang and vLLM."""
 
+import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,6 +12,15 @@ class StartAdapter(NamedTuple):
     name: str
     path: str
     pinned: bool = False
+
+
+def adapters_as_text(given: object) -> object:
+    """Python callers and YAML files may also give a dict from names to paths, or objects in a list."""
+    if isinstance(given, Mapping):
+        given = [{"name": name, "path": path} for name, path in given.items()]
+    if not isinstance(given, list | tuple):
+        return given
+    return [json.dumps(dict(item), default=str) if isinstance(item, Mapping) else item for item in given] or None
 
 
 def parse_adapter(text: str) -> StartAdapter:

@@ -12,6 +12,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from aserve.errors import StartError
 from aserve.settings.convert import KINDS, convert, vllm_size
 from aserve.settings.foreign import NAMED, find_foreign
+from aserve.settings.lora import adapters_as_text
 from aserve.settings.option import Option, flag
 from aserve.settings.server import SECRETS, Settings
 from aserve.settings.translations import TRANSLATIONS, Given, Meaning, translate, translate_choice
@@ -140,6 +141,8 @@ def _without_negations(layer: Mapping[str, object], known: Mapping[str, Setting]
 
 def _meaning(name: str, value: object, given: Given, known: Mapping[str, Setting]) -> Meaning:
     """Raises StartError for a flag that is unknown or refused. Its value may be secret, so no message shows it."""
+    if name in known and known[name].name == "lora_paths":
+        return Meaning({name: adapters_as_text(value)})
     if name in known:
         return translate_choice(name, value) or Meaning({name: vllm_size(value) if name in _VLLM_SIZES else value})
     if name in TRANSLATIONS:

@@ -56,6 +56,10 @@ def test_every_flag_is_honoured_accepted_with_a_notice_or_refused_with_a_remedy(
         ("-tp=2 -q fp8", {"tp_size": 2, "quantization": "fp8"}),
         ("--no-enable-prefix-caching", {"disable_radix_cache": True}),
         ("--enable-prefix-caching --async-scheduling --no-enforce-eager --no-enable-lora", {}),
+        (
+            "--lora-modules a=x --lora-modules b=y c --max-device-loras 3",
+            {"lora_paths": ("a=x", "b=y", "c"), "max_loras": 2},
+        ),
         ("--no-async-scheduling", {"disable_overlap_schedule": True}),
         ("--max-model-len 32k", {"context_length": 32000}),
         ("--max-model-len 32K", {"context_length": 32768}),

@@ -151,6 +151,22 @@ async def test_a_name_that_is_loaded_again_shares_no_prefix_and_running_requests
         assert (await assert_runs(engine, models["patterns"], PROMPTS[0], "a")).cached_tokens == 0
 
 
+async def test_replacing_a_pinned_adapter_frees_its_slot(saved):
+    folder, models = saved
+    paths = [{"name": "a", "path": folder / "plain", "pinned": True}, {"name": "x", "path": folder / "rslora"}]
+    async with engine_with(folder, lora_paths=paths, max_loras=2, scheduling_policy="priority") as engine:
+        await assert_runs(engine, models["plain"], PROMPTS[1], "a")
+        await engine.pause_generation()
+        last = asyncio.create_task(engine.generate(PROMPTS[1], **GREEDY, max_tokens=2, lora_path="a", priority=9))
+        await asyncio.sleep(0.05)
+        await engine.load_lora_adapter("a", folder / "patterns", pinned=True, load_inplace=True)
+        calls = [
+            assert_runs(engine, models[kind], PROMPTS[1], name) for kind, name in [("patterns", "a"), ("rslora", "x")]
+        ]
+        await asyncio.gather(*calls, engine.continue_generation())
+        assert_completes(models["plain"], PROMPTS[1], await last)
+
+
 async def test_both_peers_routes_and_fields(saved):
     folder, models = saved
     flags = {"lora_modules": json.dumps({"name": "plain", "path": str(folder / "plain")}), "max_cpu_loras": 2}
@@ -216,6 +232,7 @@ FAULTS = {
     "lacks .*q_proj.lora_B": with_tensors(lambda t: t.pop(f"{Q}.lora_B.weight")),
     "another base model": with_tensors(lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(4, 5)})),
     "NaN": with_tensors(lambda t: t[f"{Q}.lora_A.weight"].fill_(torch.nan)),
+    "OverflowError": with_options(lora_alpha=10**400),
     "no tensors": with_tensors(dict.clear),
     "alpha_pattern is invalid": with_options(alpha_pattern={"(": 1}),
     "adapter_config.json": lambda folder: (folder / "adapter_config.json").unlink(),

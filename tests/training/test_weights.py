@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from aiohttp.test_utils import unused_port
 
 import aserve
+from aserve.layers.weights import Weights
 from tests.api.serving import serving
 from tests.harness import random_prompts
 from tests.models.checks import HTTP_SETTINGS
@@ -102,6 +104,29 @@ async def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(s
         await engine.update_weights_from_disk(folder / "old", abort_all_requests=True)
         assert (await endless)[1] == "abort"
         await assert_runs(engine, old, PROMPT)
+
+
+async def test_a_cancelled_update_is_withdrawn(saved):
+    folder, old, new = saved
+    async with aserve.Engine(folder / "old", **SETTINGS) as engine:
+        running = await begun(engine, 250)
+        update = asyncio.create_task(engine.update_weights(new.named_parameters()))
+        await asyncio.sleep(0)
+        update.cancel()
+        assert_whole(old, await running)
+        await assert_runs(engine, old, PROMPT)
+
+
+async def test_requests_wait_while_the_weights_are_partly_written(saved, monkeypatch):
+    folder, _, new = saved
+    async with serving(folder / "old", **SETTINGS) as client:
+        with monkeypatch.context() as patch, pytest.raises(aserve.RequestError, match="mid-update"):
+            patch.setattr(Weights, "finalize", Mock(side_effect=torch.OutOfMemoryError))
+            await client.engine.update_weights(new.named_parameters())
+        held = asyncio.create_task(generate(client, new))
+        assert not (await asyncio.wait([held], timeout=0.1))[0]
+        await client.engine.update_weights(new.named_parameters(), weight_version=0)
+        assert await held == "0"
 
 
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
