@@ -1,19 +1,24 @@
 """Embeds the same texts through aserve's HTTP route and through sentence-transformers' `encode`, in turn.
 
-    python -m bench.embeddings bert-large
+    python -m bench.embeddings
     python -m bench.embeddings sentence-transformers/all-MiniLM-L6-v2 --texts 500 --longest 256
 
-A shape gets random weights, which both sides load. The vectors are compared, so neither can be fast by being wrong.
+A shape gets random weights and a made-up tokenizer, which both sides load, so it needs no network. The vectors are
+compared, so neither side can be fast by being wrong. It needs Linux.
 """
 
 import argparse
 import asyncio
 import base64
-import gc
+import os
 import random
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import orjson
@@ -23,7 +28,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import processors
 
-from bench.server import BenchError, ask_gpu, connect, describe_cpu, launch, parse_arguments
+from bench.server import BenchError, Server, ask_gpu, connect, describe_cpu, launch, parse_arguments
 from bench.shapes import SHAPES, made_up_tokenizer
 
 _BERT_LARGE = {
@@ -43,12 +48,14 @@ EMBEDDER_SHAPES = {
     ),
 }
 _SPECIAL_TOKENS = 2
-_WARM_UP_TEXTS = 64
+_TEXTS_PER_WARM_UP = 40
+_LEAST_COSINE = 0.99
 
 
-def save_random_embedder(shape: str, folder: str, dtype: torch.dtype, device: str) -> None:
+def save_random_embedder(shape: str, folder: str, dtype: torch.dtype, device: str) -> str:
     entries, pooling = EMBEDDER_SHAPES[shape]
     config = transformers.AutoConfig.for_model(**entries)
+    torch.manual_seed(0)
     with torch.device(device):
         transformers.AutoModel.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer = made_up_tokenizer(config.vocab_size)
@@ -57,6 +64,7 @@ def save_random_embedder(shape: str, folder: str, dtype: torch.dtype, device: st
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="</s>").save_pretrained(folder)
     stages = [modules.Transformer(folder), modules.Pooling(config.hidden_size, pooling), modules.Normalize()]
     SentenceTransformer(modules=stages, device="cpu").save(f"{folder}/embedder", create_model_card=False)
+    return f"{folder}/embedder"
 
 
 def draw_texts(tokenizer: transformers.PreTrainedTokenizerBase, count: int, shortest: int, longest: int) -> list[str]:
@@ -86,38 +94,86 @@ async def embed_over_http(port: int, texts: list[str], batch_size: int, concurre
     return np.stack(vectors)
 
 
-async def compare(model: str, device: str, dtype: str, arguments: argparse.Namespace) -> None:
-    library = SentenceTransformer(model, device=device, model_kwargs={"dtype": getattr(torch, dtype)})
-    texts = draw_texts(library.tokenizer, arguments.texts + _WARM_UP_TEXTS, arguments.shortest, arguments.longest)
-    warm_up, texts = texts[:_WARM_UP_TEXTS], texts[_WARM_UP_TEXTS:]
-    library.encode(warm_up)
-    rates = []
-    for batch_size in arguments.library_batch_sizes:
-        began = time.perf_counter()
-        expected = library.encode(texts, batch_size=batch_size, show_progress_bar=False)
-        rates.append(len(texts) / (time.perf_counter() - began))
-        print(f"sentence-transformers, batches of {batch_size}: {rates[-1]:.1f} texts/s", flush=True)
-    del library
-    gc.collect()
-    torch.cuda.empty_cache()
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
-    flags = ["--model", model, "--device", device, "--dtype", dtype, *arguments.server_flags]
-    async with launch(flags, arguments.server_log) as server:
-        await embed_over_http(server.port, warm_up, arguments.batch_size, arguments.concurrency)
-        began = time.perf_counter()
-        vectors = await embed_over_http(server.port, texts, arguments.batch_size, arguments.concurrency)
-        rate = len(texts) / (time.perf_counter() - began)
-    cosine = torch.cosine_similarity(torch.from_numpy(vectors), torch.from_numpy(expected).float()).min()
-    print(f"aserve over HTTP: {rate:.1f} texts/s, {rate / max(rates):.2f} times the best above")
-    print(f"The lowest cosine between the two sides' vectors is {cosine:.6f}.")
+
+@contextmanager
+def timed(side: str, seconds: dict[str, list[float]], *pids: int) -> Iterator[None]:
+    """The CPU time is that of this process and of `pids`."""
+
+    def clocks() -> np.ndarray:
+        return np.array([time.perf_counter(), sum(map(cpu_seconds, (os.getpid(), *pids)))])
+
+    began = clocks()
+    yield
+    wall, cpu = clocks() - began
+    seconds.setdefault(side, []).append(wall)
+    print(f"  {side}: {wall:.2f} s, {cpu:.2f} s of CPU", flush=True)
+
+
+async def compare(library: SentenceTransformer, server: Server, arguments: argparse.Namespace) -> None:
+    texts = draw_texts(library.tokenizer, arguments.texts, arguments.shortest, arguments.longest)
+    embed = partial(embed_over_http, server.port, batch_size=arguments.batch_size, concurrency=arguments.concurrency)
+    warm_up = texts[: max(len(texts) // _TEXTS_PER_WARM_UP, 1)]
+    library.encode(warm_up, batch_size=max(arguments.library_batch_sizes), show_progress_bar=False)
+    await embed(warm_up)
+    seconds: dict[str, list[float]] = {}
+    for _ in range(arguments.rounds):
+        for size in arguments.library_batch_sizes:
+            with timed(f"encode(batch_size={size})", seconds):
+                expected = library.encode(texts, batch_size=size, show_progress_bar=False)
+        async with connect(server.port) as session:  # Or a decoder would find these texts in its prefix cache.
+            await session.post("/flush_cache?timeout=10", raise_for_status=True)
+        with timed("aserve", seconds, server.process.pid):
+            vectors = await embed(texts)
+
+    rates = {side: len(texts) / statistics.median(times) for side, times in seconds.items()}
+    rate = rates.pop("aserve")
+    for side, other in rates.items():
+        print(f"  aserve's {rate:.1f} texts/s are {rate / other:.2f} times the {other:.1f} of {side}.")
+    ours, theirs = torch.from_numpy(vectors), torch.from_numpy(expected).float()
+    same, different = torch.cosine_similarity(ours, theirs), torch.cosine_similarity(ours, theirs.roll(1, 0))
+    print(
+        f"  Cosines between the sides: {same.min():.6f} at least; for other texts, {different.median():.6f} typically."
+    )
+    if not same.min() > _LEAST_COSINE:
+        raise BenchError("the two sides' vectors differ")
+
+
+async def compare_all(folders: dict[str, str], device: str, dtype: str, arguments: argparse.Namespace) -> None:
+    """Everything loads side by side, and is idle while something else is timed."""
+    flags = ["--device", device, "--dtype", dtype]
+    if device == "cuda":  # A decoder's KV pool would leave the library no memory.
+        flags += ["--max-total-tokens", "65536"]
+
+    def load_libraries() -> list[SentenceTransformer]:
+        options = {"dtype": getattr(torch, dtype)}
+        return [SentenceTransformer(folder, device=device, model_kwargs=dict(options)) for folder in folders.values()]
+
+    async with AsyncExitStack() as stack:
+        async with asyncio.TaskGroup() as group:
+            launches = (
+                launch(["--model", folder, *flags, *arguments.server_flags], arguments.server_log)
+                for folder in folders.values()
+            )
+            servers = [group.create_task(stack.enter_async_context(one)) for one in launches]
+            libraries = group.create_task(asyncio.to_thread(load_libraries))
+        for name, library, server in zip(folders, libraries.result(), servers, strict=True):
+            print(f"{name}, whose server started in {server.result().start_seconds:.0f} s", flush=True)
+            await compare(library, server.result(), arguments)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help=f"a folder, a hub model, or one of the shapes {', '.join(EMBEDDER_SHAPES)}")
+    parser.add_argument(
+        "models", nargs="*", default=list(EMBEDDER_SHAPES), help="folders, hub models or shapes; by default %(default)s"
+    )
     parser.add_argument("--texts", type=int, default=20_000)
     parser.add_argument("--shortest", type=int, default=16, help="in tokens")
     parser.add_argument("--longest", type=int, default=512, help="in tokens")
+    parser.add_argument("--rounds", type=int, default=1, help="turns for each side; the medians are compared")
     parser.add_argument("--dtype", help="for both sides; by default bfloat16 on a GPU and float32 on the CPU")
     parser.add_argument("--batch-size", type=int, default=32, help="texts in one HTTP request")
     parser.add_argument("--concurrency", type=int, default=16, help="HTTP requests at a time")
@@ -127,12 +183,15 @@ def main() -> None:
     dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
     hardware = ask_gpu("name") if device == "cuda" else describe_cpu()
     print(f"{arguments.texts} texts of {arguments.shortest} to {arguments.longest} tokens, {dtype}, {hardware}")
-    with tempfile.TemporaryDirectory() as folder:
-        model = arguments.model
-        if model in EMBEDDER_SHAPES:
-            save_random_embedder(model, folder, getattr(torch, dtype), device)
-            model = f"{folder}/embedder"
-        asyncio.run(compare(model, device, dtype, arguments))
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as root:
+        folders = {
+            name: save_random_embedder(name, f"{root}/{name}", getattr(torch, dtype), device)
+            if name in EMBEDDER_SHAPES
+            else name
+            for name in arguments.models
+        }
+        asyncio.run(compare_all(folders, device, dtype, arguments))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -36,7 +36,7 @@ class PoolingConfig:
     task: Literal["embed", "classify"]  # A reranker or a reward model classifies, with one label.
     is_encoder: bool
     modes: tuple[str, ...]
-    size: int  # Of the result.
+    size: int  # Of the result, which may be only the start of the last stage's output.
     stages: tuple[DenseConfig | Literal["normalize"], ...] = ()
     has_classifier: bool = False  # That of its `...ForSequenceClassification`.
     label_tokens: tuple[int, ...] = ()  # The score is the logit of the last, less that of any other.
@@ -45,6 +45,8 @@ class PoolingConfig:
     lowercases: bool = False
     uses_chat_template: bool = False  # Even for a single text.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    prompts: Mapping[str, str] = field(default_factory=dict)  # By name, what may go before a text.
+    default_prompt: str = ""
 
     @property
     def normalizes(self) -> bool:
@@ -80,6 +82,9 @@ class _Transformer(msgspec.Struct):
 class _Library(msgspec.Struct):
     model_type: str | None = None
     activation_fn: str | None = None
+    truncate_dim: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
 
 
 class _Dense(msgspec.Struct):
@@ -123,12 +128,17 @@ def read_pooling(folder: Path, config: Any, is_encoder: bool, runner: str) -> Po
         modes, stages = ("lasttoken",), stages if classifies else ("normalize",)
     sizes = [1 if label_tokens else config.num_labels if has_classifier else len(modes) * config.hidden_size]
     sizes += [stage.out_features for stage in stages if isinstance(stage, DenseConfig)]
-    transformer = _read(folder / "sentence_bert_config.json", _Transformer, _Transformer())
+    # Early releases named this file after the model's type.
+    transformer_file = min(folder.glob("sentence_*_config.json"), default=None)
+    transformer = _read(transformer_file, _Transformer) if transformer_file else _Transformer()
+    prompts = {name: prompt or "" for name, prompt in (library.prompts or {}).items()}
+    if library.default_prompt_name not in (None, *prompts):
+        raise StartError(f"The default prompt {library.default_prompt_name!r} is none of the checkpoint's prompts.")
     return PoolingConfig(
         task="classify" if classifies else "embed",
         is_encoder=is_encoder,
         modes=modes,
-        size=sizes[-1],
+        size=min(sizes[-1], library.truncate_dim or sizes[-1]),
         stages=stages,
         has_classifier=has_classifier,
         label_tokens=label_tokens,
@@ -137,6 +147,8 @@ def read_pooling(folder: Path, config: Any, is_encoder: bool, runner: str) -> Po
         lowercases=transformer.do_lower_case,
         uses_chat_template="message" in transformer.modality_config,
         template_kwargs=(transformer.processing_kwargs or {}).get("chat_template", {}),
+        prompts=prompts,
+        default_prompt=prompts.get(library.default_prompt_name or "", ""),
     )
 
 
@@ -153,6 +165,8 @@ def _read_modules(
         if Path(module.path).is_absolute() or ".." in Path(module.path).parts:
             raise StartError(f"modules.json names the folder {module.path}, which lies outside the checkpoint.")
         if module.kind == "Transformer" and index == 0:
+            if Path(module.path).parts:
+                raise StartError(f"modules.json has the model in {module.path}, but aserve reads it from {folder}.")
             continue
         if module.kind == "Pooling" and index == 1:
             modes = _read_modes(path)
@@ -224,7 +238,7 @@ def _activation(class_name: object) -> str:
 
 
 def _max_length(folder: Path, transformer: _Transformer) -> int | None:
-    length = transformer.max_seq_length
+    length = (transformer.processing_kwargs or {}).get("text", {}).get("max_length") or transformer.max_seq_length
     if length is None:
         length = _read(folder / "tokenizer_config.json", dict[str, Any], {}).get("model_max_length")
     return length if type(length) is int and length > 0 else None

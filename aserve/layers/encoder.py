@@ -10,6 +10,8 @@ from torch import Tensor
 
 from aserve.errors import StartError
 from aserve.kernels.attention import varlen
+from aserve.kernels.gemm.linear_gelu import linear_gelu
+from aserve.kernels.layer_norm import layer_norm
 from aserve.layers.linear import Linear
 from aserve.layers.scope import Scope
 
@@ -49,8 +51,9 @@ class LayerNorm:
         self.bias = scope.param("bias", size) if bias else None
         self.eps = eps
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Of the sum of the two, which consumes `x`."""
+        return layer_norm(x, self.weight, self.bias, self.eps, residual)
 
 
 class EncoderAttention:
@@ -77,7 +80,7 @@ class EncoderAttention:
         name = f"Encoder attention, {heads} heads of {size // heads}" + (f", {window} to each side" if window else "")
         scope.kernel_checks[name] = partial(varlen.relative_error, heads, size // heads, window, scope.device)
 
-    def __call__(self, x: Tensor, batch: PackedBatch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: PackedBatch, residual: Tensor | None = None) -> Tensor:
         qkv = self.qkv_proj(x).unflatten(1, (3, self.heads, -1))
         if self.cos_sin_cache is not None:
             cos, sin = self.cos_sin_cache[batch.positions][:, None, None].chunk(2, dim=-1)
@@ -99,9 +102,13 @@ class EncoderMLP:
         self.down_proj = Linear(scope, inner, {names[1]: size}, bias)
         self.activation, self.gated = find_activation(activation), gated
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        x = self.up_proj(x)
-        if not self.gated:
-            return self.down_proj(self.activation(x), residual=residual)
-        gate, up = x.chunk(2, dim=-1)
-        return self.down_proj(self.activation(gate) * up, residual=residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.gated:
+            gate, up = self.up_proj(x).chunk(2, dim=-1)
+            x = self.activation(gate) * up
+        elif self.activation is F.gelu and self.up_proj.bias is not None:
+            (weight,) = self.up_proj.matrix  # An encoder's weights are never quantized.
+            x = linear_gelu(x, weight, self.up_proj.bias)
+        else:
+            x = self.activation(self.up_proj(x))
+        return self.down_proj(x, residual=residual)

@@ -41,8 +41,8 @@ class Dense:
 class Pooler:
     """Reduces each prompt in every mode, joins the results, and puts them through the head's stages."""
 
-    def __init__(self, modes: Sequence[str], stages: Sequence[Function]) -> None:
-        self.modes, self.stages = modes, stages
+    def __init__(self, modes: Sequence[str], stages: Sequence[Function], size: int) -> None:
+        self.modes, self.stages, self.size = modes, stages, size
 
     def __call__(self, hidden: Tensor, chunks: Chunks, partials: Tensor) -> Tensor:
         """[finished chunks, size]. `partials` [modes, rows, hidden_size] carries a prompt from chunk to chunk."""
@@ -50,7 +50,7 @@ class Pooler:
         vectors = torch.cat(pooled, dim=1)[: chunks.num_finished]
         for stage in self.stages:
             vectors = stage(vectors)
-        return vectors
+        return vectors[:, : self.size].contiguous()
 
 
 def _pool(mode: str, hidden: Tensor, chunks: Chunks, partial: Tensor) -> Tensor:

@@ -74,6 +74,7 @@ def launch_the_rest(capability):
     from aserve.kernels.gated_delta import state
     from aserve.kernels.gated_delta.mixer import gated_delta
     from aserve.kernels.group_norm import group_norm, mean_squares
+    from aserve.kernels.layer_norm import triton_layer_norm
     from aserve.kernels.mamba.mixer import mamba
     from aserve.kernels.mamba.state import MambaShape, MambaWeights
     from aserve.kernels.moe.experts import triton_fused_experts
@@ -133,6 +134,7 @@ def launch_the_rest(capability):
     TritonBackend(seeing, Limits(row.device, 16, 4, 64)).bind(with_images)(queries, cache)
     for head_dim, window in ((64, None), (32, 64)):
         varlen.triton_varlen_attention(real(512, 3, 12, head_dim), empty(257), window)
+    triton_layer_norm(real(512, 768), real(768), real(768), 1e-12, real(512, 768))
     if capability >= 89:
         spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)

@@ -15,6 +15,7 @@ EXPECTED = {
     "_decode_split_kv",
     "_prefill_attention",
     "_varlen_attention",
+    "_layer_norm",
     "_gemv",
     "_gemm",
     "_mla_rope_and_cache",

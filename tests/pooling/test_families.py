@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+from functools import partialmethod
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import aserve
+from aserve.engine.in_flight import HostBuffers
 from tests.api.serving import small
 from tests.pooling.models import MODES, PAIR_TEMPLATE, WORDS, save_cross_encoder, save_embedder, save_model, texts
 
@@ -77,6 +80,8 @@ async def test_a_causal_model_reranks_by_yes_and_no(tmp_path, place):
             assert_allclose(await scores_of(engine, instruction="b e"), oracle.predict(pairs, prompt="b e"), atol=1e-5)
             cut = await scores_of(engine, [TEXTS[1]], truncate_prompt_tokens=17)  # The template and the query take 7.
             assert_allclose(cut, oracle.predict([(QUERY, TEXTS[1][:19])]), atol=1e-5)
+            cut = await scores_of(engine, [TEXTS[1]], truncate_prompt_tokens=17, truncation_side="left")
+            assert_allclose(cut, oracle.predict([(QUERY, TEXTS[1][-19:])]), atol=1e-5)
 
 
 @pytest.mark.gpu
@@ -87,6 +92,40 @@ async def test_full_steps_in_16_bits(tmp_path, family, dtype):
     expected = save_embedder(tmp_path, family).encode(many)
     async with aserve.Engine(tmp_path, device="cuda", dtype=dtype, max_total_tokens=1 << 16) as engine:
         assert (await engine.embed(many) * expected).sum(axis=1).min() > 0.999
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["bert", "modernbert", "qwen3"])
+async def test_every_step_is_one_graph_s_replay(tmp_path, family, monkeypatch):
+    many = texts(*range(1, 159), *[3] * 600)
+    expected = save_embedder(tmp_path, family).encode(many)
+    steps, replays = [], []
+    for owner, name, calls in ((HostBuffers, "mark_start", steps), (torch.cuda.CUDAGraph, "replay", replays)):
+        monkeypatch.setattr(owner, name, partialmethod(counted, getattr(owner, name), calls))
+    async with aserve.Engine(tmp_path, device="cuda", dtype="float32", max_total_tokens=1 << 16) as engine:
+        steps.clear(), replays.clear()
+        vectors = [await engine.embed(many[0]), *await engine.embed(many[1:])]
+    assert 2 < len(steps) == len(replays) < 100
+    assert_allclose(vectors, expected, atol=1e-4)
+
+
+def counted(self, method, calls):
+    calls.append(None)
+    return method(self)
+
+
+@pytest.mark.gpu
+async def test_an_encoder_leaves_the_gpu_to_a_chat_model(tmp_path):
+    expected = save_embedder(tmp_path / "embedder", "bert").encode(TEXTS)
+    chat_model = save_model(tmp_path / "chat", "llama", transformers.AutoModelForCausalLM)
+    options, before = {"max_tokens": 64, "temperature": 0, "ignore_eos": True}, torch.cuda.memory_reserved()
+    async with aserve.Engine(tmp_path / "embedder", device="cuda", dtype="float32") as embedder:
+        assert torch.cuda.memory_reserved() - before < 1 << 29
+        async with engine_for(chat_model, device="cuda") as llm:
+            alone = await llm.generate(QUERY, **options)
+            beside, *batches = await asyncio.gather(llm.generate(QUERY, **options), *map(embedder.embed, [TEXTS] * 20))
+    assert beside.token_ids == alone.token_ids
+    assert_allclose(batches, [expected] * 20, atol=1e-4)
 
 
 async def test_older_files_and_a_masked_language_model(tmp_path):
@@ -100,11 +139,40 @@ async def test_older_files_and_a_masked_language_model(tmp_path):
     (tmp_path / "pool").mkdir()
     (tmp_path / "pool/config.json").write_text(json.dumps({"word_embedding_dimension": 64, **flags}))
     (tmp_path / "modules.json").write_text(json.dumps(stages))
-    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 40, "do_lower_case": true}')
+    (tmp_path / "sentence_roberta_config.json").write_text('{"max_seq_length": 40, "do_lower_case": true}')
     shouted = [text.upper() for text in TEXTS]
     async with engine_for(folder, allow_auto_truncate=True) as engine:
         assert_allclose(
             await engine.embed(shouted), SentenceTransformer(folder, device="cpu").encode(shouted), atol=1e-4
+        )
+
+
+async def test_stored_prompts_dimensions_and_side_of_truncation(tmp_path):
+    model = save_embedder(tmp_path, "bert")
+    model.prompts, model.default_prompt_name, model.truncate_dim = {"query": "q ", "document": "d "}, "document", 20
+    model.save(str(tmp_path), create_model_card=False)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation_side": "left"}))
+    oracle, inputs = SentenceTransformer(str(tmp_path), device="cpu"), texts(4, 170, 3000)
+    async with engine_for(tmp_path, allow_auto_truncate=True) as engine:
+        assert_allclose(await engine.embed(inputs), oracle.encode(inputs), atol=1e-5)
+        assert_allclose(await engine.embed(inputs, prompt_name="query"), oracle.encode_query(inputs), atol=1e-5)
+        assert_allclose(await engine.embed(inputs, prompt_name=""), oracle.encode(inputs, prompt=""), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+async def test_a_reranker_s_default_prompt(tmp_path, family):
+    if family == "bert":
+        oracle = save_cross_encoder(tmp_path / "plain", family)
+    else:
+        oracle = CrossEncoder(
+            save_model(tmp_path / "plain", family, transformers.AutoModelForCausalLM, PAIR_TEMPLATE), device="cpu"
+        )
+    oracle.prompts, oracle.default_prompt_name = {"search": "f i n d "}, "search"
+    oracle.save(str(tmp_path), create_model_card=False)
+    async with engine_for(tmp_path) as engine:
+        assert_allclose(
+            await scores_of(engine, TEXTS[2:]), oracle.predict([(QUERY, text) for text in TEXTS[2:]]), atol=1e-5
         )
 
 
@@ -147,6 +215,8 @@ async def test_refused_settings(folders, family, settings, cause):
         ("config.json", '"is_decoder": false', '"is_decoder": true', "only as an encoder"),
         ("modules.json", ".Normalize", ".Router", "Router as stage 4"),
         ("modules.json", '"2_Dense"', '"../2_Dense"', "outside the checkpoint"),
+        ("modules.json", '"path": ""', '"path": "0_Transformer"', "has the model in 0_Transformer"),
+        ("config_sentence_transformers.json", 'prompt_name": null', 'prompt_name": "a"', "is none of the"),
         ("1_Pooling/config.json", '"mean"', '"median"', "asks for the pooling"),
         ("1_Pooling/config.json", "true", "false", "leaves the prompt out"),
         ("2_Dense/config.json", "64", '"many"', "2_Dense/config.json cannot be read"),

@@ -70,8 +70,9 @@ async def test_a_long_input_is_cut_only_on_request(embedder):
     assert await embedder.status("/v1/embeddings", {"input": fitting}) == 200
     assert "input[1] has at least 161" in await embedder.refusal("/v1/embeddings", {"input": ["a", fitting + " a"]})
     assert "truncate_prompt_tokens" in await embedder.refusal("/v1/embeddings", {"input": long})
-    for limit, kept in ((-1, long), (12, long[:19])):
-        reply = await embedder.json("/v1/embeddings", {"input": long, "truncate_prompt_tokens": limit})
+    for limit, side, kept in ((-1, None, long), (12, None, long[:19]), (12, "left", long[-19:])):
+        body = {"input": long, "truncate_prompt_tokens": limit, "truncation_side": side}
+        reply = await embedder.json("/v1/embeddings", body)
         assert_allclose(reply["data"][0]["embedding"], embedder.oracle.encode(kept), atol=1e-5)
 
 
@@ -80,7 +81,11 @@ async def test_a_long_input_is_cut_only_on_request(embedder):
     [
         ("/v1/completions", {"prompt": "a"}, "does not generate"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "does not generate"),
-        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}, "does not generate"),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": "a"}], "model": "any", "max_tokens": 1},
+            "does not generate",
+        ),
         ("/v1/responses", {"input": "a"}, "does not generate"),
         ("/generate", {"text": "a"}, "does not generate"),
         ("/v1/classify", {"input": "a"}, "use /v1/embeddings"),
@@ -94,6 +99,9 @@ async def test_a_long_input_is_cut_only_on_request(embedder):
         ("/v1/embeddings", {"input": "a", "stream": True}, "stream is refused"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room for any text"),
+        ("/v1/embeddings", {"input": "a", "prompt_name": "title"}, "one of this model's prompts"),
+        ("/v1/embeddings", {"input": [3], "prompt_name": "query"}, "beside token ids"),
+        ("/v1/embeddings", {"input": "a", "instruction": "b"}, "put it before the text"),
         ("/v1/embeddings", {"input": " " * 200_000}, "hardly any tokens"),
         ("/v1/rerank", {"query": "a", "documents": []}, "documents must be"),
         ("/v1/rerank", {"query": "a", "documents": ["a", 3]}, "documents must be"),

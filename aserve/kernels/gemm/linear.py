@@ -26,7 +26,7 @@ from aserve.kernels.launch import (
 )
 from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _REDUCE_BLOCK_N = 512
 _PREFETCH_K = tl.constexpr(512)  # Elements of each weight row that are prefetched before `pdl_wait`.
 
@@ -71,7 +71,7 @@ def reference_fused_linear(
     if norm_weight is not None:
         x = reference_rms_norm(x, norm_weight, eps)
     # On many CPUs, BLAS uses only one core for a small M, and oneDNN uses all. Inductor makes its own choice.
-    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
+    if HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     else:
         y = F.linear(x, weight, bias)

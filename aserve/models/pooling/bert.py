@@ -27,7 +27,7 @@ class _Embeddings:
     def __call__(self, batch: PackedBatch) -> Tensor:
         # A tokenizer may mark a pair's second text although the model has only one type.
         hidden = self.words(batch.tokens) + self.token_types(batch.token_types.clamp(max=self.last_type))
-        return self.norm(hidden + self.positions(batch.positions + self.first_position))
+        return self.norm(hidden, residual=self.positions(batch.positions + self.first_position))
 
 
 class _Layer:
@@ -42,8 +42,8 @@ class _Layer:
         self.mlp_norm = LayerNorm(scope / "output.LayerNorm", size, eps)
 
     def __call__(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
-        hidden = self.attention_norm(self.attention(hidden, batch, residual=hidden))
-        return self.mlp_norm(self.mlp(hidden, residual=hidden))
+        hidden = self.attention_norm(self.attention(hidden, batch), residual=hidden)
+        return self.mlp_norm(self.mlp(hidden), residual=hidden)
 
 
 def _encoder(scope: Scope, config: Any, first_position: int = 0) -> Encoder:

@@ -67,7 +67,7 @@ def build_pooling_model(checkpoint: Checkpoint, names: Collection[str], options:
             stages.append(F.normalize)
     return PoolingModel(
         backbone,
-        Pooler(pooling.modes, stages),
+        Pooler(pooling.modes, stages, pooling.size),
         config.hidden_size,
         scope.weights,
         scope.kernel_checks,

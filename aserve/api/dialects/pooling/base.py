@@ -50,7 +50,6 @@ class PoolingRequest(ApiRequest):
             other = "/v1/embeddings" if task == "classify" else "/v1/rerank, /v1/score or /v1/classify"
             raise RequestError(f"This model's task is to {pooling.task}, not to {task}; use {other}.")
         body.refuse(_UNSUPPORTED)
-        body.choice("truncation_side", ["right"], "right")
         self.served, self.pooling, self.rid = served, pooling, read_rid(body)
         self._options = prompt_only_options(body)
         self._add_special_tokens = body.flag("add_special_tokens", True)
@@ -59,12 +58,22 @@ class PoolingRequest(ApiRequest):
             raise body.invalid("truncate_prompt_tokens", "positive, or -1 for the model's limit")
         self._limit = max_tokens if asked in (None, -1) else asked
         self._truncates = asked is not None or served.settings.allow_auto_truncate
-        self._instruction: str | None = None
+        own_side = served.tokenizer.hf.truncation_side if served.tokenizer else "right"
+        self._cuts_start = body.choice("truncation_side", ["left", "right"], own_side) == "left"
+        self._prompt_name = body.string("prompt_name")
+        if self._prompt_name and self._prompt_name not in pooling.prompts:
+            raise body.invalid("prompt_name", f"empty, or one of this model's prompts, {list(pooling.prompts)}")
+        # It goes before each text or query, or is a chat template's system message.
+        self._prompt = (
+            pooling.default_prompt if self._prompt_name is None else pooling.prompts.get(self._prompt_name, "")
+        )
         self._pair_indices: list[list[int]] = []
 
     def set_inputs(self, name: str, prompts: Sequence[Text | Sequence[int]]) -> None:
         """A tuple is a pair of texts. `name` is the field, for errors."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str | tuple)]
+        if self._prompt_name and len(texts) < len(prompts):
+            raise RequestError("prompt_name is refused beside token ids, which are never added to.")
         encoded_texts = self._encode(texts)
         self.inputs = inputs = []
         total = 0
@@ -73,8 +82,10 @@ class PoolingRequest(ApiRequest):
             if isinstance(prompt, str | tuple):
                 listed, second_segment = next(encoded_texts)
                 ids = pack_ids(f"the tokenized {field}", listed, self.served.vocab_size)
+            elif self._truncates:
+                ids, second_segment = prompt[-self._limit :] if self._cuts_start else prompt[: self._limit], None
             else:
-                ids, second_segment = prompt[: self._limit] if self._truncates else prompt, None
+                ids, second_segment = prompt, None
             self._check_length(field, len(ids))
             if (total := total + len(ids)) > MAX_TOKENIZED:
                 raise RequestError(f"{name} has more than {MAX_TOKENIZED} tokens, the most that one request may.")
@@ -84,9 +95,12 @@ class PoolingRequest(ApiRequest):
     def set_pairs(self, body: Fields, name: str, pairs: Sequence[tuple[str, str]]) -> None:
         """A cross-encoder reads each pair together. An embedder reads each text once, and is scored by cosines."""
         field = body.resolve_alias("instruction", "instruct")
-        self._instruction = body.string(field)
-        if self._instruction and not (self.pooling.task == "classify" and self._has_pair_template):
-            raise RequestError(f"{field} is refused, because this model has no chat template for pairs.")
+        if instruction := body.string(field):
+            if not (self.pooling.task == "classify" and self._has_pair_template):
+                raise RequestError(f"{field} is refused, because this model has no chat template for pairs.")
+            if self._prompt_name:
+                raise RequestError(f"The request has both {field} and prompt_name; send one of them.")
+            self._prompt = instruction
         if self.pooling.task == "embed":
             indices: dict[str, int] = {}
             self._pair_indices = [[indices.setdefault(text, len(indices)) for text in pair] for pair in pairs]
@@ -127,10 +141,13 @@ class PoolingRequest(ApiRequest):
     def _encode(self, texts: list[Text]) -> Iterator[Encoded]:
         """All are pairs, or none is."""
         tokenizer = self.served.require_tokenizer("A text")
-        encoder = InputEncoder(tokenizer, self._limit, self._truncates, self._add_special_tokens)
+        encoder = InputEncoder(tokenizer, self._limit, self._truncates, self._cuts_start, self._add_special_tokens)
+        renders = self.pooling.uses_chat_template if isinstance(texts[0], str) else self._has_pair_template
+        if (prompt := self._prompt) and not renders:
+            texts = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
         if self.pooling.lowercases:
             texts = [text.lower() if isinstance(text, str) else (text[0].lower(), text[1].lower()) for text in texts]
-        if not (self.pooling.uses_chat_template if isinstance(texts[0], str) else self._has_pair_template):
+        if not renders:
             yield from encoder.encode(texts)
             return
         for text in texts:
@@ -139,10 +156,9 @@ class PoolingRequest(ApiRequest):
 
     def _render(self, query: str | None, text: str) -> str:
         """With the roles that sentence-transformers and vLLM give a template."""
-        turns = (
-            {"user": text} if query is None else {"system": self._instruction or None, "query": query, "document": text}
-        )
-        messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
+        turns = {"system": self._prompt} if self._prompt else {}
+        turns |= {"user": text} if query is None else {"query": query, "document": text}
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
         hf, template = self.served.require_tokenizer("A text").hf, self.served.template
         options: dict[str, Any] = {
             **self.pooling.template_kwargs,

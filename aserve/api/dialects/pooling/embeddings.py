@@ -23,9 +23,10 @@ class _VectorRequest(PoolingRequest):
         trained = served.checkpoint.stored_config.get("matryoshka_dimensions")
         if trained and self._dimensions not in (None, self.pooling.size, *trained):
             raise body.invalid("dimensions", f"one of {trained}, for which this model was trained")
-        self._normalizes = body.flag("normalize", self.pooling.normalizes)
-        if self.pooling.normalizes and not self._normalizes:
+        if self.pooling.normalizes and not body.flag("normalize", True):
             raise RequestError("normalize cannot be false, because normalizing is a stage of this model.")
+        self._normalizes = body.flag("normalize", self.pooling.normalizes and self._dimensions is not None)
+        body.refuse(dict.fromkeys(("instruction", "instruct"), "an instruction here (put it before the text)"))
         prompts, self.is_batch = read_prompts(body, field, served)
         self.set_inputs(field, prompts)
 
