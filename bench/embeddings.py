@@ -138,7 +138,7 @@ async def compare(library: SentenceTransformer, server: Server, arguments: argpa
     print(
         f"  Cosines between the sides: {same.min():.6f} at least; for other texts, {different.median():.6f} typically."
     )
-    if not same.min() > _LEAST_COSINE:
+    if not same.min() > max(_LEAST_COSINE, different.median()):
         raise BenchError("the two sides' vectors differ")
 
 

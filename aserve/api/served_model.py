@@ -113,6 +113,8 @@ def load_served_model(
     if tokenizer and checkpoint.pooling:
         if not hasattr(tokenizer.hf, "backend_tokenizer"):
             raise StartError("A pooling model needs a tokenizer.json; name a folder that has one in --tokenizer-path.")
+        if checkpoint.pooling.lowercases:
+            tokenizer.lowercase_inputs()
     elif tokenizer:
         logger.info("%s", reply_format.describe())
         call_ends = tokenizer.special_ids_of(reply_format.tool_format.stop_tokens if reply_format.tool_format else ())

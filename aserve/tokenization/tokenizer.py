@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers
 from tokenizers.decoders import ByteLevel
 
 from aserve.errors import RequestError, StartError
@@ -66,6 +67,11 @@ class Tokenizer:
                 f"No tokenizer loads from {folder} ({cause}); pass {remedy} or --skip-tokenizer-init."
             ) from error
         return tokenizer
+
+    def lowercase_inputs(self) -> None:
+        """In the normalizer, which special tokens do not pass through."""
+        own = self._backend.normalizer
+        self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *([] if own is None else [own])])
 
     def encode(self, text: str, add_special_tokens: bool, limit: int = MAX_TOKENIZED) -> "array[int]":
         """The text's ids. For a text far above `limit` tokens, only a prefix of them that exceeds the limit."""

@@ -17,7 +17,7 @@ from aserve.engine.in_flight import HostBuffers
 from tests.api.serving import small
 from tests.pooling.models import MODES, PAIR_TEMPLATE, WORDS, save_cross_encoder, save_embedder, save_model, texts
 
-TEXTS = texts(1, 150, 7, 62, 63, 30, 2, 99)
+TEXTS = [*texts(1, 150, 7, 62, 63, 30, 2, 99), "a [PAD] b [SEP] c"]
 QUERY = "w h y"
 PLACES = [
     pytest.param({}, id="cpu"),

@@ -1,9 +1,7 @@
 import asyncio
-from pathlib import Path
 
 import openai
 import pytest
-from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -24,16 +22,11 @@ TEXTS = [
 ]
 
 
-def folder_of(name):
-    """Where the oracle has put the model's files, which it fetches one by one."""
-    return Path(hf_hub_download(name, "config.json")).parent
-
-
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
 async def test_embedders(name, device):
     oracle = SentenceTransformer(name, device="cpu")
     async with (
-        serving(folder_of(name), device=device) as server,
+        serving(name, device=device) as server,
         openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
     ):
 

@@ -173,7 +173,7 @@ async def test_a_request_that_times_out_harms_no_other(embedder):
     status, reply = await asyncio.gather(
         embedder.status("/v1/embeddings", many), embedder.json("/v1/embeddings", {"input": TEXTS})
     )
-    assert status != 200
+    assert status == 504
     assert_allclose([one["embedding"] for one in reply["data"]], embedder.oracle.encode(TEXTS), atol=1e-5)
 
 

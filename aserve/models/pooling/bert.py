@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aserve.errors import StartError
@@ -27,7 +28,17 @@ class _Embeddings:
     def __call__(self, batch: PackedBatch) -> Tensor:
         # A tokenizer may mark a pair's second text although the model has only one type.
         hidden = self.words(batch.tokens) + self.token_types(batch.token_types.clamp(max=self.last_type))
-        return self.norm(hidden, residual=self.positions(batch.positions + self.first_position))
+        return self.norm(hidden, residual=self.positions(self._position_ids(batch)))
+
+    def _position_ids(self, batch: PackedBatch) -> Tensor:
+        """RoBERTa counts from its padding token's id and skips that token, even where a text spells it out."""
+        if not self.first_position:
+            return batch.positions
+        pad = self.first_position - 1
+        is_counted = (batch.tokens != pad).long()
+        counted = is_counted.cumsum(0)
+        starts = torch.arange(len(counted), device=counted.device) - batch.positions
+        return pad + is_counted * (counted - (counted - is_counted)[starts])
 
 
 class _Layer:

@@ -145,8 +145,6 @@ class PoolingRequest(ApiRequest):
         renders = self.pooling.uses_chat_template if isinstance(texts[0], str) else self._has_pair_template
         if (prompt := self._prompt) and not renders:
             texts = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
-        if self.pooling.lowercases:
-            texts = [text.lower() if isinstance(text, str) else (text[0].lower(), text[1].lower()) for text in texts]
         if not renders:
             yield from encoder.encode(texts)
             return
