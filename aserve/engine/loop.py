@@ -171,11 +171,11 @@ class StepLoop:
 
     def _collect_pooled(self, sequences: list[Sequence], vectors: NDArray[np.float32]) -> None:
         outputs = []
-        for sequence, vector, is_finite in zip(sequences, vectors, np.isfinite(vectors).all(axis=1), strict=False):
+        for sequence, vector, finite in zip(sequences, vectors, np.isfinite(vectors), strict=False):
             sequence.in_flight -= 1
             if sequence.finished:  # It was aborted while this step ran.
                 continue
-            if not is_finite:
+            if not (is_finite := finite.all()):
                 self._scheduler.reset_prefix_cache()
             prefill = Prefill(sequence.cached_tokens, sequence.queue_seconds, pooled=vector.tobytes())
             finish = self._finish(sequence, "stop") if is_finite else self._finish(sequence, "error", _NOT_FINITE)

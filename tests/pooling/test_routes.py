@@ -155,6 +155,8 @@ async def test_a_generating_model_scores_label_tokens_and_does_not_embed(tmp_pat
         assert_allclose((await client.json("/v1/score", body))["scores"], probs, atol=1e-5)
         reply = await client.json("/v1/score", {**body, "apply_softmax": True})
         assert_allclose(reply["scores"], probs / probs.sum(-1, keepdim=True), atol=1e-5)
+        reply = await client.json("/v1/score", {**body, "query": [9], "items": [[7, 8]], "item_first": True})
+        assert_allclose(reply["scores"], probs[:1], atol=1e-5)
         assert "--runner pooling" in await client.refusal("/v1/embeddings", {"input": "a"})
 
 

@@ -82,14 +82,14 @@ def _read_joined(body: Fields, served: ServedModel) -> list[str | Sequence[int]]
     """The query before each item, or with `item_first` behind it."""
     body.require("items")
     query, (items, _) = body.get("query"), read_prompts(body, "items", served)
-    is_text, order = isinstance(query, str), -1 if body.flag("item_first") else 1
+    is_text, is_query_first = isinstance(query, str), not body.flag("item_first")
     if not is_text:
         query = pack_ids("query", query, served.vocab_size)
     if any(isinstance(item, str) != is_text for item in items):
         raise RequestError("query and items must both be text, or both be token ids.")
     if len(query) * len(items) > (most := MAX_TOKENIZED * (4 if is_text else 1)):
         raise RequestError(f"query's length times the number of items exceeds {most}; send fewer items at a time.")
-    return [first + second for first, second in ((query, item)[::order] for item in items)]
+    return [query + item if is_query_first else item + query for item in items]
 
 
 def _scoring_reply(model: str, scores: Vectors, deltas: list[Delta]) -> object:
