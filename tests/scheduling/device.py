@@ -8,7 +8,7 @@ import torch
 
 from aserve.engine.in_flight import InFlightStep
 from aserve.engine.input_buffers import logits_indices
-from aserve.kernels.gated_delta.state import LIVE, SOURCE
+from aserve.kernels.recurrent.state import LIVE, SOURCE
 from aserve.scheduling.cache.config import CacheConfig
 from aserve.scheduling.cache.manager import CacheManager
 from aserve.scheduling.cache.pages import NO_PAGE
