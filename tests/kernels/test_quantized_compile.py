@@ -38,5 +38,6 @@ def test_w8a8(tmp_path, capability, layout):
 
 @pytest.mark.parametrize(("capability", "layout"), [(80, "awq"), (90, "modelopt nvfp4")])
 def test_weight_only(tmp_path, capability, layout):
-    expected = {"_weight_only_grouped_gemm", "_widen", "_weight_only_gemv", "_weight_only_gemm"}
+    expected = {"_weight_only_grouped_gemm", "_widen", "_weight_only_gemm"}
+    expected |= set() if "nvfp4" in layout else {"_weight_only_gemv"}  # Only integer codes have one.
     assert compiled_kernels(tmp_path, capability, PACKED[layout].config) >= expected

@@ -195,6 +195,12 @@ async def test_both_peers_routes_and_fields(saved):
             reply = await client.complete(prompt=PROMPTS[0], max_tokens=4, return_token_ids=True, **fields)
             assert reply["choices"][0]["token_ids"] == replies[0]["output_ids"]
 
+        scored = await client.json(
+            "/v1/score", {"model": "plain", "query": PROMPTS[0], "items": [[5]], "label_token_ids": [7]}
+        )
+        expected = oracle_logprobs(models["plain"], [*PROMPTS[0], 5])[-1, 7].exp().item()
+        assert scored["scores"] == [[pytest.approx(expected, rel=1e-3)]]
+
         assert (await client.json("/unload_lora_adapter", {"lora_name": "plain"}))["success"]
         for model in ("plain", "base:plain", "bsae"):
             assert "neither" in await client.refusal("/v1/completions", {"prompt": PROMPTS[1], "model": model})
