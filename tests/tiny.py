@@ -217,29 +217,35 @@ GEMMA4_EDGE = {
 }
 
 
+@torch.no_grad()
+def randomize(model):
+    """What transformers initializes to a constant would hide faults."""
+    for name, tensor in model.state_dict().items():
+        if any(part in name for part in ("norm", "bias", "scale", "scalar")):
+            tensor.add_(0.2 * torch.randn_like(tensor))
+        elif name.endswith("A_log"):  # Slow decays, so that a state remembers a whole prompt.
+            tensor.uniform_(-6, -1)
+        elif name.endswith("sinks"):
+            tensor.normal_(1, 1)
+        elif name.endswith(".D"):
+            tensor.normal_(0.5, 0.3)
+        if name.endswith(("mixer.dt_bias", "mamba.dt_bias")):  # Long steps, so that Mamba's state matters.
+            tensor.normal_(-1, 1)
+        elif name.endswith(("mixer.conv1d.weight", "mamba.conv1d.weight")):
+            tensor.normal_(0, 0.5)
+        if name.endswith("gate_up_proj_bias"):  # So that the clamps bite.
+            tensor[:, ::7] *= 40
+
+
 def save_tiny_model(folder, family="llama", seed=0, **overrides):
     entries = copy.deepcopy({**_COMMON, **FAMILIES[family], **overrides})
     for name in entries.keys() & {"layer_types", "layers_block_type"}:
         entries[name] = list(islice(cycle(entries[name]), entries["num_hidden_layers"]))
     config = transformers.AutoConfig.for_model(family, **entries)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-        for name, tensor in model.state_dict().items():
-            if any(part in name for part in ("norm", "bias", "scale", "scalar")):
-                tensor.add_(0.2 * torch.randn_like(tensor))
-            elif name.endswith("A_log"):  # Slow decays, so that a state remembers a whole prompt.
-                tensor.uniform_(-6, -1)
-            elif name.endswith("sinks"):
-                tensor.normal_(1, 1)
-            elif name.endswith(".D"):
-                tensor.normal_(0.5, 0.3)
-            if name.endswith(("mixer.dt_bias", "mamba.dt_bias")):  # Long steps, so that Mamba's state matters.
-                tensor.normal_(-1, 1)
-            elif name.endswith(("mixer.conv1d.weight", "mamba.conv1d.weight")):
-                tensor.normal_(0, 0.5)
-            if name.endswith("gate_up_proj_bias"):  # So that the clamps bite.
-                tensor[:, ::7] *= 40
+        randomize(model)
     model.save_pretrained(folder)
     return model.eval()
 

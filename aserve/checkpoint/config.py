@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from transformers import CONFIG_MAPPING
 
+from aserve.checkpoint.auto_config import is_causal_lm
 from aserve.checkpoint.overrides import apply_overrides
 from aserve.errors import StartError
 
@@ -119,14 +120,17 @@ _WRAPPER_ENTRIES = (
 )
 
 
-def check_model_type(stored: Mapping[str, Any], served: Collection[str]) -> None:
-    """A wrapper passes if its text model is of a `served` type."""
+def is_native_type(stored: Mapping[str, Any], served: Collection[str]) -> bool:
+    """A wrapper is if its text model is of a `served` type. What the fallback cannot run either is refused."""
     known = sorted({*served, *(name.removesuffix("_text") for name in served), *_OPEN_WRAPPERS, *_ALIASES})
-    part, model_type = "config", stored["model_type"]
+    part, model_type, others = "config", stored["model_type"], ", and transformers' other causal language models"
     if model_type in known:
-        part, model_type, known = "text_config", _text_model_type(stored), sorted(served)
-    if model_type not in known:
-        raise StartError(f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}.")
+        part, model_type, known, others = "text_config", _text_model_type(stored), sorted(served), ""
+    if model_type not in known and not (others and is_causal_lm(stored)):
+        raise StartError(
+            f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}{others}."
+        )
+    return model_type in known
 
 
 def _text_model_type(stored: Mapping[str, Any]) -> Any:

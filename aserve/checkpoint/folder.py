@@ -11,7 +11,8 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from aserve.checkpoint.config import check_model_type, parse_config
+from aserve.checkpoint.auto_config import read_auto_config
+from aserve.checkpoint.config import is_native_type, parse_config
 from aserve.checkpoint.pooling import PoolingConfig
 from aserve.errors import StartError
 
@@ -31,6 +32,7 @@ class Checkpoint:
     generation_config: Mapping[str, Any]
     eos_token_ids: frozenset[int]  # Those of the two config files. The tokenizer may name one more.
     pooling: PoolingConfig | None = None  # None for a model that generates.
+    is_native: bool = True  # Otherwise only the transformers fallback can run it.
 
     @property
     def vocab_size(self) -> int:
@@ -56,17 +58,20 @@ class Checkpoint:
 def read_checkpoint(
     name: str, revision: str | None, model_types: Collection[str], overrides: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    """A text model of a type outside `model_types` is refused before it is parsed."""
+    """`model_types` are those that aserve has code for."""
     folder = find_folder(name, revision)
     config_file, generation_file = folder / "config.json", folder / "generation_config.json"
-    stored = _read_config(name, config_file, model_types, overrides or {})
-    config = parse_config(copy.deepcopy(stored), config_file, overrides)  # Config classes edit what they are given.
+    stored = _read_config(name, config_file, overrides or {})
+    if is_native := is_native_type(stored, model_types):
+        config = parse_config(copy.deepcopy(stored), config_file, overrides)  # Config classes edit what they are given.
+    else:
+        _, config = read_auto_config(folder, stored, overrides or {})
     generation_config = read_json(generation_file) if os.path.lexists(generation_file) else {}
     ends = _token_ids(getattr(config, "eos_token_id", None), config_file)
     ends += _token_ids(generation_config.get("eos_token_id"), generation_file)
     known_ends = frozenset(token for token in ends if 0 <= token < config.vocab_size)
     commit = None if folder == Path(os.path.expanduser(name)) else folder.name  # The hub's cache names a folder so.
-    return Checkpoint(name, commit, folder, config, stored, generation_config, known_ends)
+    return Checkpoint(name, commit, folder, config, stored, generation_config, known_ends, is_native=is_native)
 
 
 def find_folder(name: str, revision: str | None = None, patterns: list[str] | None = None) -> Path:
@@ -134,7 +139,7 @@ def _token_ids(stored: Any, path: Path) -> list[int]:
     return list(map(int, ids))
 
 
-def _read_config(name: str, path: Path, model_types: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _read_config(name: str, path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not path.exists():
         if path.with_name("adapter_config.json").exists():
             raise StartError(f"{path.parent} holds only an adapter; merge it into its base model first.")
@@ -144,7 +149,6 @@ def _read_config(name: str, path: Path, model_types: Collection[str], overrides:
             raise StartError(f"{name} has params.json but no config.json; name a copy in the format of transformers.")
     stored = read_json(path)
     stored["model_type"] = overrides.get("model_type", stored.get("model_type"))
-    check_model_type(stored, model_types)
     for file_name, method in _QUANTIZATION_FILES.items():
         if not stored.get("quantization_config") and (file := path.with_name(file_name)).exists():
             entries = read_json(file)

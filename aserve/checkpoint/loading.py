@@ -36,7 +36,7 @@ def _match(weights: Weights, tensors: Tensors, allow_unused: bool) -> tuple[list
     if not allow_unused:
         left = tensors.keys() - {source.name for source in sources}
         left -= {name for name in left if _is_placeholder_bias(name, tensors)}
-        _check_all_used({name for name in left if not name.startswith(tuple(weights.ignored_prefixes))})
+        check_all_used({name for name in left if not name.startswith(tuple(weights.ignored_prefixes))})
     return params, tensors
 
 
@@ -82,11 +82,11 @@ def _read_shards(param: Param, tensors: Tensors) -> list[Tensor]:
     shards = [_shard_of(tensors[source.name], source) for source in param.sources]
     for source, shard in zip(param.sources, shards, strict=True):
         if shard.is_floating_point() and shard.numel() and not source.is_scale:
-            _check_values(source, shard)
+            check_values(source, shard)
     return shards
 
 
-def _check_values(source: Source, shard: Tensor) -> None:
+def check_values(source: Source, shard: Tensor) -> None:
     """One such weight would fail every request. Reductions find it without a temporary copy."""
     if shard.element_size() == 1:  # torch cannot reduce FP8, whose NaNs are the codes 0x7F and 0xFF.
         largest = math.nan if shard.view(torch.int8).amax() == 0x7F or shard.view(torch.uint8).amax() == 0xFF else 0.0
@@ -142,7 +142,7 @@ def _is_placeholder_bias(name: str, tensors: Tensors) -> bool:
     return name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in tensors and not tensors[name].any()
 
 
-def _check_all_used(left: set[str]) -> None:
+def check_all_used(left: set[str]) -> None:
     mtp_layers = tuple(name.removesuffix(_MTP_MARK) for name in left if name.endswith(f".{_MTP_MARK}"))
     unexpected = sorted(name for name in left if not name.startswith(mtp_layers) and not _UNUSED.search(name))
     if unexpected:

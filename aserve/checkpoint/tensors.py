@@ -23,13 +23,13 @@ _PREFIXES = {  # Applied in turn.
 
 def stored_names(checkpoint: Checkpoint) -> set[str]:
     """Without a download; empty if the weights are not there yet."""
-    return set(_usual_names(list_tensors(checkpoint)).values())
+    return set(_usual_names(list_tensors(checkpoint), checkpoint.is_native).values())
 
 
 def stored_tensors(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor]:
     """They are memory-mapped, and so cost nothing until they are read."""
     tensors = map_weights(checkpoint, load_format)
-    return {usual: tensors[name] for name, usual in _usual_names(tensors).items()}
+    return {usual: tensors[name] for name, usual in _usual_names(tensors, checkpoint.is_native).items()}
 
 
 def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, str]:
@@ -38,16 +38,17 @@ def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, s
     return {old: new for old, new in names.items() if new.startswith(prefixes)}
 
 
-def usual_name(name: str) -> str:
+def usual_name(name: str, is_native: bool = True) -> str:
+    """A type that is not native keeps its own spellings, which transformers reads."""
     inner = _LANGUAGE_MODEL.sub("", name)
     name = _BARE.sub("model.", name) if inner == name else inner if inner.startswith("lm_head") else f"model.{inner}"
-    for theirs, ours in _PREFIXES.items():
+    for theirs, ours in _PREFIXES.items() if is_native else ():
         if name.startswith(theirs):
             name = ours + name.removeprefix(theirs)
     return name
 
 
-def _usual_names(stored: Iterable[str]) -> dict[str, str]:
+def _usual_names(stored: Iterable[str], is_native: bool) -> dict[str, str]:
     """A wrapper's towers and projectors are left out, since they load apart."""
     names = {name: _WRAPPERS.sub("", name) for name in stored}
     names = {old: new for old, new in names.items() if not new.startswith(_TOWER)}
@@ -57,4 +58,4 @@ def _usual_names(stored: Iterable[str]) -> dict[str, str]:
             for old, new in names.items()
             if _LANGUAGE_MODEL.match(new) or new.startswith(_BESIDE_LANGUAGE_MODEL)
         }
-    return {old: usual_name(new) for old, new in names.items()}
+    return {old: usual_name(new, is_native) for old, new in names.items()}

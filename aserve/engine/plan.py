@@ -12,6 +12,7 @@ from aserve.checkpoint.pooling import PoolingConfig
 from aserve.engine.kv_pool import KVLayout
 from aserve.engine.speculation.config import SpeculativeConfig
 from aserve.layers.parallel import SINGLE_RANK, TPGroup
+from aserve.models.fallback.choice import Fallback
 from aserve.models.vision.base import Vision
 from aserve.scheduling.cache.config import CacheConfig
 from aserve.scheduling.step import MAX_CHUNKS
@@ -41,6 +42,7 @@ class Plan:
     vision_note: str = ""  # Why a multimodal checkpoint serves only text.
     tower_bytes: int = 0  # Counted in `weight_bytes` too.
     pooling: PoolingConfig | None = None
+    fallback: Fallback | None = None  # None if aserve's own code runs the model.
 
     @property
     def is_encoder(self) -> bool:
@@ -67,11 +69,18 @@ class Plan:
     @property
     def decode_graph_size(self) -> int:
         """The largest step of this kind that is captured; 0 for none."""
-        return self.wanted_graph_sizes[0] if all(c.backend.captures_decode for c in self.attention.values()) else 0
+        captures = all(choice.backend.captures_decode for choice in self.attention.values())
+        return self.wanted_graph_sizes[0] if captures and not self.eager_cause else 0
 
     @property
     def prefill_graph_size(self) -> int:
-        return self.wanted_graph_sizes[1] if all(c.backend.captures_prefill for c in self.attention.values()) else 0
+        captures = all(choice.backend.captures_prefill for choice in self.attention.values())
+        return self.wanted_graph_sizes[1] if captures and not self.eager_cause else 0
+
+    @property
+    def eager_cause(self) -> str:
+        """Why the model itself cannot be captured, if it cannot."""
+        return self.fallback.eager_cause if self.fallback else ""
 
     @property
     def max_samples(self) -> int:
@@ -106,6 +115,7 @@ class Plan:
     def describe(self) -> dict[str, object]:
         return {
             "device": str(self.limits.device),
+            "model_impl": "transformers" if self.fallback else "native",
             "dtype": str(self.dtype).removeprefix("torch."),
             "quantization": self.weight_format,
             "tp_size": self.tp_group.size,
@@ -138,10 +148,14 @@ class Plan:
             for (kind, unit, size), wanted in zip(kinds, self.wanted_graph_sizes, strict=True)
             if wanted
         ]
+        if graphs and self.eager_cause:
+            graphs = [f"off, because {self.eager_cause}"]
+        code = f"transformers' {self.fallback.model_class.__name__}, as a fallback" if self.fallback else "native"
         return [
             *([f"Ranks: {self.tp_group.size}. The sizes below are those of each."] if self.tp_group.size > 1 else []),
             f"Model: {self.weight_bytes / (1 << 30):.2f} GiB of {weights} weights on "
             f"{limits.device}, {self._describe_cache()}.",
+            f"Implementation: {code}.",
             *([f"Pooling: {self.pooling}."] if self.pooling else []),
             f"Limits: {limits.context_length} tokens of context, {limits.max_requests} running requests, "
             f"{self.prefill_budget} prompt tokens in a step.",

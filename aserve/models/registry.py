@@ -75,6 +75,13 @@ def open_checkpoint(
 ) -> Checkpoint:
     checkpoint = read_checkpoint(name, revision, [*_FAMILIES, *ENCODERS], overrides)
     is_encoder = checkpoint.config.model_type in ENCODERS
+    has_causal_head = (checkpoint.config.architectures or [""])[0].endswith(("ForCausalLM", "LMHeadModel"))
+    if is_encoder and has_causal_head and getattr(checkpoint.config, "is_decoder", False):
+        checkpoint = replace(checkpoint, is_native=False)
+    if not checkpoint.is_native:  # The fallback only generates.
+        if runner == "pooling" or (runner == "auto" and (checkpoint.folder / "modules.json").exists()):
+            raise StartError(f"aserve has no code of its own for a {checkpoint.config.model_type}, so it cannot pool.")
+        return checkpoint
     return replace(checkpoint, pooling=read_pooling(checkpoint.folder, checkpoint.config, is_encoder, runner))
 
 

@@ -23,6 +23,16 @@ class EngineSettings:
         "auto",
         choices=["auto", "generate", "pooling"],
     )
+    model_impl: str = option(
+        "Whose code runs the model; auto takes aserve's own if there is some, and else transformers' modules.",
+        "auto",
+        choices=["auto", "native", "transformers"],
+    )
+    trust_remote_code: bool = option(
+        "Run the checkpoint's own tokenizer code, and its model code if transformers lacks the type.",
+        False,
+        aliases=["trust_remote"],
+    )
     load_format: str = option(
         "Weight files to read; dummy draws random weights.", "auto", choices=["auto", "safetensors", "pt", "dummy"]
     )

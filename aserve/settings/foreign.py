@@ -116,7 +116,7 @@ _ACCEPTED = {
         disable_chunked_mm_input encoder_cache_size= asr_*=
         """,
     "Accepted, but aserve reads local images only under --allowed-local-media-path": "allow_local_media_files",
-    FROM_CHECKPOINT: "config_format= model_config_parser= model_impl=",
+    FROM_CHECKPOINT: "config_format= model_config_parser=",
 }
 
 # What aserve does not support, and what to do instead.

@@ -26,7 +26,6 @@ class Settings(EngineSettings):
         choices=["auto", "fast", "slow"],
     )
     skip_tokenizer_init: bool = option("Load no tokenizer: token ids in, token ids out.", False)
-    trust_remote_code: bool = option("Run the checkpoint's own tokenizer code.", False, aliases=["trust_remote"])
     chat_template: str | None = option("Jinja file, Jinja text or chatml, to replace the model's chat template.", None)
     default_chat_template_kwargs: Mapping[str, Any] | None = option(
         "JSON object of variables for the chat template; a request's own override them.", None

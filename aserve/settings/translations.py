@@ -206,6 +206,7 @@ _RENAMED_CHOICES = {
     ("attention_backend", "flashinfer_mla"): "flashinfer",
     ("kv_cache_dtype", "bf16"): "bfloat16",
     ("load_format", "hf"): "auto",
+    **{("model_impl", name): "native" for name in ("sglang", "vllm")},
     ("quantization", "w8a8_fp8"): "fp8",
     **{("quantization", f"modelopt_{kind}"): "modelopt" for kind in ("fp8", "fp4", "mxfp8", "mixed")},
     **{("quantization", name): "awq" for name in ("awq_marlin", "auto_awq")},
@@ -222,5 +223,6 @@ _IGNORED_CHOICES = {
         """,
     ),
     "load_format": (FROM_CHECKPOINT, "fastsafetensors runai_streamer instanttensor layered npcache mistral"),
+    "model_impl": (FROM_CHECKPOINT, "mindspore terratorch"),
     "tokenizer_mode": (FROM_CHECKPOINT, "mistral"),
 }

@@ -88,7 +88,7 @@ async def test_a_tokenizers_code_runs_only_if_trusted_and_a_models_never(folder,
     assert trusted or not marks["config"].exists()
 
 
-async def test_a_model_type_that_only_its_own_code_knows_is_refused_unrun(folder):
+async def test_a_type_whose_own_code_has_no_causal_model_is_refused_unrun(folder):
     mark = add_code(folder, "configuration", "LlamaConfig")
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "configuration.Own"})
     with pytest.raises(StartError, match="'own' is not supported"):

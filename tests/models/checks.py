@@ -22,6 +22,16 @@ def assert_serves(folder, model, lengths=(45, 7), **settings):
         assert_matches_oracle(model, reply)
 
 
+def assert_serves_mixed_traffic(engine, model):
+    """For chunks of 40 tokens: they run beside decodes and cross a window's edge, and later prompts hit them."""
+    prompts, scored = random_prompts(1, 25, 100), LogprobParams(prompt_start=0)
+    cold = engine.run([engine.request(prompt, 7 - index, scored) for index, prompt in enumerate(prompts)])
+    warm = engine.generate([prompts[2], prompts[2][:90] + prompts[1]], 3)
+    for reply in cold + warm:
+        assert_matches_oracle(model, reply)
+    assert all(reply.prefill.cached_tokens >= 64 for reply in warm)
+
+
 async def assert_serves_over_http(client, model):
     """For a server with HTTP_SETTINGS. Prompts lie on both sides of the window's edge at 24, and of a chunk's."""
 

@@ -57,6 +57,8 @@ def resolve_speculation(settings: EngineSettings, target: Checkpoint, max_reques
     draft = None
     if algorithm != "NGRAM":
         checkpoint = open_checkpoint(path, runner="generate") if path else target
+        if path and not checkpoint.is_native:
+            raise StartError(f"The draft {path} is a {checkpoint.config.model_type}, which aserve has no code for.")
         if algorithm == "EAGLE" and find_nextn(checkpoint.config):
             algorithm = "NEXTN"
         if not path and algorithm != "NEXTN":

@@ -55,6 +55,9 @@ def host_bytes(entry: str) -> int:
 
 def estimate_peak(plan: Plan, config: Any) -> int:
     """The widest activations of the largest step, and a few float32 copies of its logits."""
+    logits = 0 if plan.pooling else 3 * 4 * plan.limits.max_requests * config.vocab_size
+    if plan.fallback:  # Its config may name the sizes in any way.
+        return plan.max_step_tokens * plan.fallback.token_bytes + logits
     experts = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
     ranks = plan.tp_group.size
     mlp_size = getattr(config, "intermediate_size", 0)
@@ -63,7 +66,7 @@ def estimate_peak(plan: Plan, config: Any) -> int:
     widths = (spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
     attention = max(widths, default=3 * config.hidden_size)  # An encoder has no back ends.
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
-    return activations + (0 if plan.pooling else 3 * 4 * plan.limits.max_requests * config.vocab_size)
+    return activations + logits
 
 
 def step_bytes(plan: Plan, peak: int) -> int:

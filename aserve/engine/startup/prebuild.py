@@ -10,6 +10,9 @@ from aserve.checkpoint.tensors import stored_names
 from aserve.engine.plan import describe_layers
 from aserve.engine.startup.resolve import resolve_context_length, resolve_dtype
 from aserve.errors import StartError
+from aserve.models.decoder import Decoder
+from aserve.models.fallback.choice import choose_fallback
+from aserve.models.fallback.loader import build_fallback
 from aserve.models.loader import BuildOptions
 from aserve.models.registry import find_decoder, find_family
 from aserve.settings.engine import EngineSettings
@@ -23,10 +26,14 @@ def build_kernels(settings: EngineSettings, checkpoint: Checkpoint) -> list[str]
     if not capabilities:
         raise StartError("There is no GPU to build for; name one, as in FLASHINFER_CUDA_ARCH_LIST='9.0a' for an H100.")
     dtype = resolve_dtype(settings, checkpoint, on_gpu=True)
-    options = BuildOptions(torch.device("meta"), dtype, resolve_context_length(settings, checkpoint))
-    scope = options.scope(checkpoint.config, stored_names(checkpoint))
-    (find_decoder if checkpoint.pooling else find_family)(checkpoint.config)(scope, checkpoint.config)
-    specs = dict.fromkeys(layer.spec for layer in scope.attention_layers)
+    fallback = choose_fallback(settings, checkpoint)
+    options = BuildOptions(torch.device("meta"), dtype, resolve_context_length(settings, checkpoint, fallback))
+    if fallback:
+        model: Decoder = build_fallback(fallback, checkpoint, options)
+    else:
+        scope = options.scope(checkpoint.config, stored_names(checkpoint))
+        model = (find_decoder if checkpoint.pooling else find_family)(checkpoint.config)(scope, checkpoint.config)
+    specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
     wanted = {spec: set().union(*(possible_libraries(spec, one) for one in capabilities)) for spec in specs}
     build_libraries(set().union(*wanted.values()), capabilities)
     return [

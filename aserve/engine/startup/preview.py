@@ -21,7 +21,9 @@ from aserve.engine.startup.memory import (
 )
 from aserve.engine.startup.resolve import check_enough_gpus, resolve_plan
 from aserve.errors import StartError
+from aserve.models.decoder import Decoder
 from aserve.models.drafts.loader import build_draft
+from aserve.models.fallback.loader import build_fallback
 from aserve.models.loader import BuildOptions, build_model, config_as_stored
 from aserve.models.pooling.loader import build_as_stored
 from aserve.models.vision.tower import VisionTower
@@ -40,6 +42,8 @@ def preview(settings: EngineSettings, checkpoint: Checkpoint, card: Card | None 
     if not card and settings.tp_size > 1 and wants_gpu and not torch.cuda.is_available():
         card, notes = _USUAL_CARD, ["This machine has no GPU, so this plan is for GPUs of 80 GB; see --card-memory."]
     plan = resolve_plan(settings, checkpoint, card=card)
+    if plan.fallback:
+        notes.append("Only a start compares the fallback with transformers' plain forward pass, and may refuse it.")
     limits = plan.limits
     if card:
         notes.append("FlashInfer is left out of the plan, since it depends on the machine.")
@@ -79,7 +83,10 @@ def check_stored_weights(settings: EngineSettings, checkpoint: Checkpoint, plan:
         check_weights(pooling_model.weights, stored)
         return []
     tensors = stored_tensors(checkpoint, settings.load_format)
-    model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
+    if plan.fallback:
+        model: Decoder = build_fallback(plan.fallback, checkpoint, options)
+    else:
+        model = build_model(config_as_stored(checkpoint.config, tensors), tensors.keys(), options)
     model.check(tensors)
     if plan.vision:
         tower = VisionTower(plan.vision, options.device, plan.dtype)

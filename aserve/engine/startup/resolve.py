@@ -24,6 +24,8 @@ from aserve.layers.parallel import IndivisibleError, TPGroup
 from aserve.layers.rope import longest_context, trained_context
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.loader import build_draft
+from aserve.models.fallback.choice import Fallback, choose_fallback
+from aserve.models.fallback.loader import build_fallback
 from aserve.models.loader import BuildOptions, build_model
 from aserve.models.pooling.loader import PoolingModel, build_pooling_model
 from aserve.models.registry import ENCODERS, find_family
@@ -50,7 +52,8 @@ _LEAST_REQUESTS, _LEAST_PROMPT_TOKENS = 64, 1024
 def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0, card: Card | None = None) -> Plan:
     """`card` is a GPU to plan for although this machine may lack it."""
     _refuse_contradictions(settings)
-    if not (pooling := checkpoint.pooling):
+    pooling, fallback = checkpoint.pooling, choose_fallback(settings, checkpoint)
+    if not (pooling or fallback):
         find_family(checkpoint.config)
     if card:  # Whether FlashInfer can run there is not known here.
         device = torch.device("cuda", 0)
@@ -64,7 +67,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         check_pooling_settings(settings, checkpoint.config, pooling, on_gpu)
     dtype = resolve_dtype(settings, checkpoint, on_gpu)
     _check_support(settings, card, dtype)
-    context_length = resolve_context_length(settings, checkpoint)
+    context_length = resolve_context_length(settings, checkpoint, fallback)
     max_requests = settings.max_running_requests or (512 if on_gpu else 64)
     if max_requests > _MAX_REQUESTS:
         raise StartError(f"--max-running-requests is at most {_MAX_REQUESTS}; further requests wait in the queue.")
@@ -97,7 +100,11 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         sharded, draft = replace(options, tp_group=tp_group), speculation and speculation.draft
         if pooling:
             return build_pooling_model(checkpoint, names, sharded), 0
-        model = build_model(checkpoint.config, names, sharded)
+        model = (
+            build_fallback(fallback, checkpoint, sharded)
+            if fallback
+            else build_model(checkpoint.config, names, sharded)
+        )
         return model, build_draft(draft, model, sharded)[1].nbytes if draft else 0
 
     try:
@@ -110,7 +117,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         ) from None
     specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
-    graph_tokens = _LAUNCH_WORK * checkpoint.config.num_hidden_layers // model.weights.nbytes // 256 * 256
+    num_layers = len(model.attention_layers) if fallback else checkpoint.config.num_hidden_layers
+    graph_tokens = _LAUNCH_WORK * num_layers // model.weights.nbytes // 256 * 256
     graph_tokens = min(max(graph_tokens, _MIN_GRAPH_TOKENS), _MAX_GRAPH_TOKENS)
     share = settings.gpu_memory_utilization
     total_bytes = card.total_bytes if card else host_bytes("MemTotal") // settings.ranks_per_node
@@ -135,6 +143,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         vision_note=vision_note,
         tower_bytes=tower_bytes,
         pooling=pooling,
+        fallback=fallback,
     ).with_step_size(max_requests, budget)
     if card is None or plan.is_encoder:  # An encoder's steps take no room from a pool.
         return plan
@@ -230,9 +239,12 @@ def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool
     return torch.float16 if str(checkpoint.config.dtype).removeprefix("torch.") == "float16" else torch.bfloat16
 
 
-def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint) -> int:
+def resolve_context_length(settings: EngineSettings, checkpoint: Checkpoint, fallback: Fallback | None = None) -> int:
     config, pooling = checkpoint.config, checkpoint.pooling
-    if family := ENCODERS.get(config.model_type):
+    if fallback:
+        trained = longest = fallback.longest_context
+        remedy = "lower it, since the transformers fallback goes no further"
+    elif family := ENCODERS.get(config.model_type):
         trained = longest = config.max_position_embeddings - family.first_position(config)
         remedy = "lower it"
     else:

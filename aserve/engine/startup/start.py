@@ -24,6 +24,7 @@ from aserve.kernels.launch import compile_only
 from aserve.models.decoder import Decoder
 from aserve.models.drafts.base import DraftModel
 from aserve.models.drafts.loader import load_draft
+from aserve.models.fallback.loader import load_fallback
 from aserve.models.loader import BuildOptions, load_model
 from aserve.models.pooling.loader import PoolingModel, load_pooling_model
 from aserve.models.vision.registry import unused_processor_kwargs
@@ -169,7 +170,13 @@ def _load_weights(
     try:
         if plan.pooling:
             return load_pooling_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled), None, None
-        model = load_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled)
+        if plan.fallback:
+            was_planned_eager = bool(plan.eager_cause)
+            model: Decoder = load_fallback(plan.fallback, checkpoint, options, settings.load_format, plan.seed)
+            if plan.eager_cause and not was_planned_eager and any(plan.wanted_graph_sizes):
+                logger.warning("CUDA graphs: off, because %s.", plan.eager_cause)
+        else:
+            model = load_model(checkpoint, options, settings.load_format, plan.seed, check_cancelled)
         draft_model = load_draft(draft, model, options, settings.load_format, plan.seed) if draft else None
         return model, draft_model, _load_tower(settings, checkpoint, plan)
     except torch.OutOfMemoryError:  # Weights that fit may not while one is converted, or beside another process.

@@ -9,6 +9,7 @@ from aserve.checkpoint.files import list_tensors
 from aserve.checkpoint.folder import Checkpoint, read_json
 from aserve.checkpoint.tensors import tower_names
 from aserve.errors import StartError, first_line
+from aserve.models.fallback.choice import uses_fallback
 from aserve.models.vision import gemma3, gemma4, idefics3, qwen
 from aserve.models.vision.base import Vision
 from aserve.settings.engine import EngineSettings
@@ -36,6 +37,8 @@ def choose_vision(settings: EngineSettings, checkpoint: Checkpoint) -> VisionCho
         return VisionChoice(note=f"aserve has no vision tower for {model_type}" if "vision_config" in stored else "")
     if settings.language_model_only:
         return VisionChoice(note="--language-model-only is set")
+    if uses_fallback(settings, checkpoint):
+        return VisionChoice(note="the transformers fallback runs only the text model")
     if checkpoint.pooling:
         return VisionChoice(note="aserve pools only text")
     if not stored.get("vision_config"):
