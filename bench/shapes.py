@@ -108,6 +108,17 @@ def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
     )
 
 
+def _sparse(architecture: str, model_type: str, **sizes: Any) -> dict[str, Any]:
+    return _shape(
+        architecture, model_type, tie_word_embeddings=False, kv_lora_rank=512, qk_rope_head_dim=64, index_topk=2048,
+        index_head_dim=128, first_k_dense_replace=3, moe_intermediate_size=2048, n_routed_experts=256,
+        n_shared_experts=1, num_experts_per_tok=8, norm_topk_prob=True, routed_scaling_factor=2.5, bos=0, eos=1,
+        quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3",
+                             "weight_block_size": [128, 128]},
+        **sizes,
+    )
+
+
 _W4A16 = {"quantization_config": {
     "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": {
@@ -172,6 +183,26 @@ SHAPES = {
     "gemma-4-31b": _gemma4(60, hidden=5376, mlp=21504, heads=(32, 16), num_global_key_value_heads=4),
     "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
     "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
+    "nemotron-3-nano-30b-a3b": _shape(
+        "NemotronH", "nemotron_h", layers=52, hidden=2688, mlp=1856, heads=(32, 2), vocab=131072, context=262144,
+        eps=1e-5, bos=1, eos=2, pad_token_id=0, tie_word_embeddings=False, head_dim=128, layer_norm_epsilon=1e-5,
+        hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", mamba_num_heads=64,
+        mamba_head_dim=64, n_groups=8, ssm_state_size=128, conv_kernel=4, mlp_hidden_act="relu2", n_routed_experts=128,
+        n_shared_experts=1, num_experts_per_tok=6, moe_intermediate_size=1856, moe_shared_expert_intermediate_size=3712,
+        n_group=1, topk_group=1, norm_topk_prob=True, routed_scaling_factor=2.5,
+    ),
+    # These two have the sizes that transformers' config classes default to, in FP8. One GPU holds them with --layers.
+    "deepseek-v3.2": _sparse(
+        "DeepseekV32", "deepseek_v32", layers=61, hidden=7168, mlp=18432, heads=(128, 128), vocab=129280,
+        context=163840, eps=1e-6, q_lora_rank=1536, qk_nope_head_dim=128, v_head_dim=128, index_n_heads=64, n_group=8,
+        topk_group=4, rope_theta=1e4,
+        rope_scaling={"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
+                      "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
+    ),
+    "glm-5": _sparse(
+        "GlmMoeDsa", "glm_moe_dsa", layers=78, hidden=6144, mlp=12288, heads=(64, 64), vocab=154880, context=202752,
+        eps=1e-5, q_lora_rank=2048, qk_nope_head_dim=192, v_head_dim=256, index_n_heads=32, n_group=1, topk_group=1,
+    ),
 }
 SHAPES["llama-3.1-70b-w4a16"] = SHAPES["llama-3.1-8b"] | _W4A16 | {
     "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
@@ -202,8 +233,8 @@ def made_up_tokenizer(size: int) -> Tokenizer:
 def model_folder(name: str, layers: int | None = None) -> Path:
     """A folder with the model's config and a tokenizer of its size, written once into the temporary directory."""
     config = (SHAPES | DRAFT_SHAPES)[name] | ({"num_hidden_layers": layers} if layers else {})
-    if "layer_types" in config:
-        config["layer_types"] = config["layer_types"][:layers]
+    for name_of_list in config.keys() & {"layer_types", "hybrid_override_pattern"}:
+        config[name_of_list] = config[name_of_list][:layers]
     text = json.dumps(config, indent=1)
     cache = Path(tempfile.gettempdir(), f"aserve-bench-{os.getuid()}")
     folder = cache / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -46,6 +46,8 @@ _DEEPSEEK = {
         "original_max_position_embeddings": 64,
     },
 }
+# With few heads, many keys would tie at a score of zero, and transformers breaks ties in no fixed way.
+_INDEXER = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 16}
 
 # `save_tiny_model` repeats each `layer_types` over the layers.
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
@@ -184,6 +186,8 @@ FAMILIES = {
     },
     "glm4_moe": {**_GLM_EXPERTS, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": {**_GLM_EXPERTS, **_LATENT},
+    "deepseek_v32": {**_DEEPSEEK, **_INDEXER, "n_group": 4, "topk_group": 2},
+    "glm_moe_dsa": {**_GLM_EXPERTS, **_LATENT, **_INDEXER, "first_k_dense_replace": 1},
     "minimax_m2": {
         "head_dim": 32,
         "num_local_experts": 6,

@@ -56,6 +56,12 @@ class AttentionSpec:
     fp8_kv_cache: bool = False  # Keys and values are stored as 8-bit floats, unscaled.
     sinks: bool = False
     bidirectional_images: bool = False  # An image's token also sees the later ones of its span.
+    top_k: int | None = None  # Sparse attention: the most keys that a query reads.
+
+    @property
+    def is_indexer(self) -> bool:
+        """Then it has keys and no values, and only selects what sparse attention reads."""
+        return not self.v_head_dim
 
     @property
     def cache_spec(self) -> CacheSpec:

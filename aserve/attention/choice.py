@@ -9,6 +9,7 @@ from aserve.attention.flashinfer.backend import FlashInferBackend, SharedBackend
 from aserve.attention.flashinfer.builds import Library, build_libraries, device_capability, missing_tool, runs_on
 from aserve.attention.reference import TorchBackend
 from aserve.attention.selfcheck import SelfCheck
+from aserve.attention.sparse import SparseTorchBackend, SparseTritonBackend
 from aserve.attention.triton import TritonBackend
 from aserve.kernels.launch import compile_only
 from aserve.settings.engine import EngineSettings
@@ -46,6 +47,10 @@ def choose_backend(
 ) -> BackendChoice:
     default = TritonBackend if limits.device.type == "cuda" else TorchBackend
     name = "flashinfer" if spec.latent and settings.enable_flashinfer_mla else settings.attention_backend
+    if spec.top_k:
+        sparse = SparseTritonBackend if default is TritonBackend else SparseTorchBackend
+        is_wanted = name in ("auto", sparse.name)
+        return BackendChoice(sparse, "" if is_wanted else f"not {name}, because it has no sparse attention here")
     if name == "auto":
         usable = not (settings.disable_flashinfer or spec.latent or SharedBackend.refusal(spec, limits))
         built = _first_built(spec, limits, faster_on_prompts) if usable else None
@@ -87,7 +92,7 @@ def prepare_self_checks(
     """One for each choice that needs it. Their Triton kernels are asked for, so that they can compile meanwhile."""
     checks = {}
     for spec, choice in choices.items():
-        if choice.backend is not TorchBackend:
+        if choice.backend is not TorchBackend and not spec.top_k:  # A sparse layer brings its own check.
             check = checks[spec] = SelfCheck(spec, limits, chunk_slots)
         if choice.backend is TritonBackend and limits.device.type == "cuda":
             with compile_only():

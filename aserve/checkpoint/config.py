@@ -75,9 +75,14 @@ _POSITIVE = (
     "logits_scaling",
     "no_rope_layer_interval",
     "rotary_dim",
+    "index_topk",
+    "index_n_heads",
+    "index_head_dim",
 )
 _ZERO_IF_DENSE = ("num_local_experts", "num_experts_per_tok")  # In Granite 4.
 _OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
+_SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
+_SPARSE_LAYER_TYPES = ["deepseek_sparse_attention", "indexed_attention"]  # Each release of transformers knows only one.
 _POSITIVE_IN_ROPE = (
     "rope_theta",
     "factor",
@@ -91,6 +96,7 @@ _POSITIVE_IN_ROPE = (
 )
 UNDECLARED_ENTRIES = (
     "head_dim",
+    "indexer_rope_interleave",
     "is_causal",
     "layer_types",
     "mlp_bias",
@@ -159,6 +165,8 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
     _check_positive(stored, tuple(name for name in _POSITIVE if not (is_dense and name in _ZERO_IF_DENSE)), path)
     if stored["model_type"] == "minimax_m2" and stored.get("rotary_dim"):  # Not every transformers reads it.
         stored.setdefault("partial_rotary_factor", stored["rotary_dim"] / (stored.get("head_dim") or 128))
+    if stored["model_type"] in _SPARSE_TYPES:
+        _drop_sparse_layer_types(stored, path)
     if isinstance(limits := stored.get("time_step_limit"), list):
         stored["time_step_limit"] = [_as_float(limit) for limit in limits]
     if not _has_rope_by_layer_type(config_class):
@@ -186,13 +194,21 @@ def _text_config(wrapper: dict[str, Any], path: Path) -> dict[str, Any]:
     return {**text, **outer, "model_type": _text_model_type(wrapper)}
 
 
+def _drop_sparse_layer_types(stored: dict[str, Any], path: Path) -> None:
+    layer_types = stored.pop("layer_types", None) or []
+    if not isinstance(layer_types, list) or any(name not in _SPARSE_LAYER_TYPES for name in layer_types):
+        raise StartError(f"{path} has layer_types other than sparse attention, which a {stored['model_type']} lacks.")
+
+
 def _has_rope_by_layer_type(config_class: Any) -> bool:
     """Such a class merges the spellings itself."""
     return "full_attention" in (getattr(config_class(), "rope_parameters", None) or ())
 
 
 def _unify_names(config: Any) -> None:
-    """Gives a hybrid with Mamba the entries that every other config has, under their usual names."""
+    """Gives a sparse or Mamba model the entries that every other config has, under their usual names."""
+    if config.model_type in _SPARSE_TYPES:  # Its cache keeps every position.
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
     if config.model_type == "nemotron_h":
         config.rms_norm_eps = config.layer_norm_epsilon
         config.rope_parameters = {}  # It has no positions, whatever is stored.

@@ -182,7 +182,9 @@ def describe_layers(spec: AttentionSpec) -> str:
     shape = f"{spec.heads} heads of {spec.head_dim} over {spec.kv_heads} KV"
     if spec.latent:
         shape = f"{spec.heads} heads over a latent of {spec.v_head_dim}+{spec.head_dim - spec.v_head_dim}"
-    options = {"window": spec.window, "softcap": spec.softcap}
+    if spec.is_indexer:
+        shape = f"an indexer of {spec.heads} heads of {spec.head_dim}"
+    options = {"window": spec.window, "softcap": spec.softcap, "top": spec.top_k}
     shape += "".join(f", {name} {value:g}" for name, value in options.items() if value)
     shape += ", sinks" * spec.sinks
     return f"{shape}, 8-bit cache" if spec.fp8_kv_cache else shape

@@ -25,7 +25,7 @@ class MLARope:
 
 
 class MLAAttention:
-    def __init__(self, scope: Scope, config: Any, rope: MLARope) -> None:
+    def __init__(self, scope: Scope, config: Any, rope: MLARope, top_k: int | None = None) -> None:
         self.tp_group = tp_group = scope.tp_group
         self.rope = rope
         hidden_size, bias = config.hidden_size, config.attention_bias
@@ -57,7 +57,7 @@ class MLAAttention:
 
         self.o_proj = Linear(scope, by_heads(config.v_head_dim), {"o_proj": hidden_size}, bias)
         scale = qk_head_dim**-0.5 * yarn_score_scale(config)
-        spec = AttentionSpec(heads, 1, latent_dim, kv_lora_rank, scope.dtype, scale, latent=True)
+        spec = AttentionSpec(heads, 1, latent_dim, kv_lora_rank, scope.dtype, scale, latent=True, top_k=top_k)
         self.attn = scope.attention_layer(spec)
 
     def _absorb(self, kv_b_proj: Tensor) -> None:
@@ -69,13 +69,19 @@ class MLAAttention:
     def __call__(
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        spec, storage = self.attn.spec, self.attn.cache.storage
+        spec = self.attn.spec
         both = self.qkv_a_proj(x, norm)
-        queries, latents = both[:, : -spec.head_dim], both[:, -spec.head_dim :]
-        if self.q_b_proj is not None:
-            queries = self.q_b_proj(queries, self.q_a_layernorm)
-        queries = queries.unflatten(1, (spec.heads, -1))
+        q_latent, latents = both[:, : -spec.head_dim], both[:, -spec.head_dim :]
+        queries = q_latent if self.q_b_proj is None else self.q_b_proj(q_latent, self.q_a_layernorm)
+        out = self._attend(x, norm, q_latent, queries.unflatten(1, (spec.heads, -1)), latents, batch)
+        residual = self.tp_group.on_first_rank(residual)
+        return self.tp_group.all_reduce(self.o_proj(out.flatten(1), residual=residual, scale=scale))
 
+    def _attend(
+        self, x: Tensor, norm: RMSNorm | None, q_latent: Tensor, queries: Tensor, latents: Tensor, batch: Batch
+    ) -> Tensor:
+        """[tokens, heads, v_head_dim]. Only an indexer needs the first three arguments."""
+        storage = self.attn.cache.storage
         mha = self._mha_prefill(batch) if batch.max_chunks and not batch.captured else None
         if mha is None:
             absorbed = self._rope_and_cache(queries, latents, batch, self.w_uk)
@@ -86,8 +92,7 @@ class MLAAttention:
             if decodes := batch.layout.num_decode_tokens:
                 absorbed = self._rope_and_cache(queries[:decodes], latents[:decodes], batch, self.w_uk)
                 out[:decodes] = expand_values(mha.attend_decodes(absorbed, storage), self.w_uv)
-        residual = self.tp_group.on_first_rank(residual)
-        return self.tp_group.all_reduce(self.o_proj(out.flatten(1), residual=residual, scale=scale))
+        return out
 
     def _rope_and_cache(self, queries: Tensor, latents: Tensor, batch: Batch, w_uk: Tensor | None) -> Tensor:
         """For the first tokens of the step, as many as are given. With `w_uk`, the queries come back absorbed."""

@@ -12,6 +12,7 @@ from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder
 from aserve.models.families import (
     deepseek,
+    deepseek_v32,
     gemma,
     gemma4,
     glm4_moe,
@@ -34,12 +35,14 @@ from aserve.models.pooling.encoder import EncoderFamily
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "deepseek_v2": deepseek.deepseek,
     "deepseek_v3": deepseek.deepseek,
+    "deepseek_v32": deepseek_v32.deepseek_v32,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma4.gemma4,
     "gemma4_unified_text": gemma4.gemma4,
     "glm4_moe": glm4_moe.glm4_moe,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "glm_moe_dsa": deepseek_v32.deepseek_v32,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoehybrid": granite.granite4,

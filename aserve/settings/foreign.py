@@ -142,7 +142,7 @@ _REFUSED = {
     "choosing a pooling by flag; the checkpoint's files decide it, and --runner pooling embeds with any model": """
         task=auto|generate convert=auto|none pooler_config disable_normalize_embedding
         """,
-    "these ways of scoring": "enable_mis prefill_only_disable_kv_cache",
+    "these ways of scoring; drop the flag": "enable_mis prefill_only_disable_kv_cache",
     "a vision tower on a server of its own; drop the flag to run it beside the text model": """
         mm_encoder_only encoder_* enable_adaptive_dispatch_to_encoder ec_*
         """,

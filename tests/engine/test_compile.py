@@ -34,7 +34,7 @@ from tests.tiny import DEVICE, FAMILIES, GEMMA4_EDGE, HYBRIDS, save_tiny_model
 
 # Dense and routed layers, linear and full attention, or heads of two sizes. A window alone makes no new kind.
 KINDS = dict.fromkeys(["deepseek_v2", "deepseek_v3", *HYBRIDS, "gemma4_text", "gemma4_unified_text"], 2)
-KINDS |= {"glm4_moe": 2, "glm4_moe_lite": 2, "nemotron_h": 4}
+KINDS |= {"glm4_moe": 2, "glm4_moe_lite": 2, "nemotron_h": 4, "deepseek_v32": 2, "glm_moe_dsa": 2}
 
 
 def graphs_so_far():
@@ -54,7 +54,9 @@ def compiled_sizes(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(  # GLM-5 has the same layers as DeepSeek-V3.2.
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name == "deepseek_v32")) for name in FAMILIES]
+)
 async def test_family_compiles_once_for_each_kind_of_layer_and_never_under_load(tmp_path, family, compiled_sizes):
     model = save_tiny_model(tmp_path, family, num_hidden_layers=4)
     before, breaks = graphs_so_far(), counters["graph_break"].total()

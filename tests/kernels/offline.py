@@ -70,7 +70,7 @@ def launch_the_rest(capability):
     from aserve.attention.base import AttentionSpec, Batch, ImageInputs, Limits
     from aserve.attention.triton import TritonBackend
     from aserve.kernels import ngram, penalties, verify
-    from aserve.kernels.attention import mla_tail, rope, varlen
+    from aserve.kernels.attention import indexer, mla_tail, rope, sparse_mla, varlen
     from aserve.kernels.gated_delta import state
     from aserve.kernels.gated_delta.mixer import gated_delta
     from aserve.kernels.group_norm import group_norm, mean_squares
@@ -133,6 +133,14 @@ def launch_the_rest(capability):
     TritonBackend(seeing, Limits(row.device, 16, 4, 64)).bind(with_images)(queries, cache)
     for head_dim, window in ((64, None), (32, 64)):
         varlen.triton_varlen_attention(real(512, 3, 12, head_dim), empty(257), window)
+    narrowest = torch.float8_e4m3fn if capability >= 89 else torch.bfloat16
+    for heads, index_heads, dtype in ((128, 64, torch.bfloat16), (8, 32, narrowest)):
+        index_cache, tables = empty(4, 1, 1, 16, 128, dtype=dtype), (empty(4, 512), row, row)
+        rotated = indexer.indexer_rope_and_cache(
+            real(4, index_heads, 128), real(4, 128), index_cache, *tables, wide(4, 64), heads == 8
+        )
+        selected = indexer.select_keys(rotated, real(4, index_heads), index_cache, *tables, 2048)
+        sparse_mla.sparse_mla(real(4, heads, 576), empty(4, 1, 1, 16, 576, dtype=dtype), selected, *tables, 512, 0.1)
     if capability >= 89:
         spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.1, fp8_kv_cache=True)
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)

@@ -48,6 +48,7 @@ def weight_bytes(folder, **settings):
         *((family, name) for family in ("llama", "deepseek_v3") for name in LAYOUTS),
         ("deepseek_v2", "channel int8"),
         ("deepseek_v2", "block fp8"),
+        ("deepseek_v32", "block fp8"),
         ("phi3", "tensor fp8"),
         ("gemma2", "compressed int8"),
         ("mixtral", "channel fp8"),

@@ -53,13 +53,14 @@ _OWN = {
     "dots1": {"n_shared_experts": 1, "max_window_layers": 2},
     "gemma3n_text": {**_ALTERNATING, "num_kv_shared_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "inkling2_loop_text": {**_INKLING, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "inkling2_loop_text": {**_INKLING, "num_hidden_layers": 24},
     "inkling2_text": _INKLING,
     "kolibri1_1": {"num_hidden_layers": 5, "index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_n_heads": 2},
+    "phi3": {"original_max_position_embeddings": 512},
     "qwen4_exp_text": _QWEN4_EXP,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]},
     "xmod": {"default_language": "en_XX"},
@@ -86,7 +87,7 @@ def tiny_config(config_class, **overrides):
 
 def save_any_type(folder, model_type, seed=0, **overrides):
     if model_type in FAMILIES:
-        return save_tiny_model(folder, model_type, seed, **overrides)
+        return save_tiny_model(folder, model_type, seed, **_OWN.get(model_type, {}) | overrides)
     config = tiny_config(transformers.CONFIG_MAPPING[model_type], **overrides)
 
     def build():

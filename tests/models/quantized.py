@@ -22,6 +22,7 @@ SHAPES = {
     "mixtral": {},
     "deepseek_v2": {**WIDE, "moe_intermediate_size": 128},
     "deepseek_v3": {**WIDE, "moe_intermediate_size": 144, "q_lora_rank": 144, "kv_lora_rank": 160},
+    "deepseek_v32": {**WIDE, "moe_intermediate_size": 144, "q_lora_rank": 144},
 }
 
 
@@ -74,7 +75,7 @@ def quantize(matrix, dtype, block):
 
 
 def is_projection(name):
-    return bool(re.search(r"(_proj|_mqa|\.w[123])\.weight$", name))
+    return bool(re.search(r"((?<!weights)_proj|_mqa|\.w[123k]|\.wq_b)\.weight$", name))
 
 
 def quantize_checkpoint(folder, layout, skipped="$^"):
@@ -115,7 +116,7 @@ def simulate(model, values, layout, skipped="$^", pieces=1):
         return out
 
     for name, module in model.named_modules():
-        if re.match(skipped, name) or name.endswith("kv_b_proj"):  # That one is absorbed, in float.
+        if re.match(skipped, name) or name.endswith(("kv_b_proj", ".wk")):  # Those are widened as they load.
             continue
         if name.endswith(".experts"):
             module.forward = lambda *inputs, module=module: mix(module, *inputs)

@@ -118,7 +118,10 @@ def test_published_spellings(tmp_path, family, remove, changes):
 
 @pytest.mark.parametrize(
     "family",
-    ["nemotron_h", "granite", "granitemoehybrid", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ministral3", "smollm3"],
+    [
+        *("nemotron_h", "granite", "granitemoehybrid", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ministral3"),
+        *("smollm3", "deepseek_v32", "glm_moe_dsa"),
+    ],
 )
 def test_drafts_after_chunks_and_after_a_prefix_hit(tmp_path, family):
     pair, (prompt,) = make_pair(tmp_path, "STANDALONE", family, noise=0.005), random_prompts(110)
@@ -148,6 +151,9 @@ def test_experts_without_a_gate_may_be_stored_as_stacks(tmp_path):
         ("granitemoehybrid", {"num_experts_per_tok": 0}, "num_experts_per_tok 0"),
         ("granite", {"logits_scaling": 0}, "logits_scaling 0"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full"]}, "indexer_types"),
+        ("deepseek_v32", {"index_topk": 0}, "index_topk 0"),
+        ("deepseek_v32", {"layer_types": ["full_attention"] * 2}, "other than sparse attention"),
         ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("smollm3", {"no_rope_layers": [1]}, "1 no_rope_layers"),
     ],

@@ -21,6 +21,8 @@ def unsupported(spec: AttentionSpec) -> str | None:
     """Why FlashInfer cannot serve such layers on any GPU, as a clause."""
     if spec.dtype not in (torch.bfloat16, torch.float16):
         return f"it has no {str(spec.dtype).removeprefix('torch.')} kernels"
+    if spec.top_k:
+        return "only our own kernels run sparse attention"
     if spec.fp8_kv_cache:
         return "only our own kernels read an 8-bit cache"
     if spec.latent:

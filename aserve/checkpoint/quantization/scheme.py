@@ -21,6 +21,7 @@ _KEPT_FLOAT = (
     "in_proj_a.weight",
     "in_proj_b.weight",
     "in_proj_ba.weight",
+    "indexer.weights_proj.weight",
 )
 
 

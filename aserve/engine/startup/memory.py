@@ -9,6 +9,7 @@ import torch
 
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
+from aserve.kernels.attention.indexer import SCORES_BYTES
 from aserve.kernels.launch import cdiv
 from aserve.settings.engine import EngineSettings
 
@@ -66,6 +67,11 @@ def estimate_peak(plan: Plan, config: Any) -> int:
     widths = (spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
     attention = max(widths, default=3 * config.hidden_size)  # An encoder has no back ends.
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
+    if top_k := max(
+        (spec.top_k or 0 for spec in plan.attention), default=0
+    ):  # The selection, and the scores behind it.
+        activations += plan.max_step_tokens * 4 * top_k
+        activations += min(plan.max_step_tokens * 4 * plan.limits.context_length, SCORES_BYTES)
     return activations + logits
 
 

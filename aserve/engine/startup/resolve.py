@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from aserve.attention.base import Limits
+from aserve.attention.base import AttentionSpec, Limits
 from aserve.attention.choice import choose_backend
 from aserve.checkpoint.folder import Checkpoint
 from aserve.checkpoint.quantization import find_quantization
@@ -115,6 +115,8 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         raise StartError(
             f"--tp {tp_group.size} does not fit, because {error}; use one of {', '.join(sizes)}."
         ) from None
+    if settings.enable_torch_compile:
+        _check_compilable([layer.spec for layer in model.attention_layers])
     specs = dict.fromkeys(layer.spec for layer in model.attention_layers)
     # Longer steps need no graph, since they keep the GPU busy for more time than launching them takes.
     num_layers = len(model.attention_layers) if fallback else checkpoint.config.num_hidden_layers
@@ -221,6 +223,13 @@ def _refuse_contradictions(settings: EngineSettings) -> None:
     for flag, given in wishes.items():
         if given and settings.disable_flashinfer:
             raise StartError(f"{flag} contradicts --disable-flashinfer; drop one of them.")
+
+
+def _check_compilable(specs: list[AttentionSpec]) -> None:
+    """Layers compile one by one, and pass only the residual stream on."""
+    sparse = [spec.is_indexer for spec in specs if spec.top_k]
+    if sparse.count(False) > sparse.count(True):
+        raise StartError("This model's layers share an indexer, which cannot be compiled; drop --enable-torch-compile.")
 
 
 def _compiled_requests(settings: EngineSettings, device: torch.device) -> int:

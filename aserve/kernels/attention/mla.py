@@ -82,10 +82,8 @@ def reference_mla_rope_and_cache(
 ) -> None:
     rope_dim = cos_sin_cache.shape[1]
     # The shared key is rotated along with the queries, as one more head.
-    x = torch.cat([raw_queries[..., -rope_dim:], latents[:, None, -rope_dim:]], dim=1).float()
-    x1, x2 = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-    cos, sin = cos_sin_cache[positions, None].chunk(2, dim=-1)
-    rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1).to(latents.dtype)
+    x = torch.cat([raw_queries[..., -rope_dim:], latents[:, None, -rope_dim:]], dim=1)
+    rotated = reference_rotate(x, cos_sin_cache[positions], interleaved)
     q_pe, k_pe = rotated[:, :-1], rotated[:, -1]
     q_nope = raw_queries[..., :-rope_dim]
     if w_uk is not None:
@@ -93,6 +91,13 @@ def reference_mla_rope_and_cache(
     queries.copy_(torch.cat([q_nope, q_pe], dim=-1))
     kv = torch.cat([reference_rms_norm(latents[:, :-rope_dim], norm_weight, eps), k_pe], dim=-1)
     reference_store(cache, page_table, rows, positions, kv[:, None, None])
+
+
+def reference_rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """`x` is [tokens, heads, rope_dim], and `cos_sin` [tokens, rope_dim]."""
+    x1, x2 = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1).to(x.dtype)
 
 
 @custom_op("queries", "cache")
@@ -269,7 +274,7 @@ def _expand_values(
 
 
 @triton.jit
-def _rotate(
+def rotate(
     out_ptrs: tl.tensor,
     x_ptrs: tl.tensor,
     mask: tl.tensor,
@@ -343,10 +348,10 @@ def _mla_rope_and_cache(
         head = tl.arange(0, BLOCK_H)[:, None]
         raw_q_pe = raw_queries + token * raw_q_stride + head * (NOPE_DIM + 2 * HALF_ROPE) + NOPE_DIM
         q_pe = queries + (token * NUM_HEADS + head) * Q_HEAD_DIM + (Q_HEAD_DIM - 2 * HALF_ROPE)
-        _rotate(q_pe, raw_q_pe, head < NUM_HEADS, cos, sin, HALF_ROPE, INTERLEAVED)
+        rotate(q_pe, raw_q_pe, head < NUM_HEADS, cos, sin, HALF_ROPE, INTERLEAVED)
         k_pe = slot + KV_LORA_RANK
         raw_k_pe = latents + token * latent_stride + KV_LORA_RANK
-        _rotate(k_pe, raw_k_pe, pair < HALF_ROPE, cos, sin, HALF_ROPE, INTERLEAVED)
+        rotate(k_pe, raw_k_pe, pair < HALF_ROPE, cos, sin, HALF_ROPE, INTERLEAVED)
         latent_ptrs = slot + offs
         rstd = tl.rsqrt(tl.sum(latent * latent) / KV_LORA_RANK + eps)
         tl.store(latent_ptrs, latent * rstd * weight, offs < KV_LORA_RANK)

@@ -17,6 +17,7 @@ from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder, DecoderLayer, Layer
 from aserve.models.drafts.base import TiedHead
 from aserve.models.families.deepseek import deepseek_layer, deepseek_rope
+from aserve.models.families.deepseek_v32 import sparse_layer
 from aserve.models.families.glm4_moe import glm4_layer, glm4_rope
 from aserve.models.families.nemotron_h import NemotronLayer
 from aserve.models.families.qwen3_5 import NORM_OFFSET, qwen3_5_layer, qwen3_5_rope
@@ -68,6 +69,15 @@ class GlmNextN(DeepseekNextN):
         return glm4_layer(scope, config, glm4_rope(scope, config), dense=False)
 
 
+class SparseNextN(DeepseekNextN):
+    """It has an indexer of its own."""
+
+    model_types = ("deepseek_v32", "glm_moe_dsa")
+
+    def _make_layer(self, scope: Scope, config: Any) -> DecoderLayer:
+        return sparse_layer(scope, config, deepseek_rope(scope, config), dense=False)
+
+
 class NemotronNextN(NextN):
     """It is several of the model's layers, of which the first holds the input's tensors and the last the norm."""
 
@@ -114,5 +124,5 @@ class QwenNextN(NextN):
 
 
 def find_nextn(config: Any) -> type[NextN] | None:
-    heads = (DeepseekNextN, GlmNextN, NemotronNextN, QwenNextN)
+    heads = (DeepseekNextN, GlmNextN, NemotronNextN, QwenNextN, SparseNextN)
     return next((head for head in heads if config.model_type in head.model_types), None)

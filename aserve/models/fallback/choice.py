@@ -72,7 +72,8 @@ def _check_settings(settings: EngineSettings, checkpoint: Checkpoint) -> None:
     unsupported = {
         "a model that pools": checkpoint.pooling,
         "a quantized checkpoint": any(
-            checkpoint.stored_config.get(name) or getattr(checkpoint.config, name, None)
+            entries.get(name)
+            for entries in (checkpoint.stored_config, vars(checkpoint.config), settings.hf_overrides or {})
             for name in ("quantization_config", "compression_config")
         ),
         "--quantization": settings.quantization,

@@ -15,15 +15,19 @@ _GROUP_LEADERS = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
 def deepseek(scope: Scope, config: Any) -> Decoder:
-    rope, dense_layers = deepseek_rope(scope, config), config.first_k_dense_replace or 0
-    return Decoder(scope, config, lambda layer, index: deepseek_layer(layer, config, rope, index < dense_layers))
+    rope, num_dense = deepseek_rope(scope, config), config.first_k_dense_replace or 0
+    return Decoder(scope, config, lambda layer, index: deepseek_layer(layer, config, rope, index < num_dense))
 
 
 def glm4_moe_lite(scope: Scope, config: Any) -> Decoder:
-    rope, kinds = deepseek_rope(scope, config), config.mlp_layer_types
-    if len(kinds) < config.num_hidden_layers:
+    rope, is_dense = deepseek_rope(scope, config), dense_layers(config)
+    return Decoder(scope, config, lambda layer, index: deepseek_layer(layer, config, rope, is_dense[index]))
+
+
+def dense_layers(config: Any) -> list[bool]:
+    if len(kinds := config.mlp_layer_types) < config.num_hidden_layers:
         raise StartError(f"The config has {len(kinds)} mlp_layer_types for {config.num_hidden_layers} layers.")
-    return Decoder(scope, config, lambda layer, index: deepseek_layer(layer, config, rope, kinds[index] != "sparse"))
+    return [kind != "sparse" for kind in kinds]
 
 
 def deepseek_rope(scope: Scope, config: Any) -> MLARope:

@@ -121,11 +121,24 @@ class NextN(Head):
         config = copy.deepcopy(target.config)
         if hasattr(config, "mlp_layer_types"):
             config.mlp_layer_types = [*config.mlp_layer_types, "sparse"]
+        if hasattr(config, "indexer_types"):
+            config.indexer_types = [*config.indexer_types, "full"]
         self.layer = MtpLayer(config, type(target.model.layers[0]), type(target.model.norm), self.index)
+        if hasattr(config, "indexer_types"):  # GLM-5's layers also return their selection.
+            self.layer.mtp_block.register_forward_hook(lambda layer, inputs, outputs: outputs[0])
         self.rotary = target.model.rotary_emb
 
     def forward(self, tokens, states, mask, angles):
+        if hasattr(self.target.config, "index_topk"):
+            mask = self._sparse_mask(tokens)
         return self.layer(self.target.model.embed_tokens(tokens), states, angles, mask, None, None)
+
+    def _sparse_mask(self, tokens):
+        """The one that the target's layers get, since its form differs between releases of transformers."""
+        masks, layer = [], self.target.model.layers[0]
+        with layer.register_forward_pre_hook(lambda *call: masks.append(call[2]["attention_mask"]), with_kwargs=True):
+            self.target.model(tokens, use_cache=False)
+        return masks[0]
 
     def _tensors(self, index):
         found = {}

@@ -78,7 +78,7 @@ def _make_draft(model, algorithm, options, noise):
             tensor.add_(noise * torch.randn_like(tensor))
         return draft
     family = model.config.model_type
-    kind = Eagle3 if algorithm == "EAGLE3" else NextN if family.startswith(("deepseek_v3", "glm4")) else Eagle
+    kind = Eagle3 if algorithm == "EAGLE3" else NextN if family.startswith(("deepseek_v3", "glm")) else Eagle
     if algorithm == "NEXTN" and kind is Eagle:
         kind = NemotronMtp if family == "nemotron_h" else QwenMtp
     draft = kind(model, **options).randomize()

@@ -16,6 +16,8 @@ CASES = {
     "Qwen's MTP": {"algorithm": "NEXTN", "family": "qwen3_5_moe_text", "export": False},
     "GLM's MTP": {"algorithm": "NEXTN", "family": "glm4_moe", "export": False},
     "GLM's MTP with latent attention": {"algorithm": "NEXTN", "family": "glm4_moe_lite", "export": False},
+    "DeepSeek's MTP with sparse attention": {"algorithm": "NEXTN", "family": "deepseek_v32", "export": False},
+    "GLM's MTP with sparse attention": {"algorithm": "NEXTN", "family": "glm_moe_dsa", "export": False},
     "Nemotron's MTP": {"algorithm": "NEXTN", "family": "nemotron_h", "export": False},
     "a draft with Mamba": {"algorithm": "STANDALONE", "family": "granitemoehybrid", "noise": 0.005},
     "a draft with recurrent state": {"algorithm": "STANDALONE", "family": "qwen3_5_text"},
