@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from transformers import CONFIG_MAPPING
 
+from aserve.checkpoint.auto_config import is_causal_lm
 from aserve.checkpoint.overrides import apply_overrides
 from aserve.errors import StartError
 
@@ -74,9 +75,14 @@ _POSITIVE = (
     "logits_scaling",
     "no_rope_layer_interval",
     "rotary_dim",
+    "index_topk",
+    "index_n_heads",
+    "index_head_dim",
 )
 _ZERO_IF_DENSE = ("num_local_experts", "num_experts_per_tok")  # In Granite 4.
 _OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
+_SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
+_SPARSE_LAYER_TYPES = ["deepseek_sparse_attention", "indexed_attention"]  # Each release of transformers knows only one.
 _POSITIVE_IN_ROPE = (
     "rope_theta",
     "factor",
@@ -90,6 +96,7 @@ _POSITIVE_IN_ROPE = (
 )
 UNDECLARED_ENTRIES = (
     "head_dim",
+    "indexer_rope_interleave",
     "is_causal",
     "layer_types",
     "mlp_bias",
@@ -119,14 +126,17 @@ _WRAPPER_ENTRIES = (
 )
 
 
-def check_model_type(stored: Mapping[str, Any], served: Collection[str]) -> None:
-    """A wrapper passes if its text model is of a `served` type."""
+def is_native_type(stored: Mapping[str, Any], served: Collection[str]) -> bool:
+    """A wrapper is if its text model is of a `served` type. What the fallback cannot run either is refused."""
     known = sorted({*served, *(name.removesuffix("_text") for name in served), *_OPEN_WRAPPERS, *_ALIASES})
-    part, model_type = "config", stored["model_type"]
+    part, model_type, others = "config", stored["model_type"], ", and transformers' other causal language models"
     if model_type in known:
-        part, model_type, known = "text_config", _text_model_type(stored), sorted(served)
-    if model_type not in known:
-        raise StartError(f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}.")
+        part, model_type, known, others = "text_config", _text_model_type(stored), sorted(served), ""
+    if model_type not in known and not (others and is_causal_lm(stored)):
+        raise StartError(
+            f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}{others}."
+        )
+    return model_type in known
 
 
 def _text_model_type(stored: Mapping[str, Any]) -> Any:
@@ -155,6 +165,8 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
     _check_positive(stored, tuple(name for name in _POSITIVE if not (is_dense and name in _ZERO_IF_DENSE)), path)
     if stored["model_type"] == "minimax_m2" and stored.get("rotary_dim"):  # Not every transformers reads it.
         stored.setdefault("partial_rotary_factor", stored["rotary_dim"] / (stored.get("head_dim") or 128))
+    if stored["model_type"] in _SPARSE_TYPES:
+        _drop_sparse_layer_types(stored, path)
     if isinstance(limits := stored.get("time_step_limit"), list):
         stored["time_step_limit"] = [_as_float(limit) for limit in limits]
     if not _has_rope_by_layer_type(config_class):
@@ -182,13 +194,21 @@ def _text_config(wrapper: dict[str, Any], path: Path) -> dict[str, Any]:
     return {**text, **outer, "model_type": _text_model_type(wrapper)}
 
 
+def _drop_sparse_layer_types(stored: dict[str, Any], path: Path) -> None:
+    layer_types = stored.pop("layer_types", None) or []
+    if not isinstance(layer_types, list) or any(name not in _SPARSE_LAYER_TYPES for name in layer_types):
+        raise StartError(f"{path} has layer_types other than sparse attention, which a {stored['model_type']} lacks.")
+
+
 def _has_rope_by_layer_type(config_class: Any) -> bool:
     """Such a class merges the spellings itself."""
     return "full_attention" in (getattr(config_class(), "rope_parameters", None) or ())
 
 
 def _unify_names(config: Any) -> None:
-    """Gives a hybrid with Mamba the entries that every other config has, under their usual names."""
+    """Gives a sparse or Mamba model the entries that every other config has, under their usual names."""
+    if config.model_type in _SPARSE_TYPES:  # Its cache keeps every position.
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
     if config.model_type == "nemotron_h":
         config.rms_norm_eps = config.layer_norm_epsilon
         config.rope_parameters = {}  # It has no positions, whatever is stored.

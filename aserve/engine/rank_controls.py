@@ -53,7 +53,7 @@ class RankControls:
         self, plan: Plan, model: Decoder, tower: VisionTower | None, lora: LoRASlots | None, exchange: Exchange
     ) -> None:
         self._plan, self._model, self._tower, self._lora, self._exchange = plan, model, tower, lora, exchange
-        self._updater = WeightUpdater(model, tower, plan.hf_overrides)
+        self._updater = WeightUpdater(model, tower, plan)
         self._groups: dict[str, TrainerGroup] = {}
         self._memory = {"weights": ReleasableMemory(keeps_contents=True), "kv_cache": ReleasableMemory(False)}
         self._released: set[str] = set()

@@ -1,6 +1,6 @@
 """Loads other weights into a live model. No tensor moves, so the CUDA graphs stay valid."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from aserve.checkpoint.config import UNDECLARED_ENTRIES
 from aserve.checkpoint.loading import check_weights, load_weights
 from aserve.checkpoint.tensors import stored_tensors, tower_names, trained_name
+from aserve.engine.plan import Plan
 from aserve.errors import StartError
 from aserve.layers.weights import Tensors, Weights
 from aserve.messages import TensorSpec, UpdateWeights
@@ -30,16 +31,24 @@ _MAY_DIFFER = frozenset(
 class WeightUpdater:
     """Each method checks every name, shape and value, and returns what writes them. A draft keeps its weights."""
 
-    def __init__(self, model: Decoder, tower: VisionTower | None, hf_overrides: Mapping[str, Any] | None) -> None:
-        self._model, self._tower, self._hf_overrides = model, tower, hf_overrides
+    def __init__(self, model: Decoder, tower: VisionTower | None, plan: Plan) -> None:
+        self._model, self._tower = model, tower
+        self._hf_overrides, self._is_native = plan.hf_overrides, plan.fallback is None
 
     def from_disk(self, update: UpdateWeights) -> Callable[[], None]:
         checkpoint = open_checkpoint(update.model, update.revision, self._hf_overrides, runner="generate")
         _check_same_model(self._model.config, checkpoint.config)
-        loads: list[tuple[Weights, Tensors]] = [(self._model.weights, stored_tensors(checkpoint, "auto"))]
-        if self._tower:
-            loads.append((self._tower.weights, self._tower.stored_tensors(checkpoint, "auto")))
-        return _checked(loads, allow_missing=False)
+        model, tower = self._model, self._tower
+        model.check(tensors := stored_tensors(checkpoint, "auto"))
+        if tower:
+            tower.check(tower_tensors := tower.stored_tensors(checkpoint, "auto"))
+
+        def write() -> None:
+            model.load(tensors)
+            if tower:
+                tower.load(tower_tensors)
+
+        return write
 
     def from_tensors(self, tensors: Tensors) -> Callable[[], None]:
         """Trainers send a large model in several parts, so these may be any of its tensors."""
@@ -48,8 +57,16 @@ class WeightUpdater:
             loads.append((self._tower.weights, {own: tensors[name] for name, own in names.items()}))
             tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
         if tensors:
-            loads.append((self._model.weights, {trained_name(name): tensor for name, tensor in tensors.items()}))
-        return _checked(loads, allow_missing=True)
+            renamed = {trained_name(name, self._is_native): tensor for name, tensor in tensors.items()}
+            loads.append((self._model.weights, renamed))
+        for weights, own in loads:
+            check_weights(weights, own, allow_missing=True)
+
+        def write() -> None:
+            for weights, own in loads:
+                load_weights(weights, own, allow_missing=True)
+
+        return write
 
 
 def receive_tensors(
@@ -62,17 +79,6 @@ def receive_tensors(
         has_room = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > _KEEP_FREE_BYTES
         tensors[name] = tensor if has_room else tensor.cpu()
     return tensors
-
-
-def _checked(loads: list[tuple[Weights, Tensors]], allow_missing: bool) -> Callable[[], None]:
-    for weights, tensors in loads:
-        check_weights(weights, tensors, allow_missing=allow_missing)
-
-    def write() -> None:
-        for weights, tensors in loads:
-            load_weights(weights, tensors, allow_missing=allow_missing)
-
-    return write
 
 
 def _check_same_model(live: Any, other: Any) -> None:

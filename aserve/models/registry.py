@@ -12,6 +12,7 @@ from aserve.layers.scope import Scope
 from aserve.models.decoder import Decoder
 from aserve.models.families import (
     deepseek,
+    deepseek_v32,
     gemma,
     gemma4,
     glm4_moe,
@@ -34,12 +35,14 @@ from aserve.models.pooling.encoder import EncoderFamily
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "deepseek_v2": deepseek.deepseek,
     "deepseek_v3": deepseek.deepseek,
+    "deepseek_v32": deepseek_v32.deepseek_v32,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma4.gemma4,
     "gemma4_unified_text": gemma4.gemma4,
     "glm4_moe": glm4_moe.glm4_moe,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "glm_moe_dsa": deepseek_v32.deepseek_v32,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoehybrid": granite.granite4,
@@ -75,6 +78,13 @@ def open_checkpoint(
 ) -> Checkpoint:
     checkpoint = read_checkpoint(name, revision, [*_FAMILIES, *ENCODERS], overrides)
     is_encoder = checkpoint.config.model_type in ENCODERS
+    has_causal_head = (checkpoint.config.architectures or [""])[0].endswith(("ForCausalLM", "LMHeadModel"))
+    if is_encoder and has_causal_head and getattr(checkpoint.config, "is_decoder", False):
+        checkpoint = replace(checkpoint, is_native=False)
+    if not checkpoint.is_native:  # The fallback only generates.
+        if runner == "pooling" or (runner == "auto" and (checkpoint.folder / "modules.json").exists()):
+            raise StartError(f"aserve has no code of its own for a {checkpoint.config.model_type}, so it cannot pool.")
+        return checkpoint
     return replace(checkpoint, pooling=read_pooling(checkpoint.folder, checkpoint.config, is_encoder, runner))
 
 

@@ -285,6 +285,7 @@ async def test_a_faulty_adapter_is_refused_by_name_and_ordinary_variations_are_n
     [
         ({"lora_target_modules": "qkv_proj"}, "'plain' cannot be loaded.*--lora-target-modules leaves out"),
         ({"lora_target_modules": "q_prj"}, "names q_prj, but this model has down_proj"),
+        ({"model_impl": "transformers"}, "does not support --enable-lora"),
         ({"max_lora_rank": 2}, "--max-lora-rank is 2"),
         ({"lora_paths": "a=/no/such"}, "'a' cannot be loaded.*does not exist"),
         ({"lora_paths": ["a=x", "a=y"]}, "same name"),

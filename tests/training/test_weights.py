@@ -57,10 +57,12 @@ def assert_whole(model, result):
     assert_scores(model, SHORT, [one.token_id for one in scores], [one.logprob for one in scores])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-async def test_a_trainers_parameters_one_at_a_time_and_a_sleep(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "model_impl"), [*((name, "native") for name in FAMILIES), ("llama", "transformers")]
+)
+async def test_a_trainers_parameters_one_at_a_time_and_a_sleep(tmp_path, family, model_impl):
     old, new = save_tiny_model(tmp_path / "old", family), save_tiny_model(tmp_path / "new", family, seed=1)
-    async with aserve.Engine(tmp_path / "old", **SETTINGS) as engine:
+    async with aserve.Engine(tmp_path / "old", **SETTINGS, model_impl=model_impl) as engine:
         await assert_runs(engine, old, PROMPT)
         for name, tensor in new.state_dict().items():
             await engine.update_weights({f"module.{name}": tensor})

@@ -21,6 +21,7 @@ from aserve.tokenization.tokenizer import MAX_TOKENIZED
 Vectors = NDArray[np.float32]
 
 _UNSUPPORTED = {name: feature for name, feature in UNSUPPORTED.items() if name != "truncate_prompt_tokens"} | {
+    "lora_path": "LoRA adapters for pooling",
     "stream": "streaming here",
     "messages": "chats as input here (render the chat, and send its text)",
     "max_tokens_per_doc": "this way of truncating (use truncate_prompt_tokens)",
