@@ -71,15 +71,16 @@ def parse(parser: argparse.ArgumentParser, args: Sequence[str]) -> tuple[Setting
         parser.error(f"{strays[0]!r} belongs to no flag")
     config = read_config(arguments.config) if arguments.config else {}
     if "model" not in given:
-        _take_model_from_a_list(given, is_required=not (config.get("model") or config.get("model_path")))
+        _take_model_from_a_list(given, args, is_required=not (config.get("model") or config.get("model_path")))
     given = {name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in given.items()}
     return make_settings(config, given), arguments
 
 
-def _take_model_from_a_list(given: dict[str, Any], is_required: bool) -> None:
+def _take_model_from_a_list(given: dict[str, Any], args: Sequence[str], is_required: bool) -> None:
     """In `--api-key KEY MODEL`, a flag that takes several words has swallowed the model."""
     many = {setting.name for setting in all_settings() if setting.many}
     lists = [value for name, value in given.items() if isinstance(value, list) and len(value) > 1 and name not in many]
+    lists.sort(key=lambda words: words[-1] == args[-1])  # The end of the line is the likeliest place.
     likely = [words for words in lists if os.path.isdir(words[-1]) or re.fullmatch(r"[\w.-]+/[\w.-]+", words[-1])]
     if candidates := likely or (lists if is_required else []):
         given["model"] = candidates[-1].pop()

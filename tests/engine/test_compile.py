@@ -54,9 +54,7 @@ def compiled_sizes(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize(  # GLM-5 has the same layers as DeepSeek-V3.2.
-    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name == "deepseek_v32")) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", FAMILIES)
 async def test_family_compiles_once_for_each_kind_of_layer_and_never_under_load(tmp_path, family, compiled_sizes):
     model = save_tiny_model(tmp_path, family, num_hidden_layers=4)
     before, breaks = graphs_so_far(), counters["graph_break"].total()
@@ -219,7 +217,6 @@ def test_relaunches_on_one_cache_meet_no_stale_graph(tmp_path):
         assert_matches_oracle(model, *engine.generate(random_prompts(5)), tolerance=0.05)
 
 
-@pytest.mark.slow
 def test_simultaneous_launches_share_an_empty_cache(tmp_path, monkeypatch):
     save_tiny_model(tmp_path, num_hidden_layers=1)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))

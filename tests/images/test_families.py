@@ -127,7 +127,6 @@ async def test_pan_and_scan(oracle_of):
     oracle.check(completion, *chat, **crops)
 
 
-@pytest.mark.slow
 async def test_compiled_decodes_keep_the_rotary_offset(oracle_of):
     oracle = oracle_of("qwen3_vl")
     async with engine_for(oracle, "qwen3_vl", enable_torch_compile=True) as engine:

@@ -19,7 +19,7 @@ def drawing(colour, size=(400, 300)):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "sizes",
-    [{"size": {"longest_edge": 1024}}, pytest.param({}, marks=pytest.mark.slow)],
+    [{"size": {"longest_edge": 1024}}, {}],
     ids=["three tiles", "the model's own sizes"],
 )
 def test_transformers_greedy_text_and_logprobs(sizes):

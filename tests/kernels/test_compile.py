@@ -41,7 +41,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile(tmp_path, capability):
     folders = [tmp_path / family for family in ("qwen3", "gemma2", "deepseek_v2")]
     for folder in folders:

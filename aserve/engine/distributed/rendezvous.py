@@ -5,6 +5,7 @@ master is frozen, and print C++ stack traces when it is dead or absent. So the s
 once every rank is known to be there.
 """
 
+import json
 import os
 import socket
 import threading
@@ -37,7 +38,8 @@ def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any], place: 
 
 def _shared_settings(settings: EngineSettings) -> dict[str, Any]:
     names = (field.name for field in fields(EngineSettings) if field.name not in _PER_NODE_SETTINGS)
-    return {"aserve's version": __version__} | {flag(name): getattr(settings, name) for name in names}
+    values = {"aserve's version": __version__} | {flag(name): getattr(settings, name) for name in names}
+    return json.loads(json.dumps(values))  # As they arrive from another node, where a tuple is a list.
 
 
 class Peers(HeartbeatMonitor, ABC):
