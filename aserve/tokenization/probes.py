@@ -14,6 +14,7 @@ _IDS = ("a1b2c3d4e", "f5g6h7i8j")
 class _Probe(NamedTuple):
     messages: list[Message]  # Each word in them that begins with `probe` must reach the prompt.
     remedies: list[Rewrite]  # If one does not, these are tried in order.
+    in_order: bool = False  # The words must keep their order too.
 
 
 def _say(role: str, content: str = "?") -> Message:
@@ -40,6 +41,12 @@ _PROBES = (
     _Probe([_USER, _say("assistant", ""), _USER], [rewrites.without_empty_replies]),
     _Probe(
         [_USER, _say("assistant", "probe_a"), _say("assistant", "probe_b"), _USER], [rewrites.merge_assistant_turns]
+    ),
+    # Gemma 4's template takes the words beside a call for the answer to its result, and ends the turn after them.
+    _Probe(
+        [_USER, _call(content="probe_text"), tool_result(_IDS[0], "probe_result")],
+        [rewrites.text_before_calls],
+        in_order=True,
     ),
     _Probe(
         [_USER, _call("probe_key", content="probe_text") | _THOUGHT, _RESULT, _ANSWER, _USER],
@@ -71,6 +78,8 @@ def find_rewrites(render: Callable[[list[Message]], str]) -> list[Rewrite]:
         except Exception:  # A template is a program, and may raise anything.
             return False
         words = re.findall(r"probe_\w+", str(probe.messages))
+        if probe.in_order and words != sorted(words, key=prompt.find):
+            return False
         return all(word in prompt and f"'{word}'" not in prompt for word in words)  # Quoted so, it is a Python dict's.
 
     chosen: list[Rewrite] = []

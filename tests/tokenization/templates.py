@@ -61,14 +61,16 @@ TEMPLATES = {
     {%- for key, value in call.function.arguments | items %}<parameter={{ key }}>{{ value }}{% endfor %}
   {%- endfor %}
 {%- endfor %}{{ reasoning_effort }}""",
-    # Results show only behind a message with calls.
+    # Results show only within a message with calls. Its words follow them, as the answer that ends the turn.
     "gemma4": """{{ tools | tojson }}
-{%- set last = namespace(has_calls=false) %}
-{%- for m in messages %}
-  {%- if m.role != 'tool' %}{% set last.has_calls = m.tool_calls is defined %}
-    {%- for call in m.tool_calls or [] %}<|tool_call>call:{{ call.function | tojson }}{% endfor %}{{ m.content }}
-  {%- elif last.has_calls %}<|tool_response>{{ m.name + m.content }}{% endif %}
-{%- endfor %}""",
+{%- for m in messages %}{% if m.role != 'tool' %}
+  {%- for call in m.tool_calls or [] %}<|tool_call>call:{{ call.function | tojson }}{% endfor %}
+  {%- set scan = namespace(is_on=m.tool_calls is defined) %}
+  {%- for later in messages[loop.index:] %}{% set scan.is_on = scan.is_on and later.role == 'tool' %}
+    {%- if scan.is_on %}<|tool_response>{{ later.name ~ later.content }}{% endif %}
+  {%- endfor %}
+  {%- if m.content %}{{ m.content }}<turn|>{% endif %}
+{%- endif %}{% endfor %}""",
     # Later system messages and calls vanish, a tool needs a description, and words beside a call count as thinking.
     "gpt-oss": _SYSTEM_FIRST
     + """{{ system }}

@@ -74,6 +74,11 @@ def test_each_result_follows_its_own_call():
     assert "tool_a: result_a" in prompt and "tool_c: result_c" in prompt
 
 
+def test_words_beside_a_call_come_before_its_result_and_leave_the_turn_open():
+    prompt = render(TEMPLATES["gemma4"], {"messages": [USER, calls("a", content="Wait."), result("a")], "tools": TOOLS})
+    assert prompt.endswith("result_a") and prompt.index("Wait.") < prompt.index("<|tool_call>")
+
+
 def test_reasoning_reaches_the_template_under_its_own_name():
     assert "Hm." in render(TEMPLATES["gpt-oss"], {"messages": [USER, calls("a", reasoning="Hm."), result("a")]})
 
