@@ -36,6 +36,7 @@ _CHATML = (
 )
 _CHATML_ENDS = ("<|im_end|>", "<|endoftext|>")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_HARMONY_EFFORTS = ("low", "medium", "high")  # gpt-oss knows only these, though its template prints any word.
 _REASONING_KEYS = ("reasoning", "thinking", "thought")  # Other templates' names for `reasoning_content`.
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "integer", "description": "?"}}, "required": ["key"]}
@@ -161,8 +162,10 @@ class ChatTemplate:
         return "developer" in self._identifiers and "probe_developer" in (self._try(messages) or "")
 
     def _nearest_effort(self, effort: str) -> str:
-        """The APIs allow more levels than a template may know."""
-        by_distance = sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - _EFFORTS.index(effort)))
+        """The APIs allow more levels than a template may know. Of two that are as near, the higher is taken."""
+        known = _HARMONY_EFFORTS if "<|channel|>final<|message|>" in self.text else _EFFORTS
+        level = _EFFORTS.index
+        by_distance = sorted(known, key=lambda other: (abs(level(other) - level(effort)), -level(other)))
         return next((other for other in by_distance if self._try(reasoning_effort=other) is not None), effort)
 
     def _try(self, messages: list[Message] | None = None, **arguments: Any) -> str | None:

@@ -98,3 +98,14 @@ def test_a_templates_own_tool_section_is_used():
 def test_an_effort_becomes_the_nearest_that_the_template_knows():
     for asked, known in (("minimal", "low"), ("max", "xhigh")):
         assert render(TEMPLATES["qwen3.5"], {"messages": [USER], "reasoning_effort": asked}).endswith(known)
+
+
+def test_of_two_efforts_that_are_as_near_the_higher_is_taken():
+    text = "{{ raise_exception('?') if reasoning_effort not in ('low', 'medium', 'xhigh') }}{{ reasoning_effort }}"
+    assert render(text, {"messages": [USER], "reasoning_effort": "high"}) == "xhigh"
+
+
+def test_gpt_oss_gets_only_the_efforts_that_it_was_trained_on():
+    text = TEMPLATES["gpt-oss"] + " Reasoning: {{ reasoning_effort }}"
+    for asked, known in {"none": "low", "minimal": "low", "medium": "medium", "xhigh": "high", "max": "high"}.items():
+        assert render(text, {"messages": [USER], "reasoning_effort": asked}).endswith(f"Reasoning: {known}")
