@@ -9,6 +9,8 @@ from aserve.checkpoint.files import list_tensors, map_weights
 from aserve.checkpoint.folder import Checkpoint
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # Of trainers.
+# Some releases of transformers save Qwen3.5 with its text model's prefix repeated, and before the tower's as well.
+_NESTED = re.compile(r"^model\.(language_model\.)+(?=language_model\.|visual\.)")
 _BARE = re.compile(r"^(?=(embed_tokens|layers\.|norm\.|per_layer_))")  # Saved without its head.
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")  # In a multimodal wrapper.
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
@@ -34,7 +36,7 @@ def stored_tensors(checkpoint: Checkpoint, load_format: str) -> dict[str, Tensor
 
 def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, str]:
     """From the stored names of a wrapper's parts beside its text model, to those names without a leading `model.`."""
-    names = {name: _WRAPPERS.sub("", name).removeprefix("model.") for name in stored}
+    names = {name: _unwrapped(name).removeprefix("model.") for name in stored}
     return {old: new for old, new in names.items() if new.startswith(prefixes)}
 
 
@@ -50,12 +52,16 @@ def usual_name(name: str, is_native: bool = True) -> str:
 
 def trained_name(name: str, is_native: bool) -> str:
     """For a parameter of a live model, which a trainer may have wrapped."""
-    return usual_name(_WRAPPERS.sub("", name), is_native)
+    return usual_name(_unwrapped(name), is_native)
+
+
+def _unwrapped(name: str) -> str:
+    return _NESTED.sub("model.", _WRAPPERS.sub("", name))
 
 
 def _usual_names(stored: Iterable[str], is_native: bool) -> dict[str, str]:
     """A wrapper's towers and projectors are left out, since they load apart."""
-    names = {name: _WRAPPERS.sub("", name) for name in stored}
+    names = {name: _unwrapped(name) for name in stored}
     names = {old: new for old, new in names.items() if not new.startswith(_TOWER)}
     if any(map(_LANGUAGE_MODEL.match, names.values())):
         names = {

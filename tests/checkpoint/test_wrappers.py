@@ -5,6 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from aserve.checkpoint.tensors import tower_names
 from aserve.errors import StartError
 from tests.engine.distributed.cluster import Cluster
 from tests.harness import Harness, assert_matches_oracle, random_prompts
@@ -45,6 +46,18 @@ def test_a_text_only_config_over_a_wrappers_tensors(tmp_path):
     model = save_wrapper(tmp_path, "qwen3_5")
     (tmp_path / "config.json").write_text((tmp_path / "text" / "config.json").read_text())
     assert_serves(tmp_path, model)
+
+
+def test_the_prefixes_that_some_releases_of_transformers_repeat_when_they_save(tmp_path):
+    model, path = save_wrapper(tmp_path, "qwen3_5"), tmp_path / "model.safetensors"
+    tensors = load_file(path)
+    nested = {
+        name.replace("language_model.", "language_model." * 3).replace("visual.", "language_model.visual."): tensor
+        for name, tensor in tensors.items()
+    }
+    save_file(nested, path)
+    assert_serves(tmp_path, model)
+    assert set(tower_names(nested, ("visual.",)).values()) == set(tower_names(tensors, ("visual.",)).values()) != set()
 
 
 def test_gemma_3s_older_spelling_of_rope(tmp_path):
