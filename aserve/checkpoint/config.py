@@ -175,6 +175,7 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
         config = config_class.from_dict(stored)
     except Exception as error:  # The config classes validate with errors of many types.
         raise StartError(f"{path} is invalid: {' '.join(str(error).split()).rstrip('.')}.") from error
+    _check_same_in_all_layers(config, path)
     for rope in config.rope_parameters.values() if _has_rope_by_layer_type(config_class) else ():
         _check_positive(rope if isinstance(rope, dict) else {}, _POSITIVE_IN_ROPE, path)
     _unify_names(config)
@@ -215,6 +216,12 @@ def _unify_names(config: Any) -> None:
         config.mtp_layers_block_type = [_OLDER_LAYER_TYPES.get(name, name) for name in config.mtp_layers_block_type]
     if config.model_type in ("nemotron_h", "granitemoehybrid"):
         config.layer_types = [_OLDER_LAYER_TYPES.get(name, name) for name in config.layer_types]
+
+
+def _check_same_in_all_layers(config: Any, path: Path) -> None:
+    allowed = {"head_dim", "num_key_value_heads"} if config.model_type.startswith("gemma4") else set()
+    if varied := set(getattr(config, "per_layer_attributes", None) or ()) - allowed:
+        raise StartError(f"{path} varies {min(varied)} by layer in per_layer_config, which aserve does not support.")
 
 
 def _check_layers(config: Any, path: Path) -> None:

@@ -135,6 +135,8 @@ def test_a_float_copy_that_kept_its_quantization_config(tmp_path):
         ("qwen3_5_text", {"model_type": "qwen3_5", "text_config": 3}, "text_config 3"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "bidirectional"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "shar|cache"),
+        ("gemma4_text", {"per_layer_config": {"0": {"sliding_window": 8}}}, "varies sliding_window by layer"),
+        ("gpt_oss", {"per_layer_config": {"0": {"head_dim": 8}}}, "varies head_dim by layer"),
     ],
 )
 def test_refusals(tmp_path, family, changes, cause):
