@@ -124,6 +124,16 @@ def test_every_drafter_with_retraction_and_prefix_hits(tmp_path, algorithm):
     served(pair.model, replies)
 
 
+def test_drafts_are_accepted_after_a_batch_that_was_too_large_to_draft_for(tmp_path, monkeypatch):
+    """Keys that the draft left unwritten would be an old state's bytes, and so NaN."""
+    monkeypatch.setattr("aserve.engine.speculation.config._MAX_REQUESTS", 2)
+    pair = make_pair(tmp_path, "NEXTN", FAMILY, export=False)
+    with pair.drafting() as engine:
+        replies = engine.run(list(map(engine.request, random_prompts(30, 20, 10), (100, 20, 20))))
+    assert accepted(replies) > 10
+    served(pair.model, replies)
+
+
 def test_the_checkpoints_mtp_head_at_two_ranks_and_compiled(tmp_path):
     pair = make_pair(tmp_path, "NEXTN", FAMILY, export=False)
     settings = {"device": "cpu", "disable_speculative_backoff": True, **pair.settings}

@@ -88,7 +88,8 @@ class ModelDrafter(Drafter):
         self, plan: Plan, target: Decoder, draft: DraftModel, decode_batch: Callable[[Tensor, Tensor, Tensor], Batch]
     ) -> None:
         self._draft = draft
-        self.may_skip_decodes = not draft.has_recurrent_state
+        # A draft's own state must see every token. Keys that it skipped could be an old state's bytes, read as NaN.
+        self.may_skip_decodes = not target.state_caches
         self._decode_batch = decode_batch
         tokens, requests, device = plan.max_step_tokens, plan.limits.max_requests, plan.limits.device
         size = target.hidden_size

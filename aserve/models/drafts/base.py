@@ -18,7 +18,6 @@ class DraftModel(ABC):
     is_head = True
     follows_quantization_flag = True
     aux_layers: tuple[int, ...] = ()  # Target layers whose inputs it reads, instead of the last layer's output.
-    has_recurrent_state = False
     hidden_size: int
 
     @abstractmethod

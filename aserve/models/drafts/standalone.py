@@ -17,9 +17,7 @@ class Standalone(DraftModel):
     is_head = False
 
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
-        target_states = len(scope.state_caches)
         self._model = find_family(config)(scope, config)
-        self.has_recurrent_state = len(scope.state_caches) > target_states
         self._vocab_size = config.vocab_size
         self._missing_tokens = target_config.vocab_size - config.vocab_size  # A family's sizes pad it unequally.
         self.hidden_size = self._model.hidden_size
