@@ -39,7 +39,7 @@ class LoRAConfig:
         return sum(sizes) * self.slots * self.rank
 
     def match(self, pairs: Mapping[str, LoRAPair], weights: Weights) -> dict[str, LoRAPair]:
-        """The adapter under the model's names. A pair that would have no effect, or a wrong one, is refused."""
+        """The adapter under the model's names. A pair whose change would be lost, or be wrong, is refused."""
         shapes = {
             name: (shard.whole, linear.inputs.whole)
             for linear in weights.linears
@@ -48,6 +48,8 @@ class LoRAConfig:
         for theirs, ours in weights.renames.items():
             pairs = {f"{name}.".replace(theirs, ours)[:-1]: pair for name, pair in pairs.items()}
         pairs = {name: pair for name, pair in pairs.items() if not name.startswith(tuple(weights.ignored_prefixes))}
+        # Targets such as q_proj match a vision tower too. Training on text leaves its lora_B at zero.
+        pairs = {name: pair for name, pair in pairs.items() if name in shapes or pair.lora_b.any()}
         for name, (lora_a, lora_b, _) in pairs.items():
             rank = len(lora_a)
             if name not in shapes:

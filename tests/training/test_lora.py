@@ -7,9 +7,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 import aserve
 from tests.api.serving import serving
+from tests.checkpoint.test_wrappers import save_wrapper
 from tests.harness import random_prompts
 from tests.models.checks import HTTP_SETTINGS
 from tests.models.packed import PACKED, pack_checkpoint, with_values
@@ -100,6 +102,21 @@ async def test_other_families(tmp_path, family, targets):
     models = {"base": base, "one": save_adapter(tmp_path / "one", base, target_modules=targets)}
     async with engine_with(tmp_path, ["one"]) as engine:
         await asyncio.gather(*(assert_runs(engine, model, PROMPTS[0], name) for name, model in models.items()))
+
+
+async def test_an_adapter_whose_targets_also_matched_a_tower_that_training_never_ran(tmp_path):
+    save_wrapper(tmp_path / "base", "gemma3")
+    base = AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    adapted = save_adapter(tmp_path / "trained", base, target_modules=["q_proj", "v_proj"])
+    for name, tensor in adapted.named_parameters():
+        if "vision_tower" in name and "lora_B" in name:
+            tensor.data.zero_()
+    adapted.save_pretrained(tmp_path / "one", save_embedding_layers=False)
+    async with engine_with(tmp_path, ["one"]) as engine:
+        await assert_runs(engine, adapted, PROMPTS[0], "one")
+    with pytest.raises(aserve.StartError, match=r"changes model\.vision_tower"):
+        async with engine_with(tmp_path, ["trained"]):
+            pass
 
 
 async def test_a_4_bit_base(tmp_path):
