@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from aserve.cli import main
+from aserve.engine.startup.resolve import resolve_dtype
 from aserve.errors import StartError
+from aserve.models.registry import open_checkpoint
+from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.tiny import save_tiny_model
 
@@ -96,3 +99,9 @@ def test_bench_latency_prints_both_rates(gemma, capsys):
 def test_bench_latency_refuses_a_batch_that_cannot_run_at_once(gemma, capsys, flags, cause):
     assert bench(gemma[0], *flags) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.float16), ("gemma3_text", torch.bfloat16)])
+def test_a_checkpoint_in_float16_runs_so_unless_its_family_overflows(tmp_path, family, dtype):
+    save_tiny_model(tmp_path, family).half().save_pretrained(tmp_path)
+    assert resolve_dtype(EngineSettings(model=str(tmp_path)), open_checkpoint(str(tmp_path)), on_gpu=True) == dtype
