@@ -120,7 +120,7 @@ def test_published_spellings(tmp_path, family, remove, changes):
     "family",
     [
         *("nemotron_h", "granite", "granitemoehybrid", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ministral3"),
-        *("smollm3", "deepseek_v32", "glm_moe_dsa"),
+        *("smollm3", "deepseek_v32", "glm_moe_dsa", "qwen3_next", "gemma3_text", "gemma4_text", "gpt_oss"),
     ],
 )
 def test_drafts_after_chunks_and_after_a_prefix_hit(tmp_path, family):
