@@ -5,6 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from aserve.checkpoint.tensors import tower_names
 from aserve.errors import StartError
 from tests.engine.distributed.cluster import Cluster
 from tests.harness import Harness, assert_matches_oracle, random_prompts
@@ -45,6 +46,18 @@ def test_a_text_only_config_over_a_wrappers_tensors(tmp_path):
     model = save_wrapper(tmp_path, "qwen3_5")
     (tmp_path / "config.json").write_text((tmp_path / "text" / "config.json").read_text())
     assert_serves(tmp_path, model)
+
+
+def test_the_prefixes_that_some_releases_of_transformers_repeat_when_they_save(tmp_path):
+    model, path = save_wrapper(tmp_path, "qwen3_5"), tmp_path / "model.safetensors"
+    tensors = load_file(path)
+    nested = {
+        name.replace("language_model.", "language_model." * 3).replace("visual.", "language_model.visual."): tensor
+        for name, tensor in tensors.items()
+    }
+    save_file(nested, path)
+    assert_serves(tmp_path, model)
+    assert set(tower_names(nested, ("visual.",)).values()) == set(tower_names(tensors, ("visual.",)).values()) != set()
 
 
 def test_gemma_3s_older_spelling_of_rope(tmp_path):
@@ -122,6 +135,8 @@ def test_a_float_copy_that_kept_its_quantization_config(tmp_path):
         ("qwen3_5_text", {"model_type": "qwen3_5", "text_config": 3}, "text_config 3"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "bidirectional"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "shar|cache"),
+        ("gemma4_text", {"per_layer_config": {"0": {"sliding_window": 8}}}, "varies sliding_window by layer"),
+        ("gpt_oss", {"per_layer_config": {"0": {"head_dim": 8}}}, "varies head_dim by layer"),
     ],
 )
 def test_refusals(tmp_path, family, changes, cause):

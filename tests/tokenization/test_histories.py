@@ -74,6 +74,11 @@ def test_each_result_follows_its_own_call():
     assert "tool_a: result_a" in prompt and "tool_c: result_c" in prompt
 
 
+def test_words_beside_a_call_come_before_its_result_and_leave_the_turn_open():
+    prompt = render(TEMPLATES["gemma4"], {"messages": [USER, calls("a", content="Wait."), result("a")], "tools": TOOLS})
+    assert prompt.endswith("result_a") and prompt.index("Wait.") < prompt.index("<|tool_call>")
+
+
 def test_reasoning_reaches_the_template_under_its_own_name():
     assert "Hm." in render(TEMPLATES["gpt-oss"], {"messages": [USER, calls("a", reasoning="Hm."), result("a")]})
 
@@ -93,3 +98,14 @@ def test_a_templates_own_tool_section_is_used():
 def test_an_effort_becomes_the_nearest_that_the_template_knows():
     for asked, known in (("minimal", "low"), ("max", "xhigh")):
         assert render(TEMPLATES["qwen3.5"], {"messages": [USER], "reasoning_effort": asked}).endswith(known)
+
+
+def test_of_two_efforts_that_are_as_near_the_higher_is_taken():
+    text = "{{ raise_exception('?') if reasoning_effort not in ('low', 'medium', 'xhigh') }}{{ reasoning_effort }}"
+    assert render(text, {"messages": [USER], "reasoning_effort": "high"}) == "xhigh"
+
+
+def test_gpt_oss_gets_only_the_efforts_that_it_was_trained_on():
+    text = TEMPLATES["gpt-oss"] + " Reasoning: {{ reasoning_effort }}"
+    for asked, known in {"none": "low", "minimal": "low", "medium": "medium", "xhigh": "high", "max": "high"}.items():
+        assert render(text, {"messages": [USER], "reasoning_effort": asked}).endswith(f"Reasoning: {known}")
