@@ -176,6 +176,8 @@ def parse_config(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any
     except Exception as error:  # The config classes validate with errors of many types.
         raise StartError(f"{path} is invalid: {' '.join(str(error).split()).rstrip('.')}.") from error
     _check_same_in_all_layers(config, path)
+    if config.model_type == "gemma3_text":  # Its activations overflow float16, however it was saved.
+        config.dtype = "bfloat16"
     for rope in config.rope_parameters.values() if _has_rope_by_layer_type(config_class) else ():
         _check_positive(rope if isinstance(rope, dict) else {}, _POSITIVE_IN_ROPE, path)
     _unify_names(config)

@@ -248,8 +248,6 @@ def resolve_dtype(settings: EngineSettings, checkpoint: Checkpoint, on_gpu: bool
         return _DTYPES[settings.dtype]
     if not on_gpu:
         return torch.float32  # Most CPUs only emulate 16-bit products.
-    if checkpoint.config.model_type == "gemma3_text":  # Its activations overflow float16, however it was saved.
-        return torch.bfloat16
     return torch.float16 if str(checkpoint.config.dtype).removeprefix("torch.") == "float16" else torch.bfloat16
 
 
