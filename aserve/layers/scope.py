@@ -1,6 +1,6 @@
 """Where a layer under construction declares its weights and its caches."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -38,7 +38,7 @@ class Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
-        return self.prefix + name in self.stored_names
+        return _as_stored(self.prefix + name, self.weights.renames, self.stored_names) in self.stored_names
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Memory for weights, which a declaration is to fill."""
@@ -79,7 +79,9 @@ class Scope:
 
     @property
     def matrix_loader(self) -> MatrixLoader:
-        return MatrixLoader(self.prefix, self.quantization, self.dtype, self.device)
+        format_for, renames, names = self.quantization.format_for, self.weights.renames, self.stored_names
+        quantization = self.quantization._replace(format_for=lambda name: format_for(_as_stored(name, renames, names)))
+        return MatrixLoader(self.prefix, quantization, self.dtype, self.device)
 
     def attention_layer(
         self, spec: AttentionSpec, shared_cache: KVCache | None = None, sinks: Tensor | None = None
@@ -92,3 +94,9 @@ class Scope:
     def state_cache(self, size: int, row_size: int) -> StateCache:
         self.state_caches.append(StateCache(size, row_size))
         return self.state_caches[-1]
+
+
+def _as_stored(name: str, renames: Mapping[str, str], stored_names: Collection[str]) -> str:
+    """The checkpoint's spelling of one of our names, by which its quantization knows the weight."""
+    spellings = (name.replace(ours, theirs) for theirs, ours in renames.items())
+    return next((spelling for spelling in spellings if spelling in stored_names), name)

@@ -67,6 +67,7 @@ def test_every_layout_at_one_rank_and_two_and_after_an_update(tmp_path, name, fa
         ("mixtral", "awq"),
         ("qwen3_5_moe_text", "w4a16"),
         ("nemotron_h", "compressed nvfp4"),
+        ("granitemoehybrid", "w4a16"),  # Its experts stay in float, under names that are not ours.
     ],
 )
 def test_other_families(tmp_path, family, name):
