@@ -292,6 +292,7 @@ def test_other_schemes_are_refused_by_name(tmp_path, config, pattern):
         ("awq", "scales", lambda tensor: tensor[1:], r"{} has the shape \[4, 288\]"),
         ("gptq", "scales", lambda tensor: tensor * torch.nan, "{} holds NaN"),
         ("gptq", "qweight", lambda tensor: tensor.float(), "{} is torch.float32"),
+        ("gptq", "qzeros", lambda tensor: tensor - 1, "{} holds several zero points, but the config says"),
         ("gptq", "g_idx", lambda tensor: tensor.flip(0), "{} is in act-order, but"),
         ("gptq act-order", "g_idx", lambda tensor: tensor + 1, "{} does not make groups of 64"),
         ("w4a16", "weight_packed", lambda tensor: None, "lacks the tensor {}"),

@@ -68,7 +68,23 @@ class IntegerFormat(WeightOnlyFormat):
         (needed if self.act_order else optional).append(Source(self.g_idx_name, (in_features,), torch.int32))
         return needed, optional
 
-    def check_values(self, module: str, tensors: Tensors, in_features: int) -> None:
+    def check_values(self, module: str, tensors: Tensors, out_features: int, in_features: int) -> None:
+        if self.symmetric:
+            self._check_symmetric(module, tensors, out_features, in_features)
+        self._check_order(module, tensors, in_features)
+
+    def _check_symmetric(self, module: str, tensors: Tensors, out_features: int, in_features: int) -> None:
+        *_, source = self._layout(out_features, in_features, self._count_groups(in_features))
+        stored = tensors.get(name := module + source.name)
+        if stored is None or (stored.shape, stored.dtype) != (source.shape, source.dtype):
+            return
+        if (zeros := self._read_zeros(stored)[:out_features]).min() != zeros.max():
+            raise StartError(
+                f"The tensor {name} holds several zero points, but the config says that the weights are symmetric; "
+                "correct its sym, symmetric or zero_point."
+            )
+
+    def _check_order(self, module: str, tensors: Tensors, in_features: int) -> None:
         g_idx, in_order = tensors.get(name := module + self.g_idx_name), self._groups_in_order(in_features)
         if g_idx is None or g_idx.shape != in_order.shape or (g_idx == in_order).all():
             return

@@ -36,7 +36,7 @@ class NVFP4Format(WeightOnlyFormat):
             Source(self.global_scale_name, (1, 1), torch.float32, is_scale=True),
         ], []
 
-    def check_values(self, module: str, tensors: Tensors, in_features: int) -> None:
+    def check_values(self, module: str, tensors: Tensors, out_features: int, in_features: int) -> None:
         if (scales := tensors.get(name := f"{module}weight_scale")) is not None and (scales.float() < 0).any():
             raise StartError(f"The scale {name} holds a negative number, which NVFP4 does not allow.")
         scale = tensors.get(name := module + self.global_scale_name)

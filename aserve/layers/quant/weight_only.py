@@ -27,7 +27,7 @@ class WeightOnlyFormat(WeightFormat):
     def stored_as(self, out_features: int, in_features: int) -> tuple[list[Source], list[Source]]:
         """A module's tensors, named without the module: those that are read, and those that it may hold as well."""
 
-    def check_values(self, module: str, tensors: Tensors, in_features: int) -> None:
+    def check_values(self, module: str, tensors: Tensors, out_features: int, in_features: int) -> None:
         """Raises StartError for stored values that the kernels would misread."""
 
     def sources(self, tensors: Tensors, weight: Source) -> tuple[Source, ...] | None:
@@ -41,7 +41,7 @@ class WeightOnlyFormat(WeightFormat):
             return None
         if in_features % 16:
             raise StartError(f"{weight.name} has {in_features} inputs, but {self.name} needs a multiple of 16.")
-        self.check_values(module, tensors, in_features)
+        self.check_values(module, tensors, out_features, in_features)
         return (*needed, *(source for source in optional if source.name in tensors))
 
     def linear(self, matrix: Matrix, x: Tensor, fusion: Fusion) -> Tensor:
