@@ -8,6 +8,7 @@ from torch import Tensor
 
 from aserve.checkpoint.config import UNDECLARED_ENTRIES
 from aserve.checkpoint.loading import check_weights, load_weights
+from aserve.checkpoint.quantization import check_same_packing
 from aserve.checkpoint.tensors import stored_tensors, tower_names, trained_name
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
@@ -38,6 +39,7 @@ class WeightUpdater:
     def from_disk(self, update: UpdateWeights) -> Callable[[], None]:
         checkpoint = open_checkpoint(update.model, update.revision, self._hf_overrides, runner="generate")
         _check_same_model(self._model.config, checkpoint.config)
+        check_same_packing(self._model.config, checkpoint.config)
         model, tower = self._model, self._tower
         model.check(tensors := stored_tensors(checkpoint, "auto"))
         if tower:

@@ -106,6 +106,18 @@ def test_a_float_update_is_rounded_into_the_format(tmp_path, name):
         assert_matches_oracle(second, *engine.generate(random_prompts(8), 1), tolerance=0.5)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("gptq asymmetric", {"label": "gptq_v2"}), ("gptq", {"symmetric": False}), ("w4a16", {"symmetric": False})],
+)
+def test_an_update_of_the_same_shapes_but_another_meaning_is_refused(tmp_path, name, changes):
+    model = save_packed(tmp_path / "first", PACKED[name])
+    save_packed(tmp_path / "second", PACKED[name]._replace(**changes), seed=1)
+    with Harness(tmp_path / "first") as engine:
+        assert "other settings than the running model's" in engine.control(UpdateWeights(str(tmp_path / "second")))
+        assert_serves(engine, model)
+
+
 def test_gptqs_dynamic_settings_a_quantized_head_and_placeholder_biases(tmp_path):
     exceptions = {
         r".*0\.mlp\.down": Integers("gptq", 8, 16),

@@ -55,6 +55,20 @@ def find_quantization(config: Any, requested: str | None, names: Collection[str]
     return scheme.as_stored(quantized, set(names)).quantization()
 
 
+def check_same_packing(live: Any, other: Any) -> None:
+    """For two configs. Packed tensors do not show how they are meant: GPTQ's versions differ by one in every zero."""
+    ours, theirs = (_packed_formats(config) for config in (live, other))
+    if unknown := [format for format in theirs if format not in ours]:
+        raise StartError(
+            f"The checkpoint is {unknown[0].name} with other settings than the running model's quantization_config."
+        )
+
+
+def _packed_formats(config: Any) -> list[WeightFormat]:
+    scheme = None if _method(config) == "mxfp4" else _declared(config, ())
+    return [format for format in scheme.formats if isinstance(format, WeightOnlyFormat)] if scheme else []
+
+
 def _weight_of(mark: str) -> str:
     """Stacked experts have no ".weight" in their names."""
     module = _MARK.sub("", mark)
