@@ -11,7 +11,8 @@ from aserve.errors import StartError
 from aserve.layers.quant.w8a8 import scale_factors
 from aserve.layers.weights import Param, Source, Tensors, Weights
 
-_MTP_MARK = "eh_proj.weight"  # Only a multi-token prediction layer has it.
+# Only a multi-token prediction layer has these. The norm keeps its name where the matrix is packed.
+_MTP_MARK = re.compile(r"(?<=\.)(eh_proj|enorm)\.weight$")
 # Activations are always scaled as they come, so their stored scales are among these.
 _UNUSED = re.compile(
     r"^mtp\.|\.rotary_emb\.|\.weight_shape$|[._](input|output|activation)(_global)?_scale(_ub)?$|\.(q|k|v|kv|prob)_scale$"
@@ -146,7 +147,7 @@ def _is_placeholder_bias(name: str, tensors: Tensors) -> bool:
 
 
 def check_all_used(left: set[str]) -> None:
-    mtp_layers = tuple(name.removesuffix(_MTP_MARK) for name in left if name.endswith(f".{_MTP_MARK}"))
+    mtp_layers = tuple(_MTP_MARK.sub("", name) for name in left if _MTP_MARK.search(name))
     unexpected = sorted(name for name in left if not name.startswith(mtp_layers) and not _UNUSED.search(name))
     if unexpected:
         more = f" and {len(unexpected) - 1} more" if len(unexpected) > 1 else ""

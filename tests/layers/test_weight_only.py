@@ -13,6 +13,7 @@ from aserve.layers.parallel import Shard
 from aserve.layers.weights import Source
 from aserve.messages import UpdateWeights
 from tests.engine.distributed.cluster import Cluster
+from tests.engine.speculation.pairs import make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.layers.test_quantization import assert_refused, weight_bytes
 from tests.models.checks import edit_config
@@ -82,6 +83,15 @@ def test_compiled_with_a_packed_draft(tmp_path):
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tmp_path / "draft")}
     with Harness(tmp_path / "model", enable_torch_compile=True, disable_speculative_backoff=True, **draft) as engine:
         assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
+def test_a_packed_prediction_layer_drafts_or_is_passed_over(tmp_path, family):
+    pair = make_pair(tmp_path, "NEXTN", family, export=False, **SHAPES.get(family, {}))
+    model = with_values(pair.model, pack_checkpoint(pair.folder, PACKED["awq"], also=r"mtp\.fc"))
+    for settings in ({}, {**pair.settings, "disable_speculative_backoff": True}):
+        with Harness(pair.folder, **settings) as engine:
+            assert_serves(engine, model)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq act-order", "w8a16", "modelopt nvfp4"])

@@ -25,7 +25,7 @@ from aserve.models.families.qwen3_5 import NORM_OFFSET, qwen3_5_layer, qwen3_5_r
 
 class NextN(TiedHead):
     model_types: ClassVar[tuple[str, ...]]
-    mark: ClassVar[str]  # The end of a tensor's name that only such a layer has.
+    mark: ClassVar[str]  # The end of a name that only such a layer has: a norm's, since matrices may be packed.
     enorm: RMSNorm
     hnorm: RMSNorm
     eh_proj: Linear
@@ -45,13 +45,13 @@ class DeepseekNextN(NextN):
     """It follows the last layer of the checkpoint, or is alone in an export."""
 
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
-    mark = ".eh_proj.weight"
+    mark = ".enorm.weight"
 
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
         super().__init__(scope, config, target, target_config)
         hidden_size, eps = self.hidden_size, config.rms_norm_eps
         layers = scope / "model.layers"
-        layer = layers / (0 if layers.has("0.eh_proj.weight") else target_config.num_hidden_layers)
+        layer = layers / (0 if layers.has("0.enorm.weight") else target_config.num_hidden_layers)
         self.eh_proj = Linear(layer, 2 * hidden_size, {"eh_proj": hidden_size})
         self.enorm = RMSNorm(layer / "enorm", hidden_size, eps)
         self.hnorm = RMSNorm(layer / "hnorm", hidden_size, eps)
@@ -82,7 +82,7 @@ class NemotronNextN(NextN):
     """It is several of the model's layers, of which the first holds the input's tensors and the last the norm."""
 
     model_types = ("nemotron_h",)
-    mark = "mtp.layers.0.eh_proj.weight"
+    mark = "mtp.layers.0.enorm.weight"
 
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
         super().__init__(scope, config, target, target_config)
@@ -110,7 +110,7 @@ class QwenNextN(NextN):
     """Its layer has full attention, and so no recurrent state."""
 
     model_types = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-    mark = "mtp.fc.weight"
+    mark = "mtp.pre_fc_norm_embedding.weight"
 
     def __init__(self, scope: Scope, config: Any, target: Decoder, target_config: Any) -> None:
         super().__init__(scope, config, target, target_config)
