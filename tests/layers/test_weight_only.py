@@ -148,6 +148,17 @@ def test_gptqs_dynamic_settings_a_quantized_head_and_placeholder_biases(tmp_path
     assert_refused(tmp_path, f"holds {UP}.bias")
 
 
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model."])
+def test_a_pattern_may_spell_out_the_prefix_of_a_multimodal_wrapper(tmp_path, prefix):
+    model = save_packed(tmp_path, PACKED["gptq"], exceptions={r".*0\.mlp\.down": PACKED["gptq 8-bit"]})
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name.replace("model.", prefix): tensor.clone() for name, tensor in tensors.items()}, file)
+    dynamic = {f"+:{prefix}layers.0.mlp.down_proj": {"bits": 8, "group_size": 32, "sym": False}}
+    edit_config(tmp_path, quantization_config=PACKED["gptq"].config | {"dynamic": dynamic})
+    with Harness(tmp_path) as engine:
+        assert_serves(engine, model)
+
+
 def test_groups_of_several_precisions_in_compressed_tensors(tmp_path):
     layouts = {".*self_attn": PACKED["w8a16"], r".*0\.mlp": PACKED["compressed nvfp4"], r".*1\.mlp\.down": None}
     model = save_packed(tmp_path, PACKED["w4a16"], exceptions=layouts)

@@ -61,7 +61,14 @@ class Scheme(NamedTuple):
 def matching(patterns: Iterable[str]) -> Matcher:
     """The patterns are for the name of a weight's module."""
     compiled = [re.compile(pattern) for pattern in patterns]
-    return lambda name: any(pattern.match(name.removesuffix(".weight")) for pattern in compiled)
+    return lambda name: any(pattern.match(module) for module in _spellings(name) for pattern in compiled)
+
+
+def _spellings(weight: str) -> list[str]:
+    """Regular expressions cannot be translated to our names, and a multimodal wrapper's may spell out its prefix."""
+    module = weight.removesuffix(".weight")
+    inner = module.removeprefix("model.")
+    return [module] if inner == module else [module, f"model.language_model.{inner}", f"language_model.{module}"]
 
 
 def selecting(wanted: Iterable[str], skipped: Iterable[str]) -> Matcher:
