@@ -11,7 +11,7 @@ from aserve.kernels.moe.experts import reference_fused_experts
 from aserve.kernels.weight_only.experts import triton_weight_only_experts
 from aserve.kernels.weight_only.layout import PackedWeight, unpack
 from aserve.kernels.weight_only.linear import MAX_FUSED_ROWS, triton_weight_only_linear
-from aserve.kernels.weight_only.selfcheck import linear_error
+from aserve.kernels.weight_only.selfcheck import experts_error, linear_error
 from aserve.layers.parallel import Shard
 from aserve.layers.quant.base import select_experts, split_outputs
 from aserve.layers.weights import Source
@@ -95,6 +95,14 @@ def test_the_self_check_sees_a_wrong_kernel(monkeypatch):
     assert linear_error(matrix, code_type, 32, torch.float32) < 1e-5
     monkeypatch.setattr("aserve.kernels.weight_only.linear.widen", lambda out, weight: out.zero_())
     assert linear_error(matrix, code_type, 32, torch.float32) == 1
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq act-order", "modelopt nvfp4"])
+def test_the_experts_self_check_sees_a_wrong_kernel(monkeypatch, kind):
+    code_type, down, _ = random_matrix(kind, [32], 144, [3])
+    assert experts_error(down, code_type, 144, torch.float32) < 1e-5
+    monkeypatch.setattr("aserve.kernels.weight_only.selfcheck.grouped_gemm", lambda out, *rest: out.zero_())
+    assert experts_error(down, code_type, 144, torch.float32) == 1
 
 
 @pytest.mark.gpu

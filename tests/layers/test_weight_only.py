@@ -190,6 +190,7 @@ def test_modelopts_mixed_precision_in_its_own_file(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(entries))
     edit_config(tmp_path, remove=["quantization_config"])
     with Harness(tmp_path) as engine:
+        assert list(engine.info.plan["kernels"]) == ["nvfp4 experts"]  # A start on a GPU checks these.
         assert_serves(engine, model)
     planned = weight_bytes(tmp_path)
     (tmp_path / "model.safetensors").unlink()

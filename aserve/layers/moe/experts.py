@@ -63,6 +63,8 @@ class Experts:
             gate_up=format.allocate(scope.empty, [shard.size] * (len(names) - 1), hidden_size, total),
             down=format.allocate(scope.empty, [hidden_size], shard, total),
         )
+        self._allocate_biases(scope)
+        format.add_kernel_check(scope.kernel_checks, self.weights, self.activation)
         scope.declare(partial(self._params, loader))
 
     def __call__(self, x: Tensor, routed: Routed, fusion: Fusion) -> Tensor:
@@ -70,6 +72,9 @@ class Experts:
 
     def _kernel_activation(self, name: str) -> str:
         return kernel_activation(name)
+
+    def _allocate_biases(self, scope: Scope) -> None:
+        """Most experts have none."""
 
     def _make_mlp(self, scope: Scope, intermediate_size: int) -> GatedMLP | SquaredReluMLP:
         return GatedMLP(scope, self.hidden_size, intermediate_size, self._activation_name)
@@ -146,12 +151,14 @@ class InterleavedExperts(Experts):
     def __init__(self, scope: Scope, *, hidden_size: int, intermediate_size: int, num_experts: int) -> None:
         sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "num_experts": num_experts}
         super().__init__(scope, **sizes, activation="swigluoai")  # type: ignore[arg-type]
-        self._biases = scope.empty(num_experts, 2 * self._shard.size), scope.empty(num_experts, hidden_size)
+
+    def _allocate_biases(self, scope: Scope) -> None:
+        experts = self.num_routed
+        self._biases = scope.empty(experts, 2 * self._shard.size), scope.empty(experts, self.hidden_size)
         gate_up_bias, down_bias = self._biases
         self.weights = self.weights._replace(
             gate_up_bias=gate_up_bias, down_bias=self.tp_group.on_first_rank(down_bias)
         )
-        self.format.add_kernel_check(scope.kernel_checks, self.weights, self.activation)
 
     def _find_format(self, scope: Scope) -> WeightFormat:
         return scope.matrix_loader.common_format(_STACKED)

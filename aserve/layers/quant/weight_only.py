@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from aserve.errors import StartError
+from aserve.kernels.activation import is_gated
 from aserve.kernels.weight_only.experts import reference_weight_only_experts, triton_weight_only_experts
 from aserve.kernels.weight_only.linear import reference_weight_only_linear, triton_weight_only_linear
-from aserve.kernels.weight_only.selfcheck import linear_error
+from aserve.kernels.weight_only.selfcheck import experts_error, linear_error
 from aserve.layers.quant.base import ExpertWeights, Fusion, Matrix, Routed, WeightFormat, expert_output
 from aserve.layers.weights import KernelChecks, Source, Tensors
 
@@ -80,6 +81,11 @@ class WeightOnlyFormat(WeightFormat):
             down_bias=weights.down_bias,
         )
         return out
+
+    def add_kernel_check(self, checks: KernelChecks, weights: ExpertWeights, activation: str) -> None:
+        channels = weights.gate_up[0].shape[-2] // (2 if is_gated(activation) else 1)
+        check = partial(experts_error, list(weights.down), self.code_type, channels)
+        checks.setdefault(f"{self.code_type} experts", check)
 
     def add_linear_check(self, checks: KernelChecks, matrix: Matrix, in_features: int) -> None:
         checks.setdefault(f"{self.code_type} weights", partial(linear_error, list(matrix), self.code_type, in_features))
