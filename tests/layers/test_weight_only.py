@@ -19,7 +19,7 @@ from tests.layers.test_quantization import assert_refused, weight_bytes
 from tests.models.checks import edit_config
 from tests.models.packed import PACKED, Integers, pack_checkpoint, with_values
 from tests.models.quantized import LAYOUTS, quantize
-from tests.tiny import save_tiny_model
+from tests.tiny import DEVICE, save_tiny_model
 
 UP = "model.layers.1.mlp.up_proj"
 # Two ranks cut through groups of 64 and 128, and the last group of a row is partial.
@@ -232,6 +232,13 @@ def test_a_zero_point_of_zero_borrows_from_its_neighbour(name):
     matrix[::3].abs_()
     tensors, values = PACKED[name].write(matrix)
     assert torch.equal(read_module(PACKED[name].config, tensors, (16, 64)), values)
+
+
+@pytest.mark.parametrize("name", ["gptq", "gptq act-order", "modelopt nvfp4"])
+def test_a_trainers_tensors_are_read_on_the_device(name):
+    tensors, values = PACKED[name].write(torch.randn(16, 256))
+    tensors = {part: tensor.to(DEVICE) for part, tensor in tensors.items()}
+    torch.testing.assert_close(read_module(PACKED[name].config, tensors, (16, 256)).cpu(), values)
 
 
 def test_a_flag_may_name_another_four_bit_method_than_the_config(tmp_path):

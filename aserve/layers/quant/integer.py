@@ -85,8 +85,10 @@ class IntegerFormat(WeightOnlyFormat):
             )
 
     def _check_order(self, module: str, tensors: Tensors, in_features: int) -> None:
-        g_idx, in_order = tensors.get(name := module + self.g_idx_name), self._groups_in_order(in_features)
-        if g_idx is None or g_idx.shape != in_order.shape or (g_idx == in_order).all():
+        g_idx = tensors.get(name := module + self.g_idx_name)
+        if g_idx is None or g_idx.shape != (in_features,):
+            return
+        if (g_idx == (in_order := self._groups_in_order(in_features, g_idx.device))).all():
             return
         if (g_idx.sort().values != in_order).any():
             raise StartError(f"The tensor {name} does not make groups of {self.group_size or in_features} inputs.")
@@ -149,7 +151,7 @@ class IntegerFormat(WeightOnlyFormat):
             zeros = torch.full_like(scales, 1 << self.bits - 1, dtype=torch.uint8)
         else:
             zeros = self._read_zeros(next(rest))[: len(scales)]
-        g_idx = next(rest).long() if self.act_order else self._groups_in_order(codes.shape[1]).to(codes.device)
+        g_idx = next(rest).long() if self.act_order else self._groups_in_order(codes.shape[1], codes.device)
         if shard.dim == COLUMNS:
             return _Unpacked(shard.select(codes), scales, zeros, shard.select(g_idx))
         return _Unpacked(shard.select(codes[: len(scales)]), shard.select(scales), shard.select(zeros), g_idx)
@@ -164,8 +166,8 @@ class IntegerFormat(WeightOnlyFormat):
     def _count_groups(self, in_features: int) -> int:
         return cdiv(in_features, self.group_size or in_features)
 
-    def _groups_in_order(self, in_features: int) -> Tensor:
-        return torch.arange(in_features, device="cpu") // (self.group_size or in_features)
+    def _groups_in_order(self, in_features: int, device: torch.device) -> Tensor:
+        return torch.arange(in_features, device=device) // (self.group_size or in_features)
 
 
 def _sort_by_group(g_idx: Tensor, multiple: int, columns: int) -> Tensor:
