@@ -11,7 +11,9 @@ from functools import partial
 
 import torch
 
+from aserve.engine.startup.compiler_pool import compiler_pool
 from aserve.kernels.gemm.tiling import Tiling
+from aserve.kernels.launch import compile_only
 from aserve.kernels.weight_only.layout import BLOCK_K, PackedWeight
 from aserve.kernels.weight_only.linear import gemm, gemv
 from aserve.layers.quant.integer import PackQuantizedFormat
@@ -51,6 +53,7 @@ def candidates(model: str, device: str) -> Iterator[tuple[str, str, list[Callabl
 
 
 def microseconds(launches: list[Callable[[], None]]) -> float:
+    launches[0]()  # So that nothing is compiled or loaded within the capture.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     for launch in launches:
@@ -68,9 +71,14 @@ def microseconds(launches: list[Callable[[], None]]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=SHAPES, default="llama-3.1-8b")
+    model = parser.parse_args().model
     torch.cuda.set_stream(torch.cuda.Stream())
+    cases = list(candidates(model, "cuda"))
+    with compiler_pool(torch.device("cuda", 0)), compile_only():  # One after another, they would take minutes.
+        for _, _, launches in cases:
+            launches[0]()
     times: dict[str, dict[str, float]] = {}
-    for case, tiling, launches in candidates(parser.parse_args().model, "cuda"):
+    for case, tiling, launches in cases:
         times.setdefault(case, {})[tiling] = microseconds(launches)
     for case, by_tiling in times.items():
         print(f"{case}:", ", ".join(f"{name} {by_tiling[name]:.1f}" for name in sorted(by_tiling, key=by_tiling.get)))
