@@ -13,12 +13,13 @@ from aserve.layers.parallel import Shard
 from aserve.layers.weights import Source
 from aserve.messages import UpdateWeights
 from tests.engine.distributed.cluster import Cluster
+from tests.engine.speculation.pairs import make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.layers.test_quantization import assert_refused, weight_bytes
 from tests.models.checks import edit_config
 from tests.models.packed import PACKED, Integers, pack_checkpoint, with_values
 from tests.models.quantized import LAYOUTS, quantize
-from tests.tiny import save_tiny_model
+from tests.tiny import DEVICE, save_tiny_model
 
 UP = "model.layers.1.mlp.up_proj"
 # Two ranks cut through groups of 64 and 128, and the last group of a row is partial.
@@ -67,6 +68,7 @@ def test_every_layout_at_one_rank_and_two_and_after_an_update(tmp_path, name, fa
         ("mixtral", "awq"),
         ("qwen3_5_moe_text", "w4a16"),
         ("nemotron_h", "compressed nvfp4"),
+        ("granitemoehybrid", "w4a16"),  # Its experts stay in float, under names that are not ours.
     ],
 )
 def test_other_families(tmp_path, family, name):
@@ -81,6 +83,15 @@ def test_compiled_with_a_packed_draft(tmp_path):
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(tmp_path / "draft")}
     with Harness(tmp_path / "model", enable_torch_compile=True, disable_speculative_backoff=True, **draft) as engine:
         assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
+def test_a_packed_prediction_layer_drafts_or_is_passed_over(tmp_path, family):
+    pair = make_pair(tmp_path, "NEXTN", family, export=False, **SHAPES.get(family, {}))
+    model = with_values(pair.model, pack_checkpoint(pair.folder, PACKED["awq"], also=r"mtp\.fc"))
+    for settings in ({}, {**pair.settings, "disable_speculative_backoff": True}):
+        with Harness(pair.folder, **settings) as engine:
+            assert_serves(engine, model)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq act-order", "w8a16", "modelopt nvfp4"])
@@ -105,6 +116,18 @@ def test_a_float_update_is_rounded_into_the_format(tmp_path, name):
         assert_matches_oracle(second, *engine.generate(random_prompts(8), 1), tolerance=0.5)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("gptq asymmetric", {"label": "gptq_v2"}), ("gptq", {"symmetric": False}), ("w4a16", {"symmetric": False})],
+)
+def test_an_update_of_the_same_shapes_but_another_meaning_is_refused(tmp_path, name, changes):
+    model = save_packed(tmp_path / "first", PACKED[name])
+    save_packed(tmp_path / "second", PACKED[name]._replace(**changes), seed=1)
+    with Harness(tmp_path / "first") as engine:
+        assert "other settings than the running model's" in engine.control(UpdateWeights(str(tmp_path / "second")))
+        assert_serves(engine, model)
+
+
 def test_gptqs_dynamic_settings_a_quantized_head_and_placeholder_biases(tmp_path):
     exceptions = {
         r".*0\.mlp\.down": Integers("gptq", 8, 16),
@@ -123,6 +146,17 @@ def test_gptqs_dynamic_settings_a_quantized_head_and_placeholder_biases(tmp_path
         assert_serves(engine, model)
     change_tensors(tmp_path, lambda tensors: {f"{UP}.bias": torch.ones(288)})
     assert_refused(tmp_path, f"holds {UP}.bias")
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model."])
+def test_a_pattern_may_spell_out_the_prefix_of_a_multimodal_wrapper(tmp_path, prefix):
+    model = save_packed(tmp_path, PACKED["gptq"], exceptions={r".*0\.mlp\.down": PACKED["gptq 8-bit"]})
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name.replace("model.", prefix): tensor.clone() for name, tensor in tensors.items()}, file)
+    dynamic = {f"+:{prefix}layers.0.mlp.down_proj": {"bits": 8, "group_size": 32, "sym": False}}
+    edit_config(tmp_path, quantization_config=PACKED["gptq"].config | {"dynamic": dynamic})
+    with Harness(tmp_path) as engine:
+        assert_serves(engine, model)
 
 
 def test_groups_of_several_precisions_in_compressed_tensors(tmp_path):
@@ -156,6 +190,7 @@ def test_modelopts_mixed_precision_in_its_own_file(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(entries))
     edit_config(tmp_path, remove=["quantization_config"])
     with Harness(tmp_path) as engine:
+        assert list(engine.info.plan["kernels"]) == ["nvfp4 experts"]  # A start on a GPU checks these.
         assert_serves(engine, model)
     planned = weight_bytes(tmp_path)
     (tmp_path / "model.safetensors").unlink()
@@ -197,6 +232,13 @@ def test_a_zero_point_of_zero_borrows_from_its_neighbour(name):
     matrix[::3].abs_()
     tensors, values = PACKED[name].write(matrix)
     assert torch.equal(read_module(PACKED[name].config, tensors, (16, 64)), values)
+
+
+@pytest.mark.parametrize("name", ["gptq", "gptq act-order", "modelopt nvfp4"])
+def test_a_trainers_tensors_are_read_on_the_device(name):
+    tensors, values = PACKED[name].write(torch.randn(16, 256))
+    tensors = {part: tensor.to(DEVICE) for part, tensor in tensors.items()}
+    torch.testing.assert_close(read_module(PACKED[name].config, tensors, (16, 256)).cpu(), values)
 
 
 def test_a_flag_may_name_another_four_bit_method_than_the_config(tmp_path):
@@ -291,6 +333,7 @@ def test_other_schemes_are_refused_by_name(tmp_path, config, pattern):
         ("awq", "scales", lambda tensor: tensor[1:], r"{} has the shape \[4, 288\]"),
         ("gptq", "scales", lambda tensor: tensor * torch.nan, "{} holds NaN"),
         ("gptq", "qweight", lambda tensor: tensor.float(), "{} is torch.float32"),
+        ("gptq", "qzeros", lambda tensor: tensor - 1, "{} holds several zero points, but the config says"),
         ("gptq", "g_idx", lambda tensor: tensor.flip(0), "{} is in act-order, but"),
         ("gptq act-order", "g_idx", lambda tensor: tensor + 1, "{} does not make groups of 64"),
         ("w4a16", "weight_packed", lambda tensor: None, "lacks the tensor {}"),

@@ -68,9 +68,27 @@ class IntegerFormat(WeightOnlyFormat):
         (needed if self.act_order else optional).append(Source(self.g_idx_name, (in_features,), torch.int32))
         return needed, optional
 
-    def check_values(self, module: str, tensors: Tensors, in_features: int) -> None:
-        g_idx, in_order = tensors.get(name := module + self.g_idx_name), self._groups_in_order(in_features)
-        if g_idx is None or g_idx.shape != in_order.shape or (g_idx == in_order).all():
+    def check_values(self, module: str, tensors: Tensors, out_features: int, in_features: int) -> None:
+        if self.symmetric:
+            self._check_symmetric(module, tensors, out_features, in_features)
+        self._check_order(module, tensors, in_features)
+
+    def _check_symmetric(self, module: str, tensors: Tensors, out_features: int, in_features: int) -> None:
+        *_, source = self._layout(out_features, in_features, self._count_groups(in_features))
+        stored = tensors.get(name := module + source.name)
+        if stored is None or (stored.shape, stored.dtype) != (source.shape, source.dtype):
+            return
+        if (zeros := self._read_zeros(stored)[:out_features]).min() != zeros.max():
+            raise StartError(
+                f"The tensor {name} holds several zero points, but the config says that the weights are symmetric; "
+                "correct its sym, symmetric or zero_point."
+            )
+
+    def _check_order(self, module: str, tensors: Tensors, in_features: int) -> None:
+        g_idx = tensors.get(name := module + self.g_idx_name)
+        if g_idx is None or g_idx.shape != (in_features,):
+            return
+        if (g_idx == (in_order := self._groups_in_order(in_features, g_idx.device))).all():
             return
         if (g_idx.sort().values != in_order).any():
             raise StartError(f"The tensor {name} does not make groups of {self.group_size or in_features} inputs.")
@@ -133,7 +151,7 @@ class IntegerFormat(WeightOnlyFormat):
             zeros = torch.full_like(scales, 1 << self.bits - 1, dtype=torch.uint8)
         else:
             zeros = self._read_zeros(next(rest))[: len(scales)]
-        g_idx = next(rest).long() if self.act_order else self._groups_in_order(codes.shape[1]).to(codes.device)
+        g_idx = next(rest).long() if self.act_order else self._groups_in_order(codes.shape[1], codes.device)
         if shard.dim == COLUMNS:
             return _Unpacked(shard.select(codes), scales, zeros, shard.select(g_idx))
         return _Unpacked(shard.select(codes[: len(scales)]), shard.select(scales), shard.select(zeros), g_idx)
@@ -148,8 +166,8 @@ class IntegerFormat(WeightOnlyFormat):
     def _count_groups(self, in_features: int) -> int:
         return cdiv(in_features, self.group_size or in_features)
 
-    def _groups_in_order(self, in_features: int) -> Tensor:
-        return torch.arange(in_features, device="cpu") // (self.group_size or in_features)
+    def _groups_in_order(self, in_features: int, device: torch.device) -> Tensor:
+        return torch.arange(in_features, device=device) // (self.group_size or in_features)
 
 
 def _sort_by_group(g_idx: Tensor, multiple: int, columns: int) -> Tensor:
