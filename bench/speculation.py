@@ -1,7 +1,7 @@
 """What speculation costs and what it yields, without HTTP.
 
 python -m bench.speculation --round    a round against a plain step; needs a GPU, and uses dummy weights
-python -m bench.speculation --real     tokens per verify step with SmolLM2's weights, on any device
+python -m bench.speculation --real     tokens per verify step and the speed-up with SmolLM2's weights, on any device
 """
 
 import argparse
@@ -118,20 +118,31 @@ def steady_shares(bench, prompt):
     return shares[0]
 
 
-def measure_real():
+def decode(chats, **options):
+    """The decode steps' outputs, and their tokens per second."""
     tokenizer = AutoTokenizer.from_pretrained(TARGET)
-    cases = [("STANDALONE", SMALL_MODEL, QUESTIONS), ("NGRAM", None, EDITS)]
-    for algorithm, draft, prompts in cases:
-        options = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
-        bench = Bench(TARGET, disable_speculative_backoff=True, **options)
-        verified = []
-        for prompt in prompts:
-            chat = [{"role": "user", "content": prompt}]
-            tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            outputs, _ = bench.generate(tokens, SamplingParams(64, stop_token_ids=bench.checkpoint.eos_token_ids))
-            verified += [len(output.tokens) for output in outputs if output.drafted]
+    bench = Bench(TARGET, max_total_tokens=4096, **options)
+    sampling, outputs, seconds = SamplingParams(64, stop_token_ids=bench.checkpoint.eos_token_ids), [], 0.0
+    for text in chats:
+        chat = [{"role": "user", "content": text}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        own_outputs, step_seconds = bench.generate(prompt, sampling)
+        outputs += own_outputs
+        seconds += sum(step_seconds)
+    return outputs, sum(len(output.tokens) for output in outputs) / seconds
+
+
+def measure_real():
+    for algorithm, draft, chats in [("STANDALONE", SMALL_MODEL, QUESTIONS), ("NGRAM", None, EDITS)]:
+        _, plain_rate = decode(chats)
+        outputs, rate = decode(
+            chats, speculative_algorithm=algorithm, speculative_draft_model_path=draft, disable_speculative_backoff=True
+        )
+        verified = [len(output.tokens) for output in outputs if output.drafted]
         print(
-            f"{algorithm}: {statistics.mean(verified):.2f} tokens in each of {len(verified)} verify steps", flush=True
+            f"{algorithm}: {statistics.mean(verified):.2f} tokens in each of {len(verified)} verify steps; "
+            f"{rate:.1f} tokens/s against {plain_rate:.1f} without drafts, a factor of {rate / plain_rate:.2f}",
+            flush=True,
         )
     print(f"On {ask_gpu('name') or describe_cpu()}.")
 
