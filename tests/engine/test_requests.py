@@ -62,7 +62,7 @@ def test_a_failing_grammar_ends_its_request_alone(llama, engine, failing):
 
 def test_logits_of_nan_end_their_request_alone(tmp_path, monkeypatch):
     """An infinite weight, which a start would refuse, stands for an overflow that only one token causes."""
-    monkeypatch.setattr("aserve.checkpoint.loading._check_values", lambda source, shard: None)
+    monkeypatch.setattr("aserve.checkpoint.loading.check_values", lambda source, shard: None)
     model = save_tiny_model(tmp_path)
     model.model.embed_tokens.weight.data[9] = torch.inf
     model.save_pretrained(tmp_path)

@@ -65,7 +65,8 @@ def triton_sparse_mla(
 ) -> None:
     (num_tokens, num_heads, head_dim), top_k = queries.shape, selected.shape[1]
     shape, is_narrow = head_shape(head_dim, out.shape[2], latent=True), queries.element_size() == 2
-    block_h, block_n = (32 if num_heads > 16 else 16, 32) if is_narrow else (16, 16)
+    has_room = chip(out.device).shared_bytes > 128 << 10
+    block_h, block_n = (32 if num_heads > 16 and has_room else 16, 32) if is_narrow else (16, 16)
     head_blocks = cdiv(num_heads, block_h)
     # Few tokens would leave most of the chip idle, so their keys are split between programs.
     splits = min(cdiv(chip(out.device).num_sms, num_tokens * head_blocks), cdiv(top_k, block_n), _MAX_SPLITS.value)
@@ -93,7 +94,7 @@ def triton_sparse_mla(
         BLOCK_H=block_h,
         BLOCK_N=block_n,
         num_warps=block_h // 4,
-        num_stages=2 if is_narrow and chip(out.device).shared_bytes > 128 << 10 else 1,
+        num_stages=2 if is_narrow and has_room else 1,
     )
     if splits > 1:
         _merge_splits[(num_tokens, num_heads)](
