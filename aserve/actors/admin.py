@@ -47,12 +47,12 @@ class Admin:
 
     async def load_adapter(self, name: str, path: str, pinned: bool = False, replace: bool = False) -> None:
         """Requests that run with a replaced adapter finish with it."""
-        from aserve.checkpoint.adapter import find_adapter as download
+        from aserve.checkpoint.adapter import find_adapter_folder
 
         if not self._settings.has_lora:
             raise RequestError("The server runs without --enable-lora.")
         try:  # Here, so that no step waits for the hub.
-            await asyncio.to_thread(download, path)
+            await asyncio.to_thread(find_adapter_folder, path)
         except StartError as error:
             raise RequestError(str(error)) from error
         async with self._loading:

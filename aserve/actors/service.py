@@ -256,9 +256,9 @@ def _make_engine(
     settings: Settings, emit: Callable[[Event], None]
 ) -> tuple["Checkpoint", "VisionChoice", "EngineThread"]:
     check_text_settings(settings)
-    from aserve.models.registry import open_checkpoint  # These imports take seconds.
+    from aserve.models.registry import open_served_checkpoint  # These imports take seconds.
 
-    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
+    checkpoint = open_served_checkpoint(settings)
     from aserve.engine.thread import EngineThread
     from aserve.models.vision.registry import choose_vision
 

@@ -29,14 +29,14 @@ _KNOWN = frozenset(
 _LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal")  # Of the ways to initialize.
 
 
-def find_adapter(path: str) -> Path:
+def find_adapter_folder(path: str) -> Path:
     """A folder, or a name on the hub, which is then downloaded."""
     return find_folder(path, None, [_CONFIG, *_WEIGHTS])
 
 
 def read_adapter(path: str) -> dict[str, LoRAPair]:
     """By module, named as in a text model of transformers. The tensors are memory-mapped."""
-    folder = find_adapter(path)
+    folder = find_adapter_folder(path)
     config = read_json(folder / _CONFIG)
     _check_options(config)
     if not (file := next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)):

@@ -129,14 +129,18 @@ _WRAPPER_ENTRIES = (
 def is_native_type(stored: Mapping[str, Any], served: Collection[str]) -> bool:
     """A wrapper is if its text model is of a `served` type. What the fallback cannot run either is refused."""
     known = sorted({*served, *(name.removesuffix("_text") for name in served), *_OPEN_WRAPPERS, *_ALIASES})
-    part, model_type, others = "config", stored["model_type"], ", and transformers' other causal language models"
-    if model_type in known:
-        part, model_type, known, others = "text_config", _text_model_type(stored), sorted(served), ""
-    if model_type not in known and not (others and is_causal_lm(stored)):
+    if stored["model_type"] in known:
+        if (text_type := _text_model_type(stored)) not in sorted(served):
+            raise StartError(
+                f"The text_config's model_type {text_type!r} is not supported; aserve runs {', '.join(sorted(served))}."
+            )
+        return True
+    if not is_causal_lm(stored):
         raise StartError(
-            f"The {part}'s model_type {model_type!r} is not supported; aserve runs {', '.join(known)}{others}."
+            f"The config's model_type {stored['model_type']!r} is not supported; aserve runs {', '.join(known)}, and "
+            "transformers' other causal language models."
         )
-    return model_type in known
+    return False
 
 
 def _text_model_type(stored: Mapping[str, Any]) -> Any:

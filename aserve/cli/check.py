@@ -27,9 +27,9 @@ def run(settings: Settings, arguments: argparse.Namespace) -> int:
 
     from aserve.engine.startup.card import Card
     from aserve.engine.startup.preview import check_stored_weights, preview
-    from aserve.models.registry import open_checkpoint
+    from aserve.models.registry import open_served_checkpoint
 
-    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
+    checkpoint = open_served_checkpoint(settings)
     card = arguments.card_memory and Card.of_size(arguments.card_memory, arguments.card_capability or 9.0)
     plan, lines = preview(settings, checkpoint, card)
     is_unchecked = checkpoint.has_only_configs and not settings.tokenizer_path

@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(settings: Settings, arguments: argparse.Namespace) -> int:
     from aserve.cli.stopwatch import measure_latency
-    from aserve.models.registry import open_checkpoint
+    from aserve.models.registry import open_served_checkpoint
 
     batch, input_len, output_len = arguments.batch, arguments.input_len, arguments.output_len
-    checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
+    checkpoint = open_served_checkpoint(settings)
     if checkpoint.pooling:
         raise StartError("This command times generation, but the model pools.")
     prefill_seconds, decode_rate, seconds = measure_latency(settings, checkpoint, batch, input_len, output_len)

@@ -57,7 +57,7 @@ class SparseMLAAttention(MLAAttention):
         has_indexer: bool = True,
         shares_selection: bool = False,
     ) -> None:
-        """A layer without an indexer reads the keys that the last one selected, which must `share_selection`."""
+        """A layer without an indexer reads the keys that an earlier layer with `shares_selection` selected."""
         if not config.q_lora_rank or config.index_head_dim < config.qk_rope_head_dim:
             raise StartError("The indexer needs a q_lora_rank, and an index_head_dim of at least qk_rope_head_dim.")
         super().__init__(scope, config, rope, top_k=config.index_topk)

@@ -31,6 +31,7 @@ from aserve.models.families import (
 )
 from aserve.models.pooling import bert, modernbert
 from aserve.models.pooling.encoder import EncoderFamily
+from aserve.settings.engine import EngineSettings
 
 _FAMILIES: dict[str, Callable[[Scope, Any], Decoder]] = {
     "deepseek_v2": deepseek.deepseek,
@@ -71,6 +72,10 @@ ENCODERS: dict[str, EncoderFamily] = {
     "roberta": bert.ROBERTA,
     "xlm-roberta": bert.ROBERTA,
 }
+
+
+def open_served_checkpoint(settings: EngineSettings) -> Checkpoint:
+    return open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
 
 
 def open_checkpoint(

@@ -6,6 +6,8 @@ The engine's own runner makes the launches, on tensors without memory. Each kern
 """
 
 import json
+import os
+import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -153,6 +155,17 @@ def launch_the_rest(capability):
         cache = empty(*spec.cache_shape(4, 16), dtype=spec.cache_spec.dtype)
         queries = rope.rope_and_cache(real(4, 12 * 128), cache, table, row, row, floats, None, 0.0)
         TritonBackend(spec, Limits(row.device, 16, 4, 64)).bind(batch)(queries, cache)
+
+
+def compiled_kernels(capability, *folders):
+    """Runs this module in a process without the interpreter. Returns the kernels' names, if all fit the chip."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.offline", str(capability), *map(str, folders)]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []
+    return {kernel["name"] for kernel in kernels}
 
 
 if __name__ == "__main__":

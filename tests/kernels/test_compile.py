@@ -1,13 +1,9 @@
 """Every kernel that serving launches compiles for both GPU generations, and fits their shared memory."""
 
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.kernels.offline import CHIPS
+from tests.kernels.offline import compiled_kernels
 from tests.models.shapes import TRUE_SHAPES
 from tests.tiny import save_tiny_model
 
@@ -30,6 +26,7 @@ EXPECTED = {
     "_select_top_k",
     "_sparse_mla",
     "_merge_splits",
+    "_merge_sparse_splits",
     "_gated_delta_decode",
     "_scan",
     "_mamba_decode",
@@ -46,10 +43,4 @@ def test_kernels_compile(tmp_path, capability):
     folders = [tmp_path / family for family in ("qwen3", "gemma2", "deepseek_v2")]
     for folder in folders:
         save_tiny_model(folder, folder.name, **TRUE_SHAPES[folder.name])
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.offline", str(capability), *map(str, folders)]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} >= EXPECTED
-    assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []
+    assert compiled_kernels(capability, *folders) >= EXPECTED

@@ -1,31 +1,21 @@
 """The kernels of quantized weights compile for chips with and without FP8, and fit their shared memory."""
 
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.kernels.offline import CHIPS
+from tests.kernels.offline import compiled_kernels
 from tests.models.checks import edit_config
 from tests.models.packed import PACKED
 from tests.models.quantized import LAYOUTS
 from tests.tiny import save_tiny_model
 
 
-def compiled_kernels(folder, capability, quantization_config):
+def quantized_kernels(folder, capability, quantization_config):
     widths = dict.fromkeys(("hidden_size", "moe_intermediate_size"), 640)
     save_tiny_model(folder, "qwen3_moe", num_hidden_layers=1, head_dim=128, **widths)
     (folder / "model.safetensors").unlink()
     edit_config(folder, quantization_config=quantization_config)
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.offline", str(capability), str(folder)]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    assert [kernel for kernel in kernels if kernel["shared"] > CHIPS[capability][1]] == []
-    return {kernel["name"] for kernel in kernels}
+    return compiled_kernels(capability, folder)
 
 
 @pytest.mark.parametrize(
@@ -33,11 +23,11 @@ def compiled_kernels(folder, capability, quantization_config):
 )
 def test_w8a8(tmp_path, capability, layout):
     expected = {"_quantize", "_w8a8_gemv", "_w8a8_gemm", "_w8a8_grouped_gemm"}
-    assert compiled_kernels(tmp_path, capability, LAYOUTS[layout].config) >= expected
+    assert quantized_kernels(tmp_path, capability, LAYOUTS[layout].config) >= expected
 
 
 @pytest.mark.parametrize(("capability", "layout"), [(80, "awq"), (90, "modelopt nvfp4")])
 def test_weight_only(tmp_path, capability, layout):
     expected = {"_weight_only_grouped_gemm", "_widen", "_weight_only_gemm"}
     expected |= set() if "nvfp4" in layout else {"_weight_only_gemv"}  # Only integer codes have one.
-    assert compiled_kernels(tmp_path, capability, PACKED[layout].config) >= expected
+    assert quantized_kernels(tmp_path, capability, PACKED[layout].config) >= expected

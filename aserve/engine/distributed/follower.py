@@ -16,7 +16,7 @@ from aserve.engine.startup.device import on_device
 from aserve.engine.startup.resolve import resolve_plan
 from aserve.engine.startup.start import start_runner
 from aserve.errors import StartError
-from aserve.models.registry import open_checkpoint
+from aserve.models.registry import open_served_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def follow(peers: FollowerPeers, on_warm: Callable[[], None]) -> None:
     settings = peers.settings
     try:
         with suppress(Ended), torch.no_grad():
-            checkpoint = open_checkpoint(settings.model, settings.revision, settings.hf_overrides, settings.runner)
+            checkpoint = open_served_checkpoint(settings)
             plan = resolve_plan(settings, checkpoint, peers.rank)
             share_cores(plan, settings.ranks_per_node)
             with on_device(plan.limits.device):

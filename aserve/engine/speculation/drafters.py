@@ -88,7 +88,8 @@ class ModelDrafter(Drafter):
         self, plan: Plan, target: Decoder, draft: DraftModel, decode_batch: Callable[[Tensor, Tensor, Tensor], Batch]
     ) -> None:
         self._draft = draft
-        # A draft's own state must see every token. Keys that it skipped could be an old state's bytes, read as NaN.
+        # `state_caches` lists both models' recurrent layers. A recurrent draft must see every token. And state shares
+        # the pool's pages with KV, so a KV slot that the draft skipped could hold an old state's bytes, read as NaN.
         self.may_skip_decodes = not target.state_caches
         self._decode_batch = decode_batch
         tokens, requests, device = plan.max_step_tokens, plan.limits.max_requests, plan.limits.device

@@ -67,9 +67,8 @@ def estimate_peak(plan: Plan, config: Any) -> int:
     widths = (spec.heads * (2 * spec.head_dim + spec.v_head_dim) for spec in plan.attention)
     attention = max(widths, default=3 * config.hidden_size)  # An encoder has no back ends.
     activations = plan.max_step_tokens * (3 * config.hidden_size + feed_forward + attention) * plan.dtype.itemsize
-    if top_k := max(
-        (spec.top_k or 0 for spec in plan.attention), default=0
-    ):  # The selection, and the scores behind it.
+    if top_k := max((spec.top_k or 0 for spec in plan.attention), default=0):
+        # Sparse attention holds the selected positions in int32, and its indexer's scores in float32.
         activations += plan.max_step_tokens * 4 * top_k
         activations += min(plan.max_step_tokens * 4 * plan.limits.context_length, SCORES_BYTES)
     return activations + logits

@@ -264,12 +264,12 @@ def _score_keys(
 
 
 @triton.jit
-def _load_ranks(scores: tl.tensor, kv_pos: tl.tensor, kv_end: tl.tensor) -> tl.tensor:
+def _load_ordered_bits(scores: tl.tensor, kv_pos: tl.tensor, kv_end: tl.tensor) -> tl.tensor:
     """Unsigned integers in the order of the scores. Past the end they are 0, which is below any number's."""
     score = tl.load(scores + kv_pos, kv_pos < kv_end, 0.0)
     bits = tl.where(score == 0.0, 0, score.to(tl.int32, bitcast=True))  # -0.0 equals 0.0.
-    ranks = bits ^ ((bits >> 31) | -0x80000000)
-    return tl.where(kv_pos < kv_end, ranks, 0).to(tl.uint32, bitcast=True)
+    ordered = bits ^ ((bits >> 31) | -0x80000000)
+    return tl.where(kv_pos < kv_end, ordered, 0).to(tl.uint32, bitcast=True)
 
 
 @launchable
@@ -297,7 +297,7 @@ def _select_top_k(
         for byte in tl.static_range(4):
             counts = tl.zeros((256,), tl.int32)
             for start in range(0, kv_end, BLOCK):
-                leading = _load_ranks(own_scores, start + offs, kv_end) >> (24 - 8 * byte)
+                leading = _load_ordered_bits(own_scores, start + offs, kv_end) >> (24 - 8 * byte)
                 # Other scores count as digit 0, whose count is never needed.
                 counts += tl.histogram(tl.where(leading >> 8 == threshold, leading & 255, 0).to(tl.int32), 256)
             above = tl.sum(counts) - tl.cumsum(counts, 0)  # For each digit, the scores with a larger one.
@@ -307,9 +307,9 @@ def _select_top_k(
 
         taken = tl.zeros((), tl.int32)
         for start in range(0, kv_end, BLOCK):
-            ranks = _load_ranks(own_scores, start + offs, kv_end)
-            ties = (ranks == threshold).to(tl.int32)
-            takes = ((ranks > threshold) | ((ties == 1) & (tl.cumsum(ties, 0) <= wanted))).to(tl.int32)
+            ordered = _load_ordered_bits(own_scores, start + offs, kv_end)
+            ties = (ordered == threshold).to(tl.int32)
+            takes = ((ordered > threshold) | ((ties == 1) & (tl.cumsum(ties, 0) <= wanted))).to(tl.int32)
             tl.store(out + taken + tl.cumsum(takes, 0) - 1, start + offs, takes == 1)
             taken += tl.sum(takes)
             wanted -= tl.sum(ties)

@@ -97,7 +97,7 @@ def triton_sparse_mla(
         num_stages=2 if is_narrow and has_room else 1,
     )
     if splits > 1:
-        _merge_splits[(num_tokens, num_heads)](
+        _merge_sparse_splits[(num_tokens, num_heads)](
             out=out, parts=parts, lse=lse, splits=splits, DIM=shape.main_dim, BLOCK_D=shape.block_dmain
         )
 
@@ -165,7 +165,7 @@ def _sparse_mla(
 
 @launchable
 @triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
+def _merge_sparse_splits(
     out: tl.tensor, parts: tl.tensor, lse: tl.tensor, splits: int, DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
     token, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)

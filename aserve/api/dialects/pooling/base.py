@@ -44,12 +44,7 @@ class PoolingRequest(ApiRequest):
 
     def __init__(self, body: Fields, served: ServedModel, max_tokens: int, task: str | None = None) -> None:
         """`task` is the one that the route needs, if it cannot do with either."""
-        pooling = served.checkpoint.pooling
-        if pooling is None:
-            raise RequestError("This model generates text; to embed with it, start the server with --runner pooling.")
-        if task not in (None, pooling.task):
-            other = "/v1/embeddings" if task == "classify" else "/v1/rerank, /v1/score or /v1/classify"
-            raise RequestError(f"This model's task is to {pooling.task}, not to {task}; use {other}.")
+        pooling = served.require_pooling(task)
         body.refuse(_UNSUPPORTED)
         self.served, self.pooling, self.rid = served, pooling, read_rid(body)
         self._options = prompt_only_options(body)
