@@ -18,6 +18,7 @@ from torch import Tensor
 from aserve.kernels.attention import mla
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.moe import experts
+from aserve.kernels.moe.permute import sort_by_expert
 from aserve.kernels.moe.routing import RouterWeights, Routing, reference_route, route
 
 HIDDEN, INTERMEDIATE, EXPERTS, ROUTING = 2048, 1408, 64, Routing(6, False, shared=2)
@@ -86,7 +87,7 @@ class Step:
             ROUTING,
         )
         self.x, self.topk_ids, self.topk_weights = reference_route(*self.router_inputs)
-        self.expert_pairs, self.expert_counts = experts.sort_by_expert(self.topk_ids, EXPERTS + ROUTING.shared)
+        self.expert_pairs, self.expert_counts = sort_by_expert(self.topk_ids, EXPERTS + ROUTING.shared)
         self.intermediate = normal(self.topk_ids.numel(), INTERMEDIATE)
         self.expert_out = normal(self.topk_ids.numel(), HIDDEN)
 

@@ -1,6 +1,5 @@
 """Every kernel that serving launches compiles for both GPU generations, and fits their shared memory."""
 
-
 import pytest
 
 from tests.kernels.offline import compiled_kernels

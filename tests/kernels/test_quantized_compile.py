@@ -1,6 +1,5 @@
 """The kernels of quantized weights compile for chips with and without FP8, and fit their shared memory."""
 
-
 import pytest
 
 from tests.kernels.offline import compiled_kernels

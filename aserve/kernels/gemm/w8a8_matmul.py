@@ -22,7 +22,7 @@ from aserve.kernels.launch import (
     pdl_wait,
     prefetch,
 )
-from aserve.kernels.moe.experts import find_expert_tile, max_expert_tiles
+from aserve.kernels.moe.permute import find_expert_tile, max_expert_tiles
 
 Operand = tuple[Tensor, Tensor]
 

@@ -2,8 +2,7 @@
 
 `gate_up` is [experts, 2 * intermediate_size, hidden_size] and `down` [experts, hidden_size, intermediate_size].
 For an activation without a gate, `gate_up` has only the up projection's rows.
-`topk_ids` and `topk_weights` are [tokens, slots], as `route` returns them. A pair is one slot of one token, numbered
-`token * slots + slot`.
+`topk_ids`, `topk_weights` and pairs are as in permute.py.
 
 A single token streams its experts through two GEMVs, unless they have biases. Otherwise the pairs are sorted by
 expert on the device and take two grouped GEMMs. Nothing is read back to the host and nothing is atomic, so a step can
@@ -31,10 +30,8 @@ from aserve.kernels.launch import (
     pdl_options,
     pdl_wait,
 )
+from aserve.kernels.moe.permute import expert_load, find_expert_tile, max_expert_tiles, moe_sum, sort_by_expert
 from aserve.kernels.moe.reference import mix_experts
-
-_SORT_BLOCK = 2048
-_SUM_BLOCK = 1024
 
 # In this module's tilings, `block_n` counts weight rows: a gate row and its up row are two.
 GATE_UP_GEMV_TILING = Tiling(1, 2, 1024, num_warps=4)
@@ -91,12 +88,6 @@ def triton_fused_experts(
     grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, tiling, activation, gate_up_bias)
     grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts, tiling, bias=down_bias)
     moe_sum(out, expert_out, topk_weights, accumulate, scale)
-
-
-def expert_load(topk_ids: Tensor, num_experts: int, num_shared: int) -> int:
-    """The smallest power of two above the number of tokens that the average routed expert gets."""
-    num_tokens, num_slots = topk_ids.shape
-    return next_power_of_2(num_tokens * (num_slots - num_shared) // (num_experts - num_shared) + 1)
 
 
 @functools.cache
@@ -169,28 +160,6 @@ def down_gemv(
     )
 
 
-def sort_by_expert(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    """Returns each expert's pairs [experts, tokens], and how many of those entries are filled [experts]."""
-    num_tokens, num_slots = topk_ids.shape
-    expert_pairs = topk_ids.new_empty((num_experts, num_tokens))
-    expert_counts = topk_ids.new_empty(num_experts)
-    _sort_by_expert[(num_experts,)](
-        expert_pairs=expert_pairs,
-        expert_counts=expert_counts,
-        topk_ids=topk_ids,
-        num_tokens=num_tokens,
-        NUM_SLOTS=num_slots,
-        BLOCK=_SORT_BLOCK,
-        **pdl_options(topk_ids.device),
-    )
-    return expert_pairs, expert_counts
-
-
-def max_expert_tiles(num_pairs: int, num_experts: int, tiling: Tiling) -> int:
-    """Bounds a grouped GEMM's tiles along M without knowing the counts: each expert may leave one partly filled."""
-    return min(num_pairs // tiling.block_m + num_experts, num_pairs)
-
-
 def grouped_gemm(
     out: Tensor,
     x: Tensor,
@@ -224,23 +193,6 @@ def grouped_gemm(
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
         **pdl_options(x.device),
-    )
-
-
-def moe_sum(out: Tensor, expert_out: Tensor, topk_weights: Tensor, accumulate: bool, scale: float) -> None:
-    """Sums `expert_out` [pairs, hidden_size] over each token's slots, weighted."""
-    num_tokens, num_slots = topk_weights.shape
-    hidden_size = out.shape[1]
-    _moe_sum[(num_tokens, cdiv(hidden_size, _SUM_BLOCK))](
-        out=out,
-        expert_out=expert_out,
-        topk_weights=topk_weights,
-        scale=scale,
-        NUM_SLOTS=num_slots,
-        HIDDEN_SIZE=hidden_size,
-        ACCUMULATE=accumulate,
-        BLOCK=_SUM_BLOCK,
-        **pdl_options(out.device),
     )
 
 
@@ -332,50 +284,6 @@ def _down_gemv(
 
 @launchable
 @triton.jit(do_not_specialize=["num_tokens"])
-def _sort_by_expert(
-    expert_pairs: tl.tensor,
-    expert_counts: tl.tensor,
-    topk_ids: tl.tensor,
-    num_tokens: int,
-    NUM_SLOTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Each expert's program scans all of `topk_ids`, so that no atomics are needed."""
-    pdl_launch_dependents(PDL)
-    expert = tl.program_id(0)
-    pdl_wait(PDL)
-    count = tl.zeros((), tl.int32)
-    for start in range(0, num_tokens * NUM_SLOTS, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        is_mine = tl.load(topk_ids + pair, pair < num_tokens * NUM_SLOTS, -1) == expert
-        tl.store(expert_pairs + expert * num_tokens + count + tl.cumsum(is_mine.to(tl.int32)) - 1, pair, is_mine)
-        count += tl.sum(is_mine.to(tl.int32))
-    tl.store(expert_counts + expert, count)
-
-
-@triton.jit
-def find_expert_tile(
-    expert_counts: tl.tensor,
-    pid_m: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> tl.tuple:
-    """The expert that owns tile `pid_m`, and the tile's BLOCK_M offsets into that expert's pairs.
-
-    The grid is only an upper bound: a surplus tile gets an expert of NUM_EXPERTS or more.
-    """
-    experts = tl.arange(0, BLOCK_EXPERTS)
-    tiles_per_expert = tl.cdiv(tl.load(expert_counts + experts, experts < NUM_EXPERTS, 0), BLOCK_M)
-    is_earlier = tl.cumsum(tiles_per_expert) <= pid_m
-    expert = tl.sum(is_earlier.to(tl.int32))
-    tile = pid_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
-    return expert, tile * BLOCK_M + tl.arange(0, BLOCK_M)
-
-
-@launchable
-@triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_gemm(
     out: tl.tensor,
     x: tl.tensor,
@@ -428,29 +336,3 @@ def _grouped_gemm(
         acc = act_and_mul(acc, acc, ACTIVATION)
     out_ptrs = out + pair.to(tl.int64)[:, None] * N + offs_n[None, :]
     tl.store(out_ptrs, acc, mask_m[:, None] & (offs_n < N)[None, :])
-
-
-@launchable
-@triton.jit
-def _moe_sum(
-    out: tl.tensor,
-    expert_out: tl.tensor,
-    topk_weights: tl.tensor,
-    scale: float,
-    NUM_SLOTS: tl.constexpr,
-    HIDDEN_SIZE: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    pdl_launch_dependents(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    offs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = offs < HIDDEN_SIZE
-    pdl_wait(PDL)
-    acc = tl.zeros((BLOCK,), tl.float32)
-    for slot in tl.static_range(NUM_SLOTS):
-        pair = token * NUM_SLOTS + slot
-        topk_weight = tl.load(topk_weights + pair)
-        acc += topk_weight * tl.load(expert_out + pair * HIDDEN_SIZE + offs, mask, 0.0).to(tl.float32)
-    store_result(out + token * HIDDEN_SIZE + offs, acc * scale, mask, ACCUMULATE)

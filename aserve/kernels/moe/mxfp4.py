@@ -30,7 +30,7 @@ from aserve.kernels.launch import (
     pdl_options,
     pdl_wait,
 )
-from aserve.kernels.moe.experts import expert_load, find_expert_tile, max_expert_tiles, moe_sum, sort_by_expert
+from aserve.kernels.moe.permute import expert_load, find_expert_tile, max_expert_tiles, moe_sum, sort_by_expert
 from aserve.kernels.moe.reference import mix_experts
 
 GROUP, BLOCK_K = 32, 128

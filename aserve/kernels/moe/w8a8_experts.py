@@ -9,7 +9,7 @@ from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.gemm.w8a8_linear import gemv_tiling, reference_w8a8_matmul
 from aserve.kernels.gemm.w8a8_matmul import w8a8_gemv, w8a8_grouped_gemm
 from aserve.kernels.launch import Chip, chip, custom_op
-from aserve.kernels.moe.experts import expert_load, moe_sum, sort_by_expert
+from aserve.kernels.moe.permute import expert_load, moe_sum, sort_by_expert
 from aserve.kernels.moe.reference import mix_experts
 
 

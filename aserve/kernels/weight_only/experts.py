@@ -18,8 +18,8 @@ from aserve.kernels.launch import (
     pdl_options,
     pdl_wait,
 )
-from aserve.kernels.moe.experts import expert_load, max_expert_tiles, moe_sum, sort_by_expert
 from aserve.kernels.moe.mxfp4 import grouped_tilings, store_pairs, tile_pairs
+from aserve.kernels.moe.permute import expert_load, max_expert_tiles, moe_sum, sort_by_expert
 from aserve.kernels.moe.reference import mix_experts
 from aserve.kernels.weight_only.layout import PackedWeight, unpack
 from aserve.kernels.weight_only.linear import within_runs

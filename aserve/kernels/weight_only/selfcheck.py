@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.launch import chip
-from aserve.kernels.moe.experts import expert_load, sort_by_expert
 from aserve.kernels.moe.mxfp4 import grouped_tilings
+from aserve.kernels.moe.permute import expert_load, sort_by_expert
 from aserve.kernels.weight_only.experts import grouped_gemm
 from aserve.kernels.weight_only.layout import PackedWeight, unpack
 from aserve.kernels.weight_only.linear import MAX_FUSED_ROWS, triton_weight_only_linear

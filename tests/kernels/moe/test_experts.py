@@ -126,7 +126,7 @@ def test_one_token_with_rows_longer_than_a_block(monkeypatch):
 
 
 def test_more_slots_than_one_scan(monkeypatch):
-    monkeypatch.setattr("aserve.kernels.moe.experts._SORT_BLOCK", 16)
+    monkeypatch.setattr("aserve.kernels.moe.permute._SORT_BLOCK", 16)
     check_experts(11, 16, 16, *SMALL["shared"])
 
 
