@@ -20,11 +20,10 @@ from aserve.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from aserve.checkpoint.folder import Checkpoint
-    from aserve.checkpoint.pooling import PoolingConfig
 
 logger = logging.getLogger(__name__)
 
-_ROUTES_OF_TASK = {"embed": "/v1/embeddings", "classify": "/v1/rerank, /v1/score or /v1/classify"}
+ROUTES_OF_TASK = {"embed": "/v1/embeddings", "classify": "/v1/rerank, /v1/score or /v1/classify"}
 
 # The sampling fields that generation_config.json may set, with their ranges.
 _DEFAULT_RANGES = {
@@ -75,17 +74,8 @@ class ServedModel:
 
     def require_generation(self) -> None:
         if pooling := self.checkpoint.pooling:
-            routes = _ROUTES_OF_TASK[pooling.task]
+            routes = ROUTES_OF_TASK[pooling.task]
             raise RequestError(f"This model does not generate text: its task is to {pooling.task}. Use {routes}.")
-
-    def require_pooling(self, task: str | None) -> "PoolingConfig":
-        """A `task` of None takes either."""
-        if (pooling := self.checkpoint.pooling) is None:
-            raise RequestError("This model generates text; to embed with it, start the server with --runner pooling.")
-        if task not in (None, pooling.task):
-            routes = _ROUTES_OF_TASK[pooling.task]
-            raise RequestError(f"This model's task is to {pooling.task}, not to {task}; use {routes}.")
-        return pooling
 
     def require_vision(self, field: str) -> ImageProcessor:
         if self.vision is None:

@@ -175,9 +175,11 @@ def test_the_smallest_cards_limits_hold_for_all(tiny, monkeypatch):
 
 
 def test_nodes_that_a_push_to_the_hub_has_parted(tiny, monkeypatch):
-    cluster, opened = Cluster(tiny[0], 2, device="cpu"), follower_module.open_checkpoint
+    cluster, opened = Cluster(tiny[0], 2, device="cpu"), follower_module.open_served_checkpoint
     cluster.thread._checkpoint = replace(cluster.thread._checkpoint, revision="aaa")
-    monkeypatch.setattr(follower_module, "open_checkpoint", lambda *names: replace(opened(*names), revision="bbb"))
+    monkeypatch.setattr(
+        follower_module, "open_served_checkpoint", lambda settings: replace(opened(settings), revision="bbb")
+    )
     with pytest.raises(StartError, match=r"different commits of the model \(aaa, bbb\); give --revision"), cluster:
         pass
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from aserve.api.parsing.fields import Fields, pack_ids
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_rid, read_scheduling
-from aserve.api.served_model import ServedModel
+from aserve.api.served_model import ROUTES_OF_TASK, ServedModel
 from aserve.api.types import ApiRequest, Delta, GenerateInput, GenerationOptions, SchedulingParams
 from aserve.errors import RequestError, first_line
 from aserve.messages import PoolingParams, SamplingParams
@@ -44,7 +44,12 @@ class PoolingRequest(ApiRequest):
 
     def __init__(self, body: Fields, served: ServedModel, max_tokens: int, task: str | None = None) -> None:
         """`task` is the one that the route needs, if it cannot do with either."""
-        pooling = served.require_pooling(task)
+        pooling = served.checkpoint.pooling
+        if pooling is None:
+            raise RequestError("This model generates text; to embed with it, start the server with --runner pooling.")
+        if task not in (None, pooling.task):
+            other = ROUTES_OF_TASK[pooling.task]
+            raise RequestError(f"This model's task is to {pooling.task}, not to {task}; use {other}.")
         body.refuse(_UNSUPPORTED)
         self.served, self.pooling, self.rid = served, pooling, read_rid(body)
         self._options = prompt_only_options(body)
