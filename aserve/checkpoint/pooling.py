@@ -1,5 +1,6 @@
 """Whether and how a checkpoint pools, from the files of transformers and sentence-transformers."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -248,7 +249,7 @@ def _read(path: Path, schema: type[T], default: T | None = None) -> T:
     if default is not None and not path.exists():
         return default
     try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=schema)
-    except (OSError, msgspec.DecodeError) as error:
+        return msgspec.convert(json.loads(path.read_bytes()), schema)
+    except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else first_line(error)
         raise StartError(f"{path} cannot be read: {cause}.") from error
