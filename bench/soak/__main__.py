@@ -4,6 +4,8 @@
     python -m bench.soak --model $(python -m bench.soak.model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
 
 For speculation, add `-- --speculative-algorithm NGRAM --disable-speculative-backoff --max-running-requests 64`.
+A model that sees gets pictures. `--allow-admin-without-key` after `--` adds pauses, updates and releases, and with
+`--enable-lora` also the adapters in the model's folder.
 Dummy weights are refused, because they give every prompt the same logprobs. Soak trained weights in float32: in
 bfloat16, rounding can move SmolLM2's logprobs half as far as a wrong page does.
 """
@@ -16,16 +18,18 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import uvloop
 
 from bench.server import BenchError, Server, gpu_mebibytes, is_healthy, launch, parse_arguments
+from bench.soak.adapters import AdapterClients
+from bench.soak.admin import AdminClient
 from bench.soak.greedy import GreedyClients
+from bench.soak.pictures import PictureClients
 from bench.soak.probes import Probes
 from bench.soak.slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
-from bench.soak.traffic import Traffic, check
+from bench.soak.traffic import Body, Traffic, check
 
 _OVERFILLS = 10
 _MOST_FAILURES = 20
@@ -44,7 +48,8 @@ class Soak:
         self._probes = Probes(traffic, args.pool, args.probe_seconds)
         self._greedy = GreedyClients(traffic, session, server.port)
         self._slow = SlowClients(traffic, narrow)
-        self._percentages = {
+        self._admin = AdminClient(traffic, args.model)
+        self._weights = {
             traffic.whole: 19,
             traffic.streamed: 25,
             traffic.grammar: 12,
@@ -66,8 +71,10 @@ class Soak:
         self._started = time.monotonic()
 
     async def run(self) -> None:
-        info = await self._get("/server_info")
-        await self._probes.calibrate(info["dtype"] == "float32", self._args.tolerance)
+        info = await self._traffic.get("/server_info")
+        await self._add_offered_traffic(info)
+        rng, is_float32 = random.Random(self._args.seed), info["dtype"] == "float32"
+        await self._probes.calibrate(rng, info["has_image_understanding"], is_float32, self._args.tolerance)
         self._started, cpu_started = time.monotonic(), time.process_time()
         Path(f"/proc/{self._server.process.pid}/clear_refs").write_text("5")  # Forgets the peak of the start.
         batches = asyncio.create_task(self._greedy.send_batches(random.Random(self._args.seed)))
@@ -78,26 +85,46 @@ class Soak:
         print(", ".join(f"{kind} {count}" for kind, count in self._done.most_common()))
         print(f"The client took {share:.0%} of a core. Stalled readers: {dict(self._slow.outcomes)}")
         print(self._probes.summary())
+        if self._admin.outcomes:
+            print(f"Admin operations: {dict(self._admin.outcomes)}")
         print(f"The batch caller got {self._greedy.batch_samples} samples.")
         print(f"The server's memory peaked at {self._host_mebibytes('VmHWM')} MiB, under a cap of {self._cap_mib}.")
         check(self._greedy.batch_samples, "the batch caller starved", 0)
         check(self._done.total() == self._args.requests, "stopped early, after", self._done.total())
         check(await is_healthy(self._session), "the server is unhealthy", self._server.process.poll())
-        if length := (await self._get("/server_info"))["internal_states"][0].get("avg_spec_accept_length"):
+        if length := (await self._traffic.get("/server_info"))["internal_states"][0].get("avg_spec_accept_length"):
             print(f"A step that verified drafts gave {length:.2f} tokens.")
         self._check_memory()
         await asyncio.wait_for(self._check_pool(info["max_total_num_tokens"]), self._args.timeout)
         check(self._slow.outcomes["cut"], "no stalled reader was cut", self._slow.outcomes)
         check(self._probes.saw_retractions, "no request was retracted", "try a smaller --pool")
 
+    async def _add_offered_traffic(self, info: Body) -> None:
+        traffic, probes = self._traffic, self._probes
+        if info["has_image_understanding"]:
+            pictures = PictureClients(traffic, self._args.seed)
+            self._weights |= {pictures.picture: 20, pictures.picture_disconnect: 4, pictures.broken_picture: 3}
+            self._weights[probes.probe] += 4
+        if info["allow_admin_without_key"]:
+            self._weights[self._admin.admin] = 0.8
+            folders = sorted(Path(self._args.model).glob("adapters/*"))
+            if folders and (info["enable_lora"] or info["lora_paths"]):
+                adapters = AdapterClients(traffic, probes, folders)
+                await adapters.load_all()
+                self._weights[adapters.swap_adapter] = 2
+        traffic.adapters = [card["id"] for card in (await traffic.get("/v1/models"))["data"] if card["parent"]]
+        if traffic.adapters:
+            self._weights[probes.probe] += 4
+        check(traffic.adapters or not info["enable_lora"], "no adapter was loaded", "try --allow-admin-without-key")
+
     async def _client(self) -> None:
-        args, kinds, percentages = self._args, list(self._percentages), list(self._percentages.values())
+        args, kinds, weights = self._args, list(self._weights), list(self._weights.values())
         for number in self._numbers:
             if len(self.failures) >= _MOST_FAILURES or time.monotonic() - self._started > 60 * args.minutes:
                 return
             rng = random.Random(f"{args.seed}/{number}")  # A request is the same whichever client sends it.
             is_overfill = number % max(args.requests // _OVERFILLS, 1) == 0
-            kind = self._probes.overfill if is_overfill else rng.choices(kinds, percentages)[0]
+            kind = self._probes.overfill if is_overfill else rng.choices(kinds, weights)[0]
             try:
                 async with asyncio.timeout(args.timeout):
                     await kind(rng)
@@ -111,14 +138,10 @@ class Soak:
                 self._memory.append(await asyncio.to_thread(self._memory_in_use))
                 print(f"{done:7} requests {time.monotonic() - self._started:6.0f} s  {self._memory[-1]}", flush=True)
 
-    async def _get(self, route: str) -> Any:
-        async with self._session.get(route, raise_for_status=True) as reply:
-            return await reply.json()
-
     async def _check_pool(self, pool: int) -> None:
         """Nothing is held when idle, and one request can still have the whole pool: a lost page would stop it."""
         for _ in range(50):  # Aborts take a few steps.
-            (load,) = (await self._get("/v1/loads"))["loads"]
+            (load,) = (await self._traffic.get("/v1/loads"))["loads"]
             if is_idle := not any(load.values()):
                 break
             await asyncio.sleep(0.1)
@@ -177,7 +200,7 @@ def main() -> int:
     add("--concurrency", type=int, default=32, help="clients at once")
     add("--pool", type=int, default=1024, help="tokens in the KV pool; at most the model's context")
     add("--longest-prompt", type=int, default=256, help="at least 64, and 64 below the pool")
-    add("--tolerance", type=float, help="for probes; unset, 0.001 in float32 and otherwise half a wrong page's effect")
+    add("--tolerance", type=float, help="for probes; unset, 0.001 in float32 and otherwise half a mix-up's effect")
     add("--seed", type=int, default=0, help="picks the traffic")
     add("--timeout", type=float, default=120, help="seconds after which a request counts as hung")
     add("--probe-seconds", type=float, default=20, help="the longest that a probe may wait for its answer")

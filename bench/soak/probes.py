@@ -1,16 +1,23 @@
 """Requests whose logprobs show whether the server still computes the right answer in the middle of a soak."""
 
 import asyncio
+import itertools
 import math
 import random
+import statistics
 import time
+import uuid
 from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
+from bench.soak.pictures import chat_about, draw_picture
 from bench.soak.traffic import Body, Traffic, check
 
 _WATCHED = list(range(10, 42))  # The logprobs of many tokens average rounding out; a single one would not.
 _PAGE = slice(16, 32)
+_PICTURE = (56, 40)
+_GREEDY = {"temperature": 0, "max_new_tokens": 8}
 _LONG_ANSWER = 160  # Well beyond the room that admission leaves a request to grow.
 _FLOAT32_TOLERANCE = 0.001
 _LEAST_EFFECT = 0.02
@@ -25,86 +32,136 @@ class Position(NamedTuple):
         return math.dist(self.watched, other.watched) / math.sqrt(len(self.watched))
 
 
+class Question(NamedTuple):
+    prompt: list[int]
+    pictures: Sequence[str] = ()
+    adapter: str | None = None
+
+    def body(self, **sampling: float) -> Body:
+        body = {"input_ids": self.prompt, "image_data": self.pictures or None, "lora_path": self.adapter}
+        body |= {"return_logprob": True, "token_ids_logprob": _WATCHED, "top_logprobs_num": 1, "user": "probes"}
+        return body | {"sampling_params": {"ignore_eos": True, **sampling}}
+
+
 class Probes:
     def __init__(self, traffic: Traffic, pool: int, allowed_seconds: float) -> None:
         self._allowed_seconds = allowed_seconds
         self._longest_wait = 0.0
         self._traffic = traffic
         self._pool = pool
-        self._expected: list[tuple[list[int], list[Position]]] = []
-        self._tolerance = self._effect = self._largest = 0.0
+        # Both by what the questions of a kind differ in: a page, a picture or the adapter.
+        self._expected: dict[str, list[tuple[Question, list[Position]]]] = {}
+        self._effects: dict[str, float] = {}
+        self._image_token: int | None = None
+        self._tolerance = self._largest = 0.0
         self._counts: Counter[str] = Counter()
 
-    async def calibrate(self, is_float32: bool, tolerance: float | None) -> None:
-        """Record the idle server's answers, and how far one wrong page of the prompt moves them."""
-        effects = []
-        for prefix in self._traffic.prefixes:  # Probes share cached pages with the traffic.
-            prompt = [*prefix, 11, 12, 13]
-            wrong = prompt.copy()
-            wrong[_PAGE] = [token + 1 for token in prompt[_PAGE]]
-            answer = await self._answer(prompt)
-            self._expected.append((prompt, answer))
-            effects.append(answer[0].distance((await self._answer(wrong))[0]))
-        self._effect = min(effects)
-        self._tolerance = tolerance or (_FLOAT32_TOLERANCE if is_float32 else self._effect / 2)
-        check(self._effect > max(self._tolerance, _LEAST_EFFECT), "probes would not notice a wrong page", effects)
+    async def calibrate(self, rng: random.Random, sees: bool, is_float32: bool, tolerance: float | None) -> None:
+        """Record the idle server's answers, and how far a wrong page, picture or adapter moves them."""
+        prompts = [[*prefix, 11, 12, 13] for prefix in self._traffic.prefixes]  # They share pages with the traffic.
+        for prompt in prompts:
+            other = prompt.copy()
+            other[_PAGE] = [token + 1 for token in prompt[_PAGE]]
+            await self._learn("page", [Question(prompt), Question(other)])
+        if adapters := self._traffic.adapters:
+            for prompt in (min(prompts, key=len), max(prompts, key=len)):
+                await self._learn("adapter", [Question(prompt, adapter=name) for name in (None, *adapters)])
+        if sees:
+            for count, prompt in zip((1, 1, 2), prompts, strict=False):
+                await self._learn("picture", await self._picture_questions(rng, prompt, count))
+        least = min(self._effects.values())
+        self._tolerance = tolerance or (_FLOAT32_TOLERANCE if is_float32 else least / 2)
+        check(least > max(self._tolerance, _LEAST_EFFECT), "probes would not notice a mix-up", self._effects)
 
     async def probe(self, rng: random.Random) -> None:
-        """A fixed prompt gets the idle server's answer, up to the first near-tie that goes the other way."""
-        prompt, expected = rng.choice(self._expected)
+        kind = rng.choice(list(self._expected))
+        question, expected = rng.choice(self._expected[kind])
         began = time.monotonic()
-        answer = await self._answer(prompt)
+        meta = await self._generate(question.body(**_GREEDY))
         self._longest_wait = max(self._longest_wait, wait := time.monotonic() - began)
         check(wait <= self._allowed_seconds, "a probe waited too long", f"{wait:.1f} s")
-        for got, wanted in zip(answer, expected, strict=True):
-            self._compare(got, wanted)
-            if got.token != wanted.token:
-                self._counts["near-ties"] += 1
-                break
+        self._check_answer(kind, meta, expected)
+
+    async def probe_alias(
+        self, rng: random.Random, adapter: str, alias: str, meanwhile: Callable[[], Awaitable[object]]
+    ) -> None:
+        """`alias` has the weights of `adapter`, and so its answers, whatever is done to that name `meanwhile`."""
+        question, expected = rng.choice([pair for pair in self._expected["adapter"] if pair[0].adapter == adapter])
+        reply = await self._traffic.generate_during(question._replace(adapter=alias).body(**_GREEDY), meanwhile)
+        self._check_answer("swapped adapter", reply["meta_info"], expected)
 
     async def overfill(self, rng: random.Random) -> None:
         """More samples than the pool holds. One that was retracted must have the logprobs of an uncached prefill."""
-        prompt, samples = self._traffic.prompt(rng)[:32], min(self._pool // _LONG_ANSWER + 2, 128)
+        question = Question(self._traffic.prompt(rng)[:32], adapter=self._traffic.adapter(rng))
+        if "picture" in self._expected and rng.random() < 0.5:
+            question, _ = rng.choice(self._expected["picture"])
+        body, samples = question.body(max_new_tokens=_LONG_ANSWER), min(self._pool // _LONG_ANSWER + 2, 128)
         # Each comes from another caller, because one alone would get too few places to fill the pool.
-        calls = [self._generate(prompt, {"max_new_tokens": _LONG_ANSWER}, f"filler {i}") for i in range(samples)]
-        metas = await asyncio.gather(*calls)
+        metas = await asyncio.gather(*(self._generate(body, f"filler {i}") for i in range(samples)))
         self._counts["retractions"] += sum(meta["num_retractions"] for meta in metas)
         answer = _positions(max(metas, key=lambda meta: meta["num_retractions"]), "output")
         check(len(answer) == _LONG_ANSWER, "tokens were lost or repeated", len(answer))
-        whole = prompt + [position.token for position in answer]
-        rescored = await self._generate(whole, {"max_new_tokens": 0}, logprob_start_len=0)
-        for got, wanted in zip(answer, _positions(rescored, "input")[-_LONG_ANSWER:], strict=True):
-            self._compare(got, wanted)
+        # In a prompt, a sampled placeholder would ask for another picture.
+        answer = list(itertools.takewhile(lambda position: position.token != self._image_token, answer))
+        whole = question._replace(prompt=question.prompt + [position.token for position in answer])
+        rescored = _positions(await self._generate(whole.body(max_new_tokens=0) | {"logprob_start_len": 0}), "input")
+        for got, wanted in zip(answer, rescored[len(rescored) - len(answer) :], strict=True):
+            self._compare("overfill", got, wanted)
 
     def summary(self) -> str:
+        effects = ", ".join(f"{effect:.2g} by a wrong {kind}" for kind, effect in self._effects.items())
         return (
-            f"Probes' logprobs were off by at most {self._largest:.2g}; {self._tolerance:.2g} is allowed, and a wrong "
-            f"page moves them by {self._effect:.2g}. The slowest took {self._longest_wait:.1f} s. "
-            f"Counted: {dict(self._counts)}"
+            f"Probes' logprobs were off by at most {self._largest:.2g}; {self._tolerance:.2g} is allowed. They are "
+            f"moved {effects}. The slowest took {self._longest_wait:.1f} s. Counted: {dict(self._counts)}"
         )
 
     @property
     def saw_retractions(self) -> bool:
         return self._counts["retractions"] > 0
 
-    def _compare(self, got: Position, wanted: Position) -> None:
+    async def _picture_questions(self, rng: random.Random, prompt: list[int], count: int) -> list[Question]:
+        """They have the same tokens, and differ only in the pixels of their last picture."""
+        shared, adapter = [draw_picture(rng, _PICTURE) for _ in range(count - 1)], self._traffic.adapter(rng)
+        choices = [[*shared, draw_picture(rng, _PICTURE)] for _ in range(2)]
+        # Enough text follows that a snapshot of the recurrent state, and so a cache hit, lies beyond the pictures.
+        chat = await self._traffic.post("/tokenize", {"messages": chat_about(choices[0], "0123456789" * 8)})
+        self._image_token = statistics.mode(chat["tokens"])
+        return [Question(prompt[:24] + chat["tokens"], pictures, adapter) for pictures in choices]
+
+    async def _learn(self, kind: str, questions: list[Question]) -> None:
+        """A salt keeps the prefix cache out of the known answers."""
+        bodies = [question.body(**_GREEDY) | {"cache_salt": uuid.uuid4().hex} for question in questions]
+        answers = [_greedy_positions(await self._generate(body)) for body in bodies]
+        self._expected.setdefault(kind, []).extend(zip(questions, answers, strict=True))
+        effect = min(one[0].distance(other[0]) for one, other in itertools.combinations(answers, 2))
+        self._effects[kind] = min(self._effects.get(kind, math.inf), effect)
+
+    def _check_answer(self, kind: str, meta: Body, expected: list[Position]) -> None:
+        """It is the idle server's, up to the first near-tie that goes the other way."""
+        self._counts[f"{kind} probes"] += 1
+        self._counts[f"{kind} cache hits"] += meta["cached_tokens"] > 0
+        for got, wanted in zip(_greedy_positions(meta), expected, strict=True):
+            self._compare(kind, got, wanted)
+            if got.token != wanted.token:
+                self._counts["near-ties"] += 1
+                break
+
+    def _compare(self, kind: str, got: Position, wanted: Position) -> None:
         distance = got.distance(wanted)
         self._largest = max(self._largest, distance)
         self._counts["positions"] += 1
-        check(distance <= self._tolerance, f"logprobs are off by {distance:.2g}", (got.watched[:4], wanted.watched[:4]))
+        complaint = f"the {kind} probe's logprobs are off by {distance:.2g}"
+        check(distance <= self._tolerance, complaint, (got.watched[:4], wanted.watched[:4]))
 
-    async def _answer(self, prompt: list[int]) -> list[Position]:
-        meta = await self._generate(prompt, {"temperature": 0, "max_new_tokens": 8}, top_logprobs_num=1)
-        self._counts["cached tokens"] += meta["cached_tokens"]
-        chosen, best = meta["output_token_logprobs"], meta["output_top_logprobs"]
-        check([entry[0] for entry in chosen] == [top[0][0] for top in best], "not the likeliest tokens", (chosen, best))
-        return _positions(meta, "output")
-
-    async def _generate(self, prompt: list[int], sampling: Body, caller: str = "", **fields: int) -> Body:
+    async def _generate(self, body: Body, caller: str = "") -> Body:
         """The reply's `meta_info`."""
-        body = {"input_ids": prompt, "sampling_params": {"ignore_eos": True, **sampling}, **fields}
-        body |= {"return_logprob": True, "token_ids_logprob": _WATCHED, "user": "probes"}
         return (await self._traffic.post("/generate", body, caller))["meta_info"]
+
+
+def _greedy_positions(meta: Body) -> list[Position]:
+    chosen, best = meta["output_token_logprobs"], meta["output_top_logprobs"]
+    check([entry[0] for entry in chosen] == [top[0][0] for top in best], "not the likeliest tokens", (chosen, best))
+    return _positions(meta, "output")
 
 
 def _positions(meta: Body, side: str) -> list[Position]:

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -51,6 +52,7 @@ class Traffic:
         self._longest_prompt = longest_prompt
         rng = random.Random(seed)
         self.prefixes = [rng.choices(_TOKEN_IDS, k=rng.randint(32, longest_prompt // 2)) for _ in range(6)]
+        self.adapters: list[str] = []  # Those that stay loaded.
 
     def prompt(self, rng: random.Random) -> list[int]:
         """Most are short, a few are long, and half begin like another."""
@@ -58,16 +60,51 @@ class Traffic:
         length = round((self._longest_prompt - len(shared)) ** rng.random())
         return shared[: rng.randint(0, 2 * len(shared))] + rng.choices(_TOKEN_IDS, k=length)
 
-    async def post(self, route: str, body: Body, caller: str = "") -> Any:
+    def adapter(self, rng: random.Random) -> str | None:
+        """A third of the requests are for the base model."""
+        return rng.choice(self.adapters) if self.adapters and rng.random() < 2 / 3 else None
+
+    def options(self, rng: random.Random) -> Body:
+        """The fields that completions and chats share."""
+        sampling: list[Body] = [
+            {"temperature": 0},
+            {"temperature": 0.7, "top_p": 0.9},
+            {"temperature": 1.2, "top_k": 20, "min_p": 0.05, "seed": rng.getrandbits(32)},
+            {"frequency_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": {"42": 2}},
+        ]
+        base = {"max_tokens": round(64 ** rng.random()), "ignore_eos": True}
+        return {**base, **rng.choice(sampling), "lora_path": self.adapter(rng)}
+
+    async def get(self, route: str) -> Any:
+        async with self._session.get(route, raise_for_status=True) as reply:
+            return await reply.json()
+
+    async def send(self, route: str, body: Body, caller: str = "") -> tuple[int, str]:
         """The server checks no key, but lets those who send different ones take turns."""
         async with self._session.post(route, json=body, headers={"X-Api-Key": caller}) as reply:
-            text = await reply.text()
-        check(reply.status == 200, f"HTTP {reply.status}", text)
+            return reply.status, await reply.text()
+
+    async def post(self, route: str, body: Body, caller: str = "") -> Any:
+        status, text = await self.send(route, body, caller)
+        check(status == 200, f"HTTP {status} from {route}", text)
         return orjson.loads(text)
+
+    async def generate_during(self, body: Body, action: Callable[[], Awaitable[object]]) -> Any:
+        """Does `action` once the server has taken the request, and returns the stream's last event."""
+        async with self._session.post("/generate", json=body | {"stream": True}, raise_for_status=True) as reply:
+            received, _ = await asyncio.gather(reply.read(), action())
+        return orjson.loads(received.split(b"data: ")[-2])
+
+    async def abandon(self, rng: random.Random, route: str, body: Body) -> None:
+        body = body | {"stream": rng.random() < 0.7, "n": rng.randint(1, 2), "max_tokens": 64}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(any_moment(rng)), self._session.post(route, json=body) as reply:
+                check(reply.status == 200, f"HTTP {reply.status}", body)
+                await reply.content.read(rng.choice([1, -1]))
 
     async def whole(self, rng: random.Random) -> None:
         body = self._body(rng)
-        _check_usage(body, await self.post("/v1/completions", body))
+        check_usage(body, await self.post("/v1/completions", body))
 
     async def streamed(self, rng: random.Random) -> None:
         body = self._body(rng, stream=True, stream_options={"include_usage": True})
@@ -78,7 +115,7 @@ class Traffic:
         *chunks, last = map(orjson.loads, filter(None, events))
         reasons = [choice["finish_reason"] for chunk in chunks for choice in chunk.get("choices", ())]
         check(list(filter(None, reasons)) == ["length"], "not exactly one finish", received)
-        _check_usage(body, last)
+        check_usage(body, last)
 
     async def grammar(self, rng: random.Random) -> None:
         body = self._body(rng, max_tokens=64, ignore_eos=False)
@@ -100,7 +137,7 @@ class Traffic:
         body = self._body(rng, n=rng.randint(2, 4))
         reply = await self.post("/v1/completions", body)
         check([choice["index"] for choice in reply["choices"]] == list(range(body["n"])), "wrong choices", reply)
-        _check_usage(body, reply)
+        check_usage(body, reply)
 
     async def bad(self, rng: random.Random) -> None:
         fields = rng.choice(_BAD_FIELDS)
@@ -110,22 +147,19 @@ class Traffic:
             check(r.status == 400, f"HTTP {r.status} for {fields!a}", await r.text())
 
     async def disconnect(self, rng: random.Random) -> None:
-        body = self._body(rng, stream=rng.random() < 0.7, n=rng.randint(1, 2), max_tokens=64)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_any_moment(rng)), self._session.post("/v1/completions", json=body) as reply:
-                check(reply.status == 200, f"HTTP {reply.status}", body)
-                await reply.content.read(rng.choice([1, -1]))
+        await self.abandon(rng, "/v1/completions", self._body(rng))
 
     async def abort(self, rng: random.Random) -> None:
         rid = f"soak-{rng.getrandbits(64):016x}"
         body = {
             "input_ids": self.prompt(rng),
             "rid": rid,
+            "lora_path": self.adapter(rng),
             "sampling_params": {"max_new_tokens": 64, "ignore_eos": True},
         }
 
         async def interrupt() -> None:
-            await asyncio.sleep(_any_moment(rng))
+            await asyncio.sleep(any_moment(rng))
             async with self._session.post("/abort_request", json={"rid": rid}, raise_for_status=True):
                 pass
 
@@ -133,22 +167,15 @@ class Traffic:
         check(reply["meta_info"]["finish_reason"]["type"] in ("abort", "length"), "wrong finish", reply)
 
     def _body(self, rng: random.Random, **fields: Any) -> Body:
-        sampling: list[Body] = [
-            {"temperature": 0},
-            {"temperature": 0.7, "top_p": 0.9},
-            {"temperature": 1.2, "top_k": 20, "min_p": 0.05, "seed": rng.getrandbits(32)},
-            {"frequency_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": {"42": 2}},
-        ]
-        base = {"model": "soak", "prompt": self.prompt(rng), "max_tokens": round(64 ** rng.random())}
-        return {**base, "ignore_eos": True, **rng.choice(sampling), **fields}
+        return {"prompt": self.prompt(rng), **self.options(rng), **fields}
 
 
-def _any_moment(rng: random.Random) -> float:
+def any_moment(rng: random.Random) -> float:
     """From a millisecond to a second, so that it finds requests in every state on any hardware."""
     return 1000 ** -rng.random()
 
 
-def _check_usage(body: Body, reply: Body) -> None:
+def check_usage(body: Body, reply: Body) -> None:
     usage = reply.get("usage") or {}
     expected = (len(body["prompt"]), body["max_tokens"] * body.get("n", 1))
     check((usage.get("prompt_tokens"), usage.get("completion_tokens")) == expected, f"usage is not {expected}", reply)
