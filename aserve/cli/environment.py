@@ -8,6 +8,9 @@ from typing import Any
 # How long an idle OpenMP thread spins before it sleeps. With the default of 300,000, torch's threads keep a core that
 # they share with another process from the very thread that they wait for.
 _SPIN_COUNT = "3000"
+# On the CPU, oneDNN compiles a product for each count of rows, of about half a megabyte. It and torch's wrapper around
+# it each keep the last 1,024, and steps come in enough sizes to fill both.
+_ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 class _LossyFile(io.FileIO):
@@ -32,3 +35,5 @@ def prepare_process() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
+    for name, capacity in _ONEDNN_CACHES.items():
+        os.environ.setdefault(name, capacity)

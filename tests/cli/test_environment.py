@@ -1,4 +1,4 @@
-"""The command's process: its standard error, and its OpenMP threads."""
+"""The command's process: its standard error, its OpenMP threads and oneDNN's caches."""
 
 import os
 import re
@@ -9,7 +9,9 @@ import pytest
 
 from tests.command import ROOT
 
-USUAL = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_WAIT", "GOMP_"))}
+USUAL = {
+    name: value for name, value in os.environ.items() if not name.startswith(("OMP_WAIT", "GOMP_", "ONEDNN_", "LRU_"))
+}
 
 
 def run(script, redirection="", **environment):
@@ -43,3 +45,17 @@ def test_a_redirected_log_has_no_bars_and_idle_threads_soon_sleep(scripted_folde
 def test_the_users_own_wait_policy_stays(own, expected):
     script = "import os, aserve.cli; aserve.cli.main(['chat']); print(os.environ.get('GOMP_SPINCOUNT'))"
     assert run(script, **own).stdout.strip() == expected
+
+
+def test_steps_of_many_sizes_do_not_pile_up_compiled_products():
+    script = """
+import aserve.cli; aserve.cli.main(['chat'])
+import resource, torch
+from aserve.kernels.gemm.linear import reference_fused_linear
+resident, weight = [], torch.zeros(128, 128)
+for rows in range(1, 1025):
+    reference_fused_linear(torch.zeros(rows, 128), weight, None, None, 0.0, None, None, 1.0)
+    resident.append(int(open('/proc/self/statm').read().split()[1]) * resource.getpagesize())
+print((resident[-1] - resident[255]) >> 20)
+"""
+    assert int(run(script).stdout) < 64
