@@ -41,7 +41,6 @@ _SLIDING = {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 _HYBRID = {
-    "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": SHAPES["qwen3.5-9b"]["head_dim"],
     "linear_num_key_heads": 1,
