@@ -9,7 +9,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bench.soak.pictures import chat_about, draw_picture
 from bench.soak.traffic import Body, Traffic, check
@@ -19,6 +19,7 @@ _PAGE = slice(16, 32)
 _PICTURE = (56, 40)
 _GREEDY = {"temperature": 0, "max_new_tokens": 8}
 _LONG_ANSWER = 160  # Well beyond the room that admission leaves a request to grow.
+_REPETITIVE = {"42": 12, "43": 12}  # A random model seldom repeats itself, so hardly any lookup would be accepted.
 _FLOAT32_TOLERANCE = 0.001
 _LEAST_EFFECT = 0.02
 
@@ -31,13 +32,18 @@ class Position(NamedTuple):
         """The root mean square of the logprobs' differences."""
         return math.dist(self.watched, other.watched) / math.sqrt(len(self.watched))
 
+    def centered(self) -> "Position":
+        """A bias on other tokens shifts all the watched logprobs alike."""
+        mean = statistics.fmean(self.watched)
+        return Position(self.token, [logprob - mean for logprob in self.watched])
+
 
 class Question(NamedTuple):
     prompt: list[int]
     pictures: Sequence[str] = ()
     adapter: str | None = None
 
-    def body(self, **sampling: float) -> Body:
+    def body(self, **sampling: Any) -> Body:
         body = {"input_ids": self.prompt, "image_data": self.pictures or None, "lora_path": self.adapter}
         body |= {"return_logprob": True, "token_ids_logprob": _WATCHED, "top_logprobs_num": 1, "user": "probes"}
         return body | {"sampling_params": {"ignore_eos": True, **sampling}}
@@ -95,7 +101,9 @@ class Probes:
         question = Question(self._traffic.prompt(rng)[:32], adapter=self._traffic.adapter(rng))
         if "picture" in self._expected and rng.random() < 0.5:
             question, _ = rng.choice(self._expected["picture"])
-        body, samples = question.body(max_new_tokens=_LONG_ANSWER), min(self._pool // _LONG_ANSWER + 2, 128)
+        bias = rng.choice([None, _REPETITIVE])
+        body = question.body(max_new_tokens=_LONG_ANSWER, logit_bias=bias)
+        samples = min(self._pool // _LONG_ANSWER + 2, 128)
         # Each comes from another caller, because one alone would get too few places to fill the pool.
         metas = await asyncio.gather(*(self._generate(body, f"filler {i}") for i in range(samples)))
         self._counts["retractions"] += sum(meta["num_retractions"] for meta in metas)
@@ -106,7 +114,7 @@ class Probes:
         whole = question._replace(prompt=question.prompt + [position.token for position in answer])
         rescored = _positions(await self._generate(whole.body(max_new_tokens=0) | {"logprob_start_len": 0}), "input")
         for got, wanted in zip(answer, rescored[len(rescored) - len(answer) :], strict=True):
-            self._compare("overfill", got, wanted)
+            self._compare("overfill", *((got.centered(), wanted.centered()) if bias else (got, wanted)))
 
     def summary(self) -> str:
         effects = ", ".join(f"{effect:.2g} by a wrong {kind}" for kind, effect in self._effects.items())
