@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import aserve
 from examples.images import ask_about
@@ -148,10 +148,24 @@ async def test_every_way_to_give_generate_an_image(client, oracle, media):
     assert scores(replies[2]).expected == expected
 
 
-def _rotated():
+def _oriented(orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6  # Orientation: a viewer turns it clockwise.
+    exif[0x0112] = orientation
+    data = encoded(PICTURE, exif=exif)
+    return data, ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+
+
+def _rotated(*other_tags):
+    tags = [struct.pack("<HHI4s", *tag) for tag in ((0x0112, 3, 1, b"\6"), *other_tags)]  # A viewer turns it clockwise.
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + bytes(4)
     return encoded(PICTURE.transpose(Image.Transpose.ROTATE_90), exif=exif), PICTURE
+
+
+def _transparent_16_bits():
+    levels = np.asarray(PICTURE.convert("L")).astype(np.uint16) * 257
+    levels[:, :30], expected = 1000, PICTURE.convert("L")
+    expected.paste("white", (0, 0, 30, 42))
+    return encoded(Image.fromarray(levels), transparency=1000), expected
 
 
 def _half_transparent():
@@ -167,6 +181,11 @@ def _as_pillow_shows(data):
 
 FILES = {
     "rotated": _rotated(),
+    **{f"orientation {number}": _oriented(number) for number in range(10)},
+    "rotated, with its resolution as text": _rotated((0x011A, 2, 3, b"72")),
+    "damaged exif": (encoded(PICTURE, exif=b"Exif\0\0not a TIFF header"), PICTURE),
+    "motion photo": _as_pillow_shows(encoded(PICTURE, "JPEG", progressive=True) + b"video\xff\xda" * 300),
+    "transparent in 16 bits": _transparent_16_bits(),
     "transparent": _half_transparent(),
     "16 bits": (
         encoded(Image.fromarray(np.asarray(PICTURE.convert("L")).astype(np.uint16) * 257)),
@@ -193,6 +212,13 @@ def _claiming(width, height):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
+def _with_scans(count, **options):
+    """A JPEG whose last scan, empty, is repeated."""
+    data = encoded(PICTURE, "JPEG", **options)
+    start = data.rindex(b"\xff\xda")
+    return data[:-2] + data[start : start + 2 + data[start + 3]] * count + data[-2:]
+
+
 async def test_bad_images_are_refused_and_harm_no_one(client, media):
     part = "messages[0].content[0].image_url.url"
     stray = [BOI, *[IMAGE] * 39, EOI, IMAGE]
@@ -200,7 +226,8 @@ async def test_bad_images_are_refused_and_harm_no_one(client, media):
         (CHAT, chat(image_url(b"not an image")), f"{part} is not a PNG, JPEG, WebP or GIF"),
         (CHAT, chat(image_url(encoded(PICTURE, "BMP"))), "is not a PNG"),
         (CHAT, chat(image_url(encoded(PICTURE)[:2000])), f"{part} is a damaged image"),
-        (CHAT, chat(image_url(encoded(PICTURE, "JPEG", progressive=True) + b"\xff\xda" * 300)), "256 scans"),
+        (CHAT, chat(image_url(_with_scans(300, progressive=True))), "256 scans"),
+        (CHAT, chat(image_url(_with_scans(300))), "256 scans"),
         (CHAT, chat(image_url("data:image/png;base64,é")), "not valid base64"),
         (CHAT, chat(image_url("data:image/svg+xml,<svg/>")), "not in base64"),
         (CHAT, chat(image_url(noise(300, 300))), "--max-image-size"),

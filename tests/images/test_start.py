@@ -132,7 +132,7 @@ def test_without_a_tower_nothing_for_images_is_imported(oracle_of):
 import sys, aserve
 with aserve.LLM(sys.argv[1], device="cpu", language_model_only=True) as llm:
     llm.chat([{"role": "user", "content": "Hi"}], max_tokens=1)
-print([name for name in sys.modules if name in ("PIL.ImageOps", "torchvision") or ".modeling_qwen" in name])
+print([name for name in sys.modules if name.endswith(("images.decoding", "torchvision")) or ".modeling_qwen" in name])
 """
     run = subprocess.run([sys.executable, "-c", script, oracle_of("qwen3_vl").folder], capture_output=True, text=True)
     assert run.stdout == "[]\n", run.stderr
