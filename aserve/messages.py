@@ -72,7 +72,7 @@ class Share(NamedTuple):
 
 
 class ProcessedImage(Struct, frozen=True, array_like=True):
-    """An image as the vision tower takes it: resized and cut up, but still in 8 bits."""
+    """An image as the vision tower takes it: resized, and perhaps cut up, but still in 8 bits."""
 
     key: bytes  # A hash of the rest.
     pixels: bytes

@@ -127,6 +127,21 @@ async def test_pan_and_scan(oracle_of):
     oracle.check(completion, *chat, **crops)
 
 
+async def test_qwen_resamples_as_its_processor_is_set_to(oracle_of):
+    oracle, chat = oracle_of("qwen3_vl"), user(noise(150, 99))
+    async with engine_for(oracle, "qwen3_vl", mm_processor_kwargs={"resample": 2}) as engine:
+        oracle.check(await engine.chat(chat[0], **GREEDY), *chat, resample=2)
+
+
+async def test_qwen_without_resizing_refuses_what_it_has_no_memory_for(oracle_of):
+    oracle, chat = oracle_of("qwen3_vl"), user(noise(64, 40))
+    async with engine_for(oracle, "qwen3_vl", mm_processor_kwargs={"do_resize": False, "max_pixels": 60000}) as engine:
+        oracle.check(await engine.chat(chat[0], **GREEDY), *chat)
+        for image in (WIDE, noise(256, 256)):
+            with pytest.raises(aserve.RequestError, match="multiples of 8 and at most 60000 pixels"):
+                await engine.chat(user(image)[0])
+
+
 async def test_compiled_decodes_keep_the_rotary_offset(oracle_of):
     oracle = oracle_of("qwen3_vl")
     async with engine_for(oracle, "qwen3_vl", enable_torch_compile=True) as engine:

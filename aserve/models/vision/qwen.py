@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aserve.layers.attention import get_head_dim
 from aserve.messages import ProcessedImage
-from aserve.models.vision.base import RAW_PIXELS, Vision, processed
+from aserve.models.vision.base import Vision, processed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,15 +29,17 @@ TOWERS = {
 
 class QwenVision(Vision):
     prefixes = ("visual.",)
+    channel_dim = -1
 
     def __init__(self, config: Any, processor_config: Mapping[str, Any]) -> None:
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
         super().__init__(config, processor_config)
         kind, tower = config.model_type, config.vision_config
         class_name, sections = TOWERS[kind]
         self._tower_class = getattr(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"), class_name)
         self.processor = Qwen2VLImageProcessorPil.from_dict(dict(processor_config))
+        self._smart_resize = smart_resize
         self.image_token_id = config.image_token_id
         self.max_patches = self.processor.size.longest_edge // tower.patch_size**2
         self.max_tokens = self.max_patches // tower.spatial_merge_size**2
@@ -49,11 +52,17 @@ class QwenVision(Vision):
         return [self.config.vision_start_token_id, self.image_token_id, self.config.vision_end_token_id]
 
     def preprocess(self, image: "Image") -> ProcessedImage:
-        # The tower takes a still image as several equal frames, of which only one has to travel.
-        output = self.processor(image, temporal_patch_size=1, **RAW_PIXELS)
-        rows, columns = (int(size) // self.processor.merge_size for size in output["image_grid_thw"][0][1:])
-        pixels = output["pixel_values"]
-        return processed(pixels.reshape(len(pixels), 3, 1, -1), (rows, columns), rows * columns)
+        """It only resizes. Cutting patches takes the processor 20 ms a megapixel, and a GPU next to nothing."""
+        processor, (width, height) = self.processor, image.size
+        side, most = processor.patch_size * processor.merge_size, processor.size.longest_edge
+        if processor.do_resize:
+            height, width = self._smart_resize(height, width, side, processor.size.shortest_edge, most)
+        elif width % side or height % side or width * height > most:
+            raise ValueError(f"without do_resize, it needs sides in multiples of {side} and at most {most} pixels")
+        if (width, height) != image.size:
+            image = image.resize((width, height), processor.resample)
+        rows, columns = height // side, width // side
+        return processed(np.asarray(image), (rows, columns), rows * columns)
 
     def expansion(self, image: ProcessedImage) -> list[int | str]:
         return [self.image_token_id] * image.num_tokens
@@ -65,10 +74,13 @@ class QwenVision(Vision):
 
     def encode(self, modules: Any, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
         tower = self.config.vision_config
-        frames = pixels.expand(-1, -1, tower.temporal_patch_size, -1).flatten(1)
+        (rows, columns), merge, patch = grid, tower.spatial_merge_size, tower.patch_size
+        # A token's patches follow one another, and each holds a still image as several equal frames.
+        patches = pixels.view(rows, merge, patch, columns, merge, patch, 3, 1).permute(0, 3, 1, 4, 6, 7, 2, 5)
+        frames = patches.expand(*patches.shape[:5], tower.temporal_patch_size, -1, -1).flatten(4).flatten(0, 3)
         grid_thw = torch.tensor([[1, *(size * tower.spatial_merge_size for size in grid)]], device=pixels.device)
         # Each block reads these lengths on the host. On the device, that would make it wait for the block before.
-        cu_seqlens = torch.tensor([0, len(pixels)], dtype=torch.int32, device="cpu")
+        cu_seqlens = torch.tensor([0, len(frames)], dtype=torch.int32, device="cpu")
         output = modules.visual(frames, grid_thw=grid_thw, cu_seqlens=cu_seqlens, return_dict=True)
         return torch.stack([output.pooler_output, *(output.deepstack_features if self.num_levels > 1 else ())])
 

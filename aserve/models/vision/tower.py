@@ -21,7 +21,7 @@ from aserve.models.vision.registry import unusable_tower
 
 # Not cuDNN's, which builds a kernel for each new size of image.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_WARM_UP_SIZE = (256, 256)
+_WARM_UP_SIZE = (224, 224)  # Whole tokens for every Qwen, whose processor may be told not to resize.
 
 
 class VisionTower:
