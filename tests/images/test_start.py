@@ -17,11 +17,12 @@ from aserve.engine.startup.resolve import resolve_plan
 from aserve.messages import ImageSpan, UpdateWeights
 from aserve.models.registry import open_checkpoint
 from aserve.models.vision.registry import choose_vision
+from aserve.models.vision.tower import VisionTower
 from aserve.settings.engine import EngineSettings
 from bench.images import model_folder
 from tests.api.serving import small
 from tests.harness import Harness
-from tests.images.models import IMAGE, noise, save_vision_model, user
+from tests.images.models import FAMILIES, IMAGE, noise, save_vision_model, user
 from tests.models.checks import edit_config
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 3, "logprobs": True}
@@ -124,6 +125,15 @@ def test_the_budget_holds_the_tower_and_its_largest_image():
     assert (seeing.weights - text.weights) / 2 == pytest.approx(456e6, rel=0.01)
     assert text.steps < small_images.steps < text.steps + GIB < seeing.steps
     assert seeing.pool < small_images.pool < text.pool
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "qwen" in name])
+def test_encoding_never_waits_for_the_device(oracle_of, name):
+    """Tensors on the meta device have no values, so reading one back fails."""
+    settings = EngineSettings(model=str(oracle_of(name).folder))
+    vision = choose_vision(settings, open_checkpoint(settings.model)).vision
+    features = VisionTower(vision, torch.device("meta"), torch.bfloat16)(vision.preprocess(noise(64, 40)))
+    assert (features.shape, features.dtype) == ((vision.num_levels, 40, 64), torch.bfloat16)
 
 
 def test_without_a_tower_nothing_for_images_is_imported(oracle_of):

@@ -32,6 +32,7 @@ class QwenVision(Vision):
     channel_dim = -1
 
     def __init__(self, config: Any, processor_config: Mapping[str, Any]) -> None:
+        from transformers import vision_utils
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
         super().__init__(config, processor_config)
@@ -39,7 +40,7 @@ class QwenVision(Vision):
         class_name, sections = TOWERS[kind]
         self._tower_class = getattr(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"), class_name)
         self.processor = Qwen2VLImageProcessorPil.from_dict(dict(processor_config))
-        self._smart_resize = smart_resize
+        self._smart_resize, self._vision_utils = smart_resize, vision_utils
         self.image_token_id = config.image_token_id
         self.max_patches = self.processor.size.longest_edge // tower.patch_size**2
         self.max_tokens = self.max_patches // tower.spatial_merge_size**2
@@ -78,11 +79,26 @@ class QwenVision(Vision):
         # A token's patches follow one another, and each holds a still image as several equal frames.
         patches = pixels.view(rows, merge, patch, columns, merge, patch, 3, 1).permute(0, 3, 1, 4, 6, 7, 2, 5)
         frames = patches.expand(*patches.shape[:5], tower.temporal_patch_size, -1, -1).flatten(4).flatten(0, 3)
-        grid_thw = torch.tensor([[1, *(size * tower.spatial_merge_size for size in grid)]], device=pixels.device)
-        # Each block reads these lengths on the host. On the device, that would make it wait for the block before.
-        cu_seqlens = torch.tensor([0, len(frames)], dtype=torch.int32, device="cpu")
-        output = modules.visual(frames, grid_thw=grid_thw, cu_seqlens=cu_seqlens, return_dict=True)
+        grid_thw = torch.tensor([[1, rows * merge, columns * merge]], device="cpu")
+        geometry = self._geometry(modules.visual, grid_thw, pixels.device)
+        output = modules.visual(frames, grid_thw=grid_thw, **geometry, return_dict=True)
         return torch.stack([output.pooler_output, *(output.deepstack_features if self.num_levels > 1 else ())])
+
+    def _geometry(self, visual: Any, grid_thw: Tensor, device: torch.device) -> dict[str, Tensor]:
+        """What the tower would work out on the device and read back, waiting each time for all the work before."""
+        utils, merge = self._vision_utils, visual.spatial_merge_size
+
+        def send(tensor: Tensor) -> Tensor:
+            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+        geometry = {"position_ids": send(utils.get_vision_position_ids(grid_thw, merge))}
+        if self.config.model_type == "qwen2_5_vl":
+            order, bounds = utils.get_vision_window_index(grid_thw, merge, visual.window_size, visual.patch_size)
+            return geometry | {"window_index": send(order), "cu_window_seqlens": bounds}  # Blocks split on the host.
+        indices, weights = utils.get_vision_interpolation_indices_and_weights(
+            grid_thw, visual.num_grid_per_side, visual.interpolation_mode, visual.interpolation_align_corners, merge
+        )
+        return geometry | {"interp_indices": send(indices), "interp_weights": send(weights)}
 
 
 def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
