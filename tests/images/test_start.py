@@ -136,6 +136,16 @@ def test_encoding_never_waits_for_the_device(oracle_of, name):
     assert (features.shape, features.dtype) == ((vision.num_levels, 40, 64), torch.bfloat16)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "idefics3", "qwen2_5_vl"])
+def test_no_tower_needs_cudnn(oracle_of, name):
+    """On a GPU its convolutions in float32 are too coarse to match transformers on a CPU."""
+    settings = EngineSettings(model=str(oracle_of(name).folder))
+    vision = choose_vision(settings, open_checkpoint(settings.model)).vision
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        VisionTower(vision, torch.device("cpu"), torch.float32).warm_up()
+    assert "aten::convolution" not in {event.name for event in profile.events()}
+
+
 def test_without_a_tower_nothing_for_images_is_imported(oracle_of):
     """`import transformers` itself loads Pillow's core wherever that is installed, but none of the rest."""
     script = """

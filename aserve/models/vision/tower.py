@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -24,6 +25,18 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 _WARM_UP_SIZE = (224, 224)  # Whole tokens for every Qwen, whose processor may be told not to resize.
 
 
+class _PatchEmbedding(nn.Conv2d):
+    """A convolution whose patches do not overlap, as a matrix product.
+
+    cuDNN would plan for each new number of tiles, and round float32 to TF32.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = self.kernel_size
+        patches = input.unfold(2, height, height).unfold(3, width, width).movedim(1, 3).flatten(3)
+        return F.linear(patches, self.weight.flatten(1), self.bias).movedim(3, 1)
+
+
 class VisionTower:
     def __init__(self, vision: Vision, device: torch.device, dtype: torch.dtype) -> None:
         """Its weights are allocated, but not loaded."""
@@ -37,6 +50,9 @@ class VisionTower:
             )
         except Exception as error:
             raise unusable_tower(error) from error
+        for module in self._modules.modules():
+            if isinstance(module, nn.Conv2d) and module.stride == module.kernel_size and module.padding == "valid":
+                module.__class__ = _PatchEmbedding
         state = {
             name: torch.empty(tensor.shape, dtype=dtype, device=device)
             for name, tensor in self._modules.state_dict().items()
