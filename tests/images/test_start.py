@@ -146,6 +146,15 @@ def test_no_tower_needs_cudnn(oracle_of, name):
     assert "aten::convolution" not in {event.name for event in profile.events()}
 
 
+def test_windows_of_one_size_share_a_call(oracle_of):
+    settings = EngineSettings(model=str(oracle_of("qwen2_5_vl").folder))
+    vision = choose_vision(settings, open_checkpoint(settings.model)).vision
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        VisionTower(vision, torch.device("cpu"), torch.float32)(vision.preprocess(noise(72, 88)))
+    calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert len(calls) == 4 + 1  # The nine windows have four sizes, and the other block attends to the whole.
+
+
 def test_without_a_tower_nothing_for_images_is_imported(oracle_of):
     """`import transformers` itself loads Pillow's core wherever that is installed, but none of the rest."""
     script = """

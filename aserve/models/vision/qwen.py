@@ -1,6 +1,8 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5: any size of image, a token for each square of patches, and M-RoPE."""
 
+import copy
 import importlib
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,6 +27,7 @@ TOWERS = {
     "qwen3_vl": ("Qwen3VLVisionModel", (24, 20, 20)),
     "qwen3_vl_moe": ("Qwen3VLMoeVisionModel", (24, 20, 20)),
 }
+_WINDOWS = "aserve_windows"  # The name of `_attend_in_windows` in transformers.
 
 
 class QwenVision(Vision):
@@ -32,10 +35,11 @@ class QwenVision(Vision):
     channel_dim = -1
 
     def __init__(self, config: Any, processor_config: Mapping[str, Any]) -> None:
-        from transformers import vision_utils
+        from transformers import AttentionInterface, vision_utils
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
         super().__init__(config, processor_config)
+        AttentionInterface.register(_WINDOWS, _attend_in_windows)
         kind, tower = config.model_type, config.vision_config
         class_name, sections = TOWERS[kind]
         self._tower_class = getattr(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"), class_name)
@@ -71,6 +75,12 @@ class QwenVision(Vision):
     def make_modules(self) -> dict[str, nn.Module]:
         visual = self._tower_class(self.config.vision_config)
         visual.patch_embed.forward = partial(_embed_patches, visual.patch_embed.proj)
+        if self.config.model_type == "qwen2_5_vl":
+            windowed = copy.copy(visual.config)
+            windowed._attn_implementation = _WINDOWS
+            for index, block in enumerate(visual.blocks):
+                if index not in visual.fullatt_block_indexes:
+                    block.attn.config = windowed
         return {"visual": visual}
 
     def encode(self, modules: Any, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -84,7 +94,7 @@ class QwenVision(Vision):
         output = modules.visual(frames, grid_thw=grid_thw, **geometry, return_dict=True)
         return torch.stack([output.pooler_output, *(output.deepstack_features if self.num_levels > 1 else ())])
 
-    def _geometry(self, visual: Any, grid_thw: Tensor, device: torch.device) -> dict[str, Tensor]:
+    def _geometry(self, visual: Any, grid_thw: Tensor, device: torch.device) -> dict[str, Any]:
         """What the tower would work out on the device and read back, waiting each time for all the work before."""
         utils, merge = self._vision_utils, visual.spatial_merge_size
 
@@ -94,7 +104,10 @@ class QwenVision(Vision):
         geometry = {"position_ids": send(utils.get_vision_position_ids(grid_thw, merge))}
         if self.config.model_type == "qwen2_5_vl":
             order, bounds = utils.get_vision_window_index(grid_thw, merge, visual.window_size, visual.patch_size)
-            return geometry | {"window_index": send(order), "cu_window_seqlens": bounds}  # Blocks split on the host.
+            sizes = bounds.diff()
+            by_size = sizes.repeat_interleave(sizes // merge**2).argsort(stable=True)
+            windows = sorted(Counter(sizes.tolist()).items())
+            return dict(geometry, window_index=send(order[by_size]), cu_window_seqlens=bounds[[0, -1]], windows=windows)
         indices, weights = utils.get_vision_interpolation_indices_and_weights(
             grid_thw, visual.num_grid_per_side, visual.interpolation_mode, visual.interpolation_align_corners, merge
         )
@@ -104,6 +117,21 @@ class QwenVision(Vision):
 def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
     """Its kernel covers a whole patch, so it is a matrix product, for which cuDNN need not plan at each new size."""
     return F.linear(patches, convolution.weight.flatten(1), convolution.bias)
+
+
+def _attend_in_windows(
+    module: nn.Module, *qkv: Tensor, windows: list[tuple[int, int]], scaling: float, **unused: Any
+) -> tuple[Tensor, None]:
+    """One call for each size of window. transformers makes one for each window: 2,800 for an image of a megapixel.
+
+    `qkv` are [1, heads, patches, head_dim], and their patches are in the order of `windows`, each a size and a count.
+    """
+    outputs, start = [], 0
+    for size, count in windows:
+        q, k, v = (part[0].narrow(1, start, count * size).unflatten(1, (count, size)).transpose(0, 1) for part in qkv)
+        outputs.append(F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2).flatten(0, 1))
+        start += count * size
+    return torch.cat(outputs)[None], None
 
 
 def _mrope_axes(text_config: Any, default_sections: tuple[int, ...], interleaved: bool) -> tuple[int, ...]:
