@@ -135,6 +135,24 @@ async def test_pairs_are_scored_by_a_cross_encoder_or_by_cosines(reranker, embed
             )
 
 
+async def test_cosines_are_those_of_the_dimensions_asked_for(embedder):
+    query, *documents = embedder.oracle.encode([QUERY, *TEXTS], truncate_dim=8, normalize_embeddings=True)
+    reply = await embedder.json("/v1/score", {"text_1": QUERY, "text_2": TEXTS, "dimensions": 8})
+    assert_allclose([one["score"] for one in reply["data"]], documents @ query, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/classify", {"input": "a", "normalize": True}),
+        ("/encode", {"text": "a", "normalize": True}),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "dimensions": 1}),
+    ],
+)
+async def test_scores_take_no_options_of_embeddings(reranker, path, body):
+    assert "gives scores and no embeddings" in await reranker.refusal(path, body)
+
+
 async def test_classify(classifier):
     oracle = classifier.oracle
     logits = oracle.model(**oracle.tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.detach()

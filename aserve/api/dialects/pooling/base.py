@@ -68,6 +68,12 @@ class PoolingRequest(ApiRequest):
         self._prompt = (
             pooling.default_prompt if self._prompt_name is None else pooling.prompts.get(self._prompt_name, "")
         )
+        self._dimensions = body.integer("dimensions", low=1, high=pooling.size)
+        if self._dimensions and pooling.task != "embed":
+            raise RequestError("dimensions is refused, because this model gives scores and no embeddings.")
+        trained = served.checkpoint.stored_config.get("matryoshka_dimensions")
+        if trained and self._dimensions not in (None, pooling.size, *trained):
+            raise body.invalid("dimensions", f"one of {trained}, for which this model was trained")
         self._pair_indices: list[list[int]] = []
 
     def set_inputs(self, name: str, prompts: Sequence[Text | Sequence[int]]) -> None:
@@ -121,7 +127,7 @@ class PoolingRequest(ApiRequest):
         if any(not delta.sample.prefill.pooled for delta in deltas):
             raise RequestError("The request was aborted.")
         joined = bytearray().join(delta.sample.prefill.pooled for delta in deltas)
-        return np.frombuffer(joined, np.float32).reshape(len(deltas), -1)
+        return np.frombuffer(joined, np.float32).reshape(len(deltas), -1)[:, : self._dimensions]
 
     def pair_scores(self, deltas: list[Delta], use_activation: bool = True) -> list[float]:
         vectors = self.vectors(deltas)

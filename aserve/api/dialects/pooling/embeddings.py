@@ -17,21 +17,17 @@ class _VectorRequest(PoolingRequest):
         super().__init__(body, served, max_tokens, task)
         body.require(field)
         self.model = read_model(body, served)
-        self._dimensions = body.integer("dimensions", low=1, high=self.pooling.size)
-        if self._dimensions and self.pooling.task != "embed":
-            raise RequestError("dimensions is refused, because this model gives scores and no embeddings.")
-        trained = served.checkpoint.stored_config.get("matryoshka_dimensions")
-        if trained and self._dimensions not in (None, self.pooling.size, *trained):
-            raise body.invalid("dimensions", f"one of {trained}, for which this model was trained")
         if self.pooling.normalizes and not body.flag("normalize", True):
             raise RequestError("normalize cannot be false, because normalizing is a stage of this model.")
         self._normalizes = body.flag("normalize", self.pooling.normalizes and self._dimensions is not None)
+        if self._normalizes and self.pooling.task != "embed":
+            raise RequestError("normalize is refused, because this model gives scores and no embeddings.")
         body.refuse(dict.fromkeys(("instruction", "instruct"), "an instruction here (put it before the text)"))
         prompts, self.is_batch = read_prompts(body, field, served)
         self.set_inputs(field, prompts)
 
     def vectors(self, deltas: list[Delta]) -> Vectors:
-        vectors = super().vectors(deltas)[:, : self._dimensions]
+        vectors = super().vectors(deltas)
         return normalized(vectors) if self._normalizes else vectors
 
 
