@@ -1,13 +1,14 @@
 """What the pooling routes share: from texts, pairs or ids to the engine's inputs, and from its vectors to scores."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aserve.api.budgets import MAX_ENTRIES
 from aserve.api.parsing.fields import Fields, pack_ids
 from aserve.api.parsing.sampling_params import UNSUPPORTED, read_rid, read_scheduling
 from aserve.api.served_model import ROUTES_OF_TASK, ServedModel
@@ -76,8 +77,10 @@ class PoolingRequest(ApiRequest):
             raise body.invalid("dimensions", f"one of {trained}, for which this model was trained")
         self._pair_indices: list[list[int]] = []
 
-    def set_inputs(self, name: str, prompts: Sequence[Text | Sequence[int]]) -> None:
-        """A tuple is a pair of texts. `name` is the field, for errors."""
+    def set_inputs(
+        self, name: str, prompts: Sequence[Text | Sequence[int]], field_of: Callable[[int], str] | None = None
+    ) -> None:
+        """A tuple is a pair of texts. Errors say `name` with the prompt's index, or what `field_of` makes of that."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str | tuple)]
         if self._prompt_name and len(texts) < len(prompts):
             raise RequestError("prompt_name is refused beside token ids, which are never added to.")
@@ -85,7 +88,7 @@ class PoolingRequest(ApiRequest):
         self.inputs = inputs = []
         total = 0
         for index, prompt in enumerate(prompts):
-            field = f"{name}[{index}]" if len(prompts) > 1 else name
+            field = field_of(index) if field_of else _entry(name, index, prompts)
             if isinstance(prompt, str | tuple):
                 listed, second_segment = next(encoded_texts)
                 ids = pack_ids(f"the tokenized {field}", listed, self.served.vocab_size)
@@ -99,8 +102,13 @@ class PoolingRequest(ApiRequest):
             rid = f"{self.rid}_{index}" if len(prompts) > 1 else self.rid
             inputs.append(GenerateInput(rid, self._unpadded(ids), self._options, pooling=PoolingParams(second_segment)))
 
-    def set_pairs(self, body: Fields, name: str, pairs: Sequence[tuple[str, str]]) -> None:
-        """A cross-encoder reads each pair together. An embedder reads each text once, and is scored by cosines."""
+    def set_pairs(self, body: Fields, names: tuple[str, str], queries: list[str], documents: list[str]) -> None:
+        """A cross-encoder reads each pair together. An embedder reads each text once, and is scored by cosines.
+
+        There is one query, or one for each document. `names` are the fields of the two.
+        """
+        pairs = [(queries[index % len(queries)], document) for index, document in enumerate(documents)]
+        name = " with ".join(names)
         field = body.resolve_alias("instruction", "instruct")
         if instruction := body.string(field):
             if not (self.pooling.task == "classify" and self._has_pair_template):
@@ -111,7 +119,15 @@ class PoolingRequest(ApiRequest):
         if self.pooling.task == "embed":
             indices: dict[str, int] = {}
             self._pair_indices = [[indices.setdefault(text, len(indices)) for text in pair] for pair in pairs]
-            self.set_inputs("the distinct texts", list(indices))
+            if len(indices) > MAX_ENTRIES:
+                raise RequestError(f"{name} has {len(indices)} distinct texts, and the limit is {MAX_ENTRIES}.")
+            fields = {
+                text: _entry(own_name, index, texts)
+                for own_name, texts in zip(names, (queries, documents), strict=True)
+                for index, text in enumerate(texts)
+            }
+            distinct = list(indices)
+            self.set_inputs(name, distinct, lambda index: fields[distinct[index]])
             return
         if self.pooling.size != 1:
             raise RequestError(f"This model has {self.pooling.size} labels, and a score needs one; use /v1/classify.")
@@ -191,6 +207,10 @@ class PoolingRequest(ApiRequest):
             while end > 1 and ids[end - 1] == self.served.checkpoint.config.pad_token_id:
                 end -= 1
         return ids[:end]
+
+
+def _entry(name: str, index: int, entries: Sequence[object]) -> str:
+    return f"{name}[{index}]" if len(entries) > 1 else name
 
 
 def normalized(vectors: Vectors) -> Vectors:

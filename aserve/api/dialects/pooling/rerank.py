@@ -32,7 +32,7 @@ class RerankRequest(PoolingRequest):
         self._top_n = body.integer("top_n", 0, low=0) or None  # vLLM's 0 is all.
         self.returns_documents = body.flag("return_documents", True)
         self._use_activation = body.flag("use_activation", True)
-        self.set_pairs(body, "query with documents", [(query, document) for document in self._documents])
+        self.set_pairs(body, ("query", "documents"), [query], self._documents)
 
     def ranking(self, deltas: list[Delta]) -> list[RankedDocument]:
         scores = self.pair_scores(deltas, self._use_activation)

@@ -36,8 +36,7 @@ class _PairScoreRequest(PoolingRequest):
         if not documents or len(queries) not in (1, len(documents)):
             raise RequestError(f"{names[0]} must hold one text, or as many as {names[1]}, which must not be empty.")
         self._model, self._use_activation = read_model(body, served), body.flag("use_activation", True)
-        pairs = [(queries[index % len(queries)], document) for index, document in enumerate(documents)]
-        self.set_pairs(body, " with ".join(names), pairs)
+        self.set_pairs(body, names, queries, documents)
 
     def serialize_response(self, deltas: list[Delta]) -> object:
         scores = self.pair_scores(deltas, self._use_activation)
