@@ -85,7 +85,10 @@ class Engine:
         self, texts: str | Iterable[int] | Iterable[str] | Iterable[Iterable[int]], **options: Any
     ) -> NDArray[np.float32]:
         """The embedding of a text or of a list of token ids. For a list of either, an array with a row for each."""
-        request, deltas = await self._pool(EmbeddingRequest, {**options, "input": as_list(texts)})
+        given = as_list(texts)
+        if isinstance(given, list):  # Each prompt's ids may be an array or a tuple too.
+            given = list(map(as_list, given))
+        request, deltas = await self._pool(EmbeddingRequest, {**options, "input": given})
         vectors = request.vectors(deltas)
         return vectors if request.is_batch else vectors[0]
 

@@ -201,6 +201,13 @@ async def test_a_request_that_times_out_harms_no_other(embedder):
     assert_allclose([one["embedding"] for one in reply["data"]], embedder.oracle.encode(TEXTS), atol=1e-5)
 
 
+async def test_python_takes_each_prompt_s_ids_in_any_sequence(embedder):
+    ids = embedder.oracle.tokenizer(TEXTS).input_ids
+    async with aserve.Engine(embedder.folder, **small({})) as engine:
+        vectors = await engine.embed([np.array(ids[0]), torch.tensor(ids[1]), tuple(ids[2]), iter(ids[3])])
+    assert_allclose(vectors, embedder.oracle.encode(TEXTS), atol=1e-5)
+
+
 async def test_python_refuses_an_unknown_option(embedder):
     async with aserve.Engine(embedder.folder, **small({})) as engine:
         with pytest.raises(aserve.RequestError, match="dimension is not a known parameter"):
