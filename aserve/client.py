@@ -185,7 +185,10 @@ class Engine:
         service, fields = self._service, Fields(values)
         service.check_serving()
         self._check_loop()
-        request = await service.workers.run_text(lambda: parse(fields, service.served, service.info.max_request_tokens))
+        entries = (entry for value in values.values() for entry in (value if isinstance(value, list) else [value]))
+        size = sum(len(entry) for entry in entries if isinstance(entry, str | list))  # So bulk work holds up no query.
+        limit = service.info.max_request_tokens
+        request = await service.workers.run_text(lambda: parse(fields, service.served, limit), size)
         fields.refuse_unread()
         async with service.generate(request.inputs, math.inf) as collector:
             return request, await collector.take_all()

@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import openai
@@ -11,6 +12,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 import aserve
+from aserve.tokenization.pooling_inputs import InputEncoder
 from tests.api.serving import Client, serving, serving_in_thread, small
 from tests.pooling.models import LENGTH, WORDS, save_cross_encoder, save_embedder, save_model, texts
 
@@ -206,6 +208,25 @@ async def test_python_takes_each_prompt_s_ids_in_any_sequence(embedder):
     async with aserve.Engine(embedder.folder, **small({})) as engine:
         vectors = await engine.embed([np.array(ids[0]), torch.tensor(ids[1]), tuple(ids[2]), iter(ids[3])])
     assert_allclose(vectors, embedder.oracle.encode(TEXTS), atol=1e-5)
+
+
+async def test_a_query_does_not_wait_while_large_calls_are_tokenized(embedder, monkeypatch):
+    encode, may_go_on = InputEncoder.encode, threading.Event()
+
+    def slow_for_batches(self, inputs):
+        if len(inputs) > 1:
+            may_go_on.wait()
+        return encode(self, inputs)
+
+    monkeypatch.setattr(InputEncoder, "encode", slow_for_batches)
+    async with aserve.Engine(embedder.folder, **small({})) as engine:
+        large = asyncio.gather(*(engine.embed(["a" * 4000] * 20) for _ in range(8)))
+        await asyncio.sleep(0)
+        try:
+            await asyncio.wait_for(engine.embed(QUERY), 10)
+        finally:
+            may_go_on.set()
+            await large
 
 
 async def test_python_refuses_an_unknown_option(embedder):
