@@ -116,6 +116,8 @@ class InputProcessor:
 
     def _sampling_params(self, prompt: _PreparedPrompt, sample_index: int) -> SamplingParams:
         asked = prompt.input.options.sampling
+        if prompt.input.pooling is not None:  # It samples nothing, and copies would add up over thousands of texts.
+            return asked
         stop_token_ids = asked.stop_token_ids
         if prompt.input.options.grammar:  # A complete grammar allows only EOS, so that must stop even under ignore_eos.
             stop_token_ids |= self._served.eos_token_ids
