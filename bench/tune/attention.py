@@ -11,6 +11,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -21,13 +22,11 @@ from torch import Tensor
 from aserve.kernels.attention import prefill
 from aserve.kernels.attention.prefill import Tiling
 from aserve.kernels.launch import compile_only
-from bench.tune import prefill_hopper
 from bench.tune.moe import attempt, error, microseconds
-from bench.tune.prefill_hopper import Schedule
 
 PAGE_SIZE = 16
 CHUNKS = [(0, 1024), (0, 4000), (10000, 512), (23808, 8192)]  # Cached tokens, new tokens.
-Candidate = Tiling | Schedule | None  # None is the kernel in use, with its own choice of tiling.
+Candidate = Tiling | None  # A tiling of the plain Triton kernel, or None for whatever serves this shape.
 
 
 class Heads(NamedTuple):
@@ -46,8 +45,8 @@ HEADS = {
     "gemma-4-26b-a4b": Heads(16, 8, 256, 1024),
 }
 CANDIDATES: dict[int, list[Candidate]] = {  # By head_dim.
-    128: [None, Tiling(128, 128, 8, 3), Schedule(128, 2, True), Schedule(128, 3, True), Schedule(128, 2, False)],
-    256: [None, Schedule(64, 2, True), Schedule(64, 2, False)],
+    128: [None, Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 2, 128)],
+    256: [None, Tiling(128, 64, 8, 2)],
 }
 
 
@@ -71,11 +70,9 @@ def prepare(heads: Heads, cached: int, tokens: int, device: str = "cuda") -> Cal
 
     def run(candidate: Candidate) -> Tensor:
         out = torch.empty_like(queries)
-        if isinstance(candidate, Schedule):
-            prefill_hopper.prefill_attention(out, queries, keys, values, **step, schedule=candidate)
-        else:
-            with mock.patch.object(prefill, "_tiling", (lambda *_: candidate) if candidate else prefill._tiling):
-                prefill.prefill_attention(out, queries, keys, values, **step, latent=False)
+        forced = mock.patch.multiple(prefill, _tiling=lambda *_: candidate, hopper_takes=lambda *_: False)
+        with forced if candidate else nullcontext():
+            prefill.prefill_attention(out, queries, keys, values, **step, latent=False)
         return out
 
     return run

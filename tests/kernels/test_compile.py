@@ -32,7 +32,8 @@ EXPECTED = {
     "_mamba_scan",
     "_group_norm",
     "_mxfp4_grouped_gemm",
-    "_shrink",
+    "_shrink_gemv",
+    "_shrink_gemm",
     "_expand",
 }
 
@@ -42,4 +43,6 @@ def test_kernels_compile(tmp_path, capability):
     folders = [tmp_path / family for family in ("qwen3", "gemma2", "deepseek_v2")]
     for folder in folders:
         save_tiny_model(folder, folder.name, **TRUE_SHAPES[folder.name])
-    assert compiled_kernels(capability, *folders) >= EXPECTED
+    compiled = compiled_kernels(capability, *folders)
+    assert compiled >= EXPECTED
+    assert ("_hopper_prefill_attention" in compiled) == (capability == 90)

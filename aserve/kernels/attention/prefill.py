@@ -20,6 +20,7 @@ from aserve.kernels.attention.online_softmax import (
     load_rows,
     sink_state,
 )
+from aserve.kernels.attention.prefill_hopper import hopper_prefill_attention, hopper_takes
 from aserve.kernels.launch import (
     Chip,
     cdiv,
@@ -92,6 +93,10 @@ def prefill_attention(
     Slots before the window of a chunk's first token are never read.
     With `span_ends` [tokens], a token also sees the later keys before that position, which must be in its chunk.
     """
+    if not latent and sinks is None and span_ends is None and hopper_takes(queries, keys, values):
+        step = (page_table, rows, positions, chunk_bounds, max_chunks)
+        hopper_prefill_attention(out, queries, keys, values, *step, scale=scale, window=window, softcap=softcap)
+        return
     num_tokens, num_heads, head_dim = queries.shape
     _, num_kv_heads, page_size, v_head_dim = values.shape
     num_queries_per_kv = num_heads // num_kv_heads

@@ -1,4 +1,4 @@
-"""A candidate for prompt attention on Hopper, with the arguments of aserve/kernels/attention/prefill.py.
+"""The kernel of prefill.py again, for Hopper and the commonest heads.
 
 It follows FlashAttention-3's schedule, which plain Triton cannot express, so it is written in Gluon. A producer
 warpgroup copies paged keys and values into shared memory. Two consumer warpgroups take 64 query rows each, and do the
@@ -6,7 +6,6 @@ softmax of one block while the tensor cores still multiply the values of the blo
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -15,16 +14,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from aserve.kernels.attention.online_softmax import INITIAL_MAX, LOG2_E
-from aserve.kernels.launch import cdiv, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
+from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_launch_dependents, pdl_options, pdl_wait
 
 WARPGROUP_M = gl.constexpr(64)  # The rows of one wgmma.
 BLOCK_M = gl.constexpr(128)
-
-
-class Schedule(NamedTuple):
-    block_n: int
-    num_stages: int
-    ping_pong: bool  # The consumers take turns at the tensor cores, so that one's softmax hides behind the other.
+_BLOCK_N = {128: 128, 256: 64}  # By head_dim.
+_NUM_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -35,10 +30,23 @@ class _ConsumerConfig:
     num_queries_per_kv: int
     window: int  # 0 for none, as with `softcap`.
     softcap: float
-    ping_pong: bool
 
 
-def prefill_attention(
+def hopper_takes(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
+    """Keys and values must be 16-bit and laid out alike, in rows that can be copied 16 bytes at a time."""
+    head_dim = queries.shape[2]
+    return (
+        chip(queries.device).capability == 90
+        and head_dim in _BLOCK_N
+        and keys.dtype == queries.dtype
+        and keys.element_size() == 2
+        and (keys.shape, keys.stride()) == (values.shape, values.stride())
+        and keys.stride(2) == head_dim
+        and keys.stride(0) % 8 == 0
+    )
+
+
+def hopper_prefill_attention(
     out: Tensor,
     queries: Tensor,
     keys: Tensor,
@@ -52,9 +60,7 @@ def prefill_attention(
     scale: float,
     window: int | None,
     softcap: float | None,
-    schedule: Schedule,
 ) -> None:
-    """For 16-bit keys and values of one `head_dim`: 64, 128 or 256."""
     num_tokens, num_heads, head_dim = queries.shape
     _, num_kv_heads, page_size, _ = keys.shape
     num_queries_per_kv, num_chunks = num_heads // num_kv_heads, len(chunk_bounds) - 1
@@ -66,9 +72,8 @@ def prefill_attention(
         num_queries_per_kv=num_queries_per_kv,
         window=window or 0,
         softcap=softcap or 0.0,
-        ping_pong=schedule.ping_pong,
     )
-    _prefill_attention_hopper[(max_tiles * num_kv_heads,)](
+    _hopper_prefill_attention[(max_tiles * num_kv_heads,)](
         out=out,
         queries=queries,
         keys=keys,
@@ -87,8 +92,8 @@ def prefill_attention(
         HEAD_DIM=head_dim,
         NUM_CHUNKS=num_chunks,
         BLOCK_CHUNKS=next_power_of_2(num_chunks),
-        BLOCK_N=schedule.block_n,
-        NUM_STAGES=schedule.num_stages,
+        BLOCK_N=_BLOCK_N[head_dim],
+        NUM_STAGES=_NUM_STAGES,
         num_warps=4,
         **pdl_options(queries.device),
     )
@@ -96,7 +101,7 @@ def prefill_attention(
 
 @launchable
 @gluon.jit(do_not_specialize=["table_stride"])
-def _prefill_attention_hopper(
+def _hopper_prefill_attention(
     out: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
@@ -131,7 +136,8 @@ def _prefill_attention_hopper(
     # Tiles are taken in reverse: late ones see the most keys, so they should start first.
     tile = gl.sum(tiles_per_chunk, 0) - 1 - gl.program_id(0) // NUM_KV_HEADS
     if tile < 0:
-        pdl_wait(PDL)
+        if gl.program_id(0) == 0:  # One program that waits keeps the kernels in order. The others free their SM.
+            pdl_wait(PDL)
         return
     is_earlier_chunk = gl.associative_scan(tiles_per_chunk, 0, _add) <= tile
     tile -= gl.sum(gl.where(is_earlier_chunk, tiles_per_chunk, 0), 0)
@@ -249,22 +255,6 @@ def _produce(
 
 
 @gluon.jit
-def _named_barrier(INSTRUCTION: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(INSTRUCTION + " mov.u32 $0, 0;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _await_turn(CONSUMER: gl.constexpr) -> None:
-    """Barriers 8 and 9 are above those that Triton takes for three partitions."""
-    _named_barrier("bar.sync 9, 256;" if CONSUMER else "bar.sync 8, 256;")
-
-
-@gluon.jit
-def _pass_turn(CONSUMER: gl.constexpr) -> None:
-    _named_barrier("bar.arrive 8, 256;" if CONSUMER else "bar.arrive 9, 256;")
-
-
-@gluon.jit
 def _softmax(
     qk: gl.tensor,
     m_i: gl.tensor,
@@ -298,7 +288,6 @@ def _attend_block(
     step: gl.tensor,
     inputs: gl.tuple,
     CONFIG: gl.constexpr,
-    CONSUMER: gl.constexpr,
     MASKED: gl.constexpr,
 ) -> gl.tuple:
     """Scores this step's keys, and adds the values of the step before, whose weights `p` are in the state."""
@@ -306,14 +295,10 @@ def _attend_block(
     q_smem, k_ring, v_ring, distance, scale = inputs
     keys = _acquire(k_ring, step)
     values = _acquire(v_ring, step - 1)
-    if CONFIG.ping_pong:
-        _await_turn(CONSUMER)
     qk_layout: gl.constexpr = m_i.type.layout.parent
     qk = gl.zeros(p.shape, gl.float32, qk_layout)
     qk = hopper.warpgroup_mma(q_smem, keys.permute((1, 0)), qk, use_acc=False, is_async=True)
     acc = hopper.warpgroup_mma(p, values, acc, is_async=True)
-    if CONFIG.ping_pong:
-        _pass_turn(CONSUMER)
     qk = hopper.warpgroup_mma_wait(1, deps=[qk])
     _release(k_ring, step)
     weights, alpha, m_i, l_i = _softmax(qk, m_i, l_i, distance + step * p.shape[1], scale, CONFIG, MASKED)
@@ -361,17 +346,13 @@ def _consume(
     state = (gl.zeros([WARPGROUP_M, HEAD_DIM], gl.float32, acc_layout), p, m_i, l_i)
 
     inputs = (q_smem, k_ring, v_ring, distance, scale)
-    if CONFIG.ping_pong and CONSUMER:
-        _pass_turn(CONSUMER)
     for step in range(1, unmasked_from):
-        state = _attend_block(state, step, inputs, CONFIG, CONSUMER, True)
+        state = _attend_block(state, step, inputs, CONFIG, True)
     for step in range(unmasked_from, unmasked_to):
-        state = _attend_block(state, step, inputs, CONFIG, CONSUMER, False)
+        state = _attend_block(state, step, inputs, CONFIG, False)
     if CONFIG.window:
         for step in range(unmasked_to, num_blocks):
-            state = _attend_block(state, step, inputs, CONFIG, CONSUMER, True)
-    if CONFIG.ping_pong and not CONSUMER:
-        _await_turn(CONSUMER)  # Takes the last turn that was passed, so that the barrier ends empty.
+            state = _attend_block(state, step, inputs, CONFIG, True)
 
     acc, p, _, l_i = state
     acc = hopper.warpgroup_mma(p, _acquire(v_ring, num_blocks - 1), acc)

@@ -25,17 +25,17 @@ def dense_attention(queries, keys, values, positions, window):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def check(dtype, start, count, window, gap=0):
+def check(dtype, start, count, window, gap=0, head_dim=HEAD_DIM):
     """One request's `count` tokens from position `start`. A single token is a decode."""
     length = start + count
     num_pages = -(-length // PAGE_SIZE)
     page_table = torch.randperm(num_pages, dtype=torch.int32, device=DEVICE)[None]
-    cache, _ = spaced_pages(poisoned(num_pages, 2, KV_HEADS, PAGE_SIZE, HEAD_DIM, dtype=dtype), gap)
-    kv = randn(length, 2, KV_HEADS, HEAD_DIM, dtype=dtype)
+    cache, _ = spaced_pages(poisoned(num_pages, 2, KV_HEADS, PAGE_SIZE, head_dim, dtype=dtype), gap)
+    kv = randn(length, 2, KV_HEADS, head_dim, dtype=dtype)
     kept = torch.arange(max(start - window + 1, 0) if window else 0, length, device=DEVICE)
     cache[page_table[0, kept // PAGE_SIZE], :, :, kept % PAGE_SIZE] = kv[kept]
 
-    queries, out = randn(count, HEADS, HEAD_DIM, dtype=dtype), poisoned(count, HEADS, HEAD_DIM, dtype=dtype)
+    queries, out = randn(count, HEADS, head_dim, dtype=dtype), poisoned(count, HEADS, head_dim, dtype=dtype)
     keys, values = cache.unbind(1)
     positions = integers(range(start, length))
     step = (page_table, integers([0] * count), positions)
@@ -47,8 +47,8 @@ def check(dtype, start, count, window, gap=0):
             max_decodes=1,
             heads=HEADS,
             kv_heads=KV_HEADS,
-            head_dim=HEAD_DIM,
-            v_head_dim=HEAD_DIM,
+            head_dim=head_dim,
+            v_head_dim=head_dim,
             latent=False,
             dtype=dtype,
             window=window,
@@ -58,6 +58,14 @@ def check(dtype, start, count, window, gap=0):
         options = {"scale": SCALE, "window": window, "softcap": None, "latent": False}
         prefill_attention(out, queries, keys, values, *step, integers([0, count]), max_chunks=1, **options)
     assert_close(out, dense_attention(queries, kv[:, 0], kv[:, 1], positions, window), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("window", [None, 7, 300])
+def test_the_heads_that_hopper_has_its_own_kernel_for(head_dim, window):
+    for start, count in [(0, 2), (3, 20), (333, 2), (320, 75), (128, 128), (900, 700)]:
+        check(torch.bfloat16, start, count, window, gap=80, head_dim=head_dim)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
