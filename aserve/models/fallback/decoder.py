@@ -19,7 +19,7 @@ from aserve.layers.scope import Scope
 from aserve.layers.weights import Param, Source, Tensors
 from aserve.models.decoder import Decoder
 from aserve.models.fallback.choice import Fallback
-from aserve.models.fallback.hook import HOOK, find_body, register_hook, run_body, set_attention
+from aserve.models.fallback.hook import HOOK, find_body, register_hook, run_body, set_attention, skip_padding_checks
 from aserve.models.fallback.probe import probe
 
 LEAST_CONTEXT = 16  # That of the self-check.
@@ -159,6 +159,7 @@ class TransformersDecoder(Decoder):
     def _adopt(self, model: Any) -> None:
         register_hook(HOOK)
         set_attention(model, HOOK)
+        skip_padding_checks(model)
         if model.config._experts_implementation == "auto":  # Then the self-check would see only one of two forms.
             model.set_experts_implementation("grouped_mm")
         self.model = self.lm_head.model = model.eval().requires_grad_(False)

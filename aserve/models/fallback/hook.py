@@ -31,6 +31,13 @@ def set_attention(model: nn.Module, name: str) -> None:
             config._attn_implementation = name
 
 
+def skip_padding_checks(model: nn.Module) -> None:
+    """Some models look for padding in their input, only to warn of it. That waits for the GPU, and so bars graphs."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *arguments, **options: None
+
+
 def find_body(model: nn.Module) -> nn.Module:
     """The part of a causal LM before its head: the innermost model within it."""
     inner = next((child for child in model.children() if isinstance(child, PreTrainedModel)), None)
