@@ -70,12 +70,13 @@ async def measure_updates(folder: Path) -> None:
         await timed("update of all weights", engine.update_weights(trained))
         before = await logprobs()
         held = free_before - torch.cuda.mem_get_info()[0] if on_gpu else 0
-        await timed("release", engine.release_memory_occupation())
-        if on_gpu:
-            kept = free_before - torch.cuda.mem_get_info()[0]
-            print(f"returned to the driver: {1 - kept / held:.1%} of {held / 2**30:.1f} GiB", flush=True)
-        await timed("resume", engine.resume_memory_occupation())
-        print(f"the same logprobs: {await logprobs() == before}", flush=True)
+        for turn in ("first", "second"):
+            await timed(f"{turn} release", engine.release_memory_occupation())
+            if on_gpu:
+                kept = free_before - torch.cuda.mem_get_info()[0]
+                print(f"returned to the driver: {1 - kept / held:.1%} of {held / 2**30:.1f} GiB", flush=True)
+            await timed("resume", engine.resume_memory_occupation())
+            print(f"the same logprobs: {await logprobs() == before}", flush=True)
 
 
 def main() -> None:
