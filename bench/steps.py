@@ -22,6 +22,8 @@ from aserve.scheduling.sequence import Sequence
 from aserve.scheduling.step_scheduler import StepScheduler
 from aserve.settings.engine import EngineSettings
 
+_OUTPUT_TOKENS = 200
+
 
 class Stepper:
     def __init__(self, folder, **settings):
@@ -40,8 +42,15 @@ class Stepper:
             self.scheduler.finish(sequence)
         for key in range(count):
             self.scheduler.add(
-                Sequence(Request(key, random.choices(range(1000, 30000), k=length), SamplingParams(200)))
+                Sequence(Request(key, random.choices(range(1000, 30000), k=length), SamplingParams(_OUTPUT_TOKENS)))
             )
+
+    def admit_all(self):
+        for _ in range(_OUTPUT_TOKENS // 2):
+            if not self.scheduler.waiting:
+                return
+            self.run(1)
+        raise SystemExit("These requests do not all fit in the KV pool; ask for fewer or shorter ones.")
 
     def run(self, steps):
         """Seconds a step took, and of those the seconds spent scheduling and launching it."""
@@ -100,8 +109,7 @@ def main():
 
     for case in filter(None, args.decode.split(",")):
         stepper.replace_requests(*map(int, case.split("x")))
-        while stepper.scheduler.waiting:
-            stepper.run(1)
+        stepper.admit_all()
         stepper.run(2)
         report(f"decode {case}", lambda: None, 20)
     for length in filter(None, args.prefill.split(",")):
