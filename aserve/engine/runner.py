@@ -141,6 +141,15 @@ class ModelRunner:
             self.sample_deferred(in_flight)
         in_flight.host.wait()
 
+    def dummy_run_graphs(self) -> None:
+        """Runs the largest graphs' work eagerly, which takes the memory that their pool will."""
+        if size := self._plan.prefill_graph_size:
+            self._forward(self._dummy_batch(shape := self._prefill_shape(size)), shape)
+        if size := self._plan.decode_graph_size:
+            self._forward(self._dummy_batch(shape := PaddedShape(size, size, 0, True)), shape)
+            self._logits_and_sample(size, penalized=True)
+        self._captured_batches.clear()
+
     def dummy_run_logprobs(self) -> None:
         """Prompt logprobs run `lm_head` on slices, whose sizes may be those of no batch."""
         for size in decode_sizes(SLICE_ROWS):

@@ -74,11 +74,13 @@ def estimate_peak(plan: Plan, config: Any) -> int:
     return activations + logits
 
 
-def step_bytes(plan: Plan, peak: int) -> int:
+def step_bytes(plan: Plan, peak: int, graph_peak: int | None = None) -> int:
+    """Graphs cannot share the memory of eager steps. Where their peak was not measured, a bound stands in."""
     if not (plan.decode_graph_size or plan.prefill_graph_size):
         return peak
-    # Graphs cannot share the memory of eager steps.
-    return peak + int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + _GRAPH_BYTES
+    if graph_peak is None:
+        graph_peak = int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1))
+    return peak + graph_peak + _GRAPH_BYTES
 
 
 def image_bytes(plan: Plan, peak: int) -> int:
@@ -118,11 +120,17 @@ def encoder_budget(plan: Plan, free: int, steps: int) -> MemoryBudget:
 
 
 def divide_memory(
-    settings: EngineSettings, plan: Plan, free: int, weights: int, peak: int, buffers: int = 0
+    settings: EngineSettings,
+    plan: Plan,
+    free: int,
+    weights: int,
+    peak: int,
+    buffers: int = 0,
+    graph_peak: int | None = None,
 ) -> MemoryBudget:
     """`peak` is what the largest step took on top of the weights and the runner's own `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
-    steps = buffers + step_bytes(plan, peak) + image_bytes(plan, peak)
+    steps = buffers + step_bytes(plan, peak, graph_peak) + image_bytes(plan, peak)
     remedy = "use a smaller model or --chunked-prefill-size" + ", or --language-model-only" * bool(plan.vision)
     if plan.memory_limit is not None and plan.memory_limit < free:
         free, remedy = plan.memory_limit, "raise --gpu-memory-utilization"

@@ -61,7 +61,7 @@ def start_runner(
             free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
             model, draft, tower = _load_weights(settings, checkpoint, plan, check_cancelled)
             loaded = time.monotonic()
-            weights, buffers, peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0
+            weights, buffers, peak, graph_peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0, 0
             _prove_attention(plan, self_checks, exchange)
             if isinstance(model, PoolingModel):
                 runner: ModelRunner = DecoderPoolingRunner(plan, model)
@@ -81,11 +81,14 @@ def start_runner(
         if device.type == "cuda":
             buffers = max(_held_after_collecting(device) - held - weights, 0)
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
+            runner.dummy_run_graphs()
+            graph_peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
+            torch.cuda.empty_cache()
             runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
             peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
             # Read again, since other processes may have taken or returned memory meanwhile.
             free = free_bytes(device, settings.ranks_per_node) + weights + buffers + peak
-        budget = common_budget(divide_memory(settings, plan, free, weights, peak, buffers), exchange)
+        budget = common_budget(divide_memory(settings, plan, free, weights, peak, buffers, graph_peak), exchange)
         runner.allocate_cache(budget.pages)
         runner.compile_layers(check_cancelled)
         runner.capture_graphs(check_cancelled)
