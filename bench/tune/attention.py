@@ -43,10 +43,12 @@ HEADS = {
     "gemma-2-2b": Heads(8, 4, 256, 4096, 50.0),
     "qwen3.5-9b": Heads(16, 4, 256),
     "gemma-4-26b-a4b": Heads(16, 8, 256, 1024),
+    "gemma-4-26b-a4b-full": Heads(16, 2, 512),
 }
 CANDIDATES: dict[int, list[Candidate]] = {  # By head_dim.
     128: [None, Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 2, 128)],
     256: [None, Tiling(128, 64, 8, 2)],
+    512: [None, Tiling(64, 32, 8, 2)],
 }
 
 
@@ -97,7 +99,7 @@ def measure(name: str, candidate: Candidate) -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         cells = [attempt(time_chunk, HEADS[name], candidate, *chunk) for chunk in CHUNKS]
     label = f"{type(candidate).__name__}{tuple(candidate)[:4]}" if candidate else "in use"
-    print(f"{name:17}{label:26}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+    print(f"{name:22}{label:21}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_l
 
 WARPGROUP_M = gl.constexpr(64)  # The rows of one wgmma.
 BLOCK_M = gl.constexpr(128)
-_BLOCK_N = {128: 128, 256: 64}  # By head_dim.
+_BLOCK_N = {128: 128, 256: 64, 512: 32}  # By head_dim.
+_MAX_BLOCK_DV = 256  # A wider accumulator fits no registers, so programs share a head's values and repeat its scores.
 _NUM_STAGES = 2
 
 
@@ -65,6 +66,7 @@ def hopper_prefill_attention(
     _, num_kv_heads, page_size, _ = keys.shape
     num_queries_per_kv, num_chunks = num_heads // num_kv_heads, len(chunk_bounds) - 1
     max_tiles = cdiv(num_tokens * num_queries_per_kv, BLOCK_M.value) + max_chunks - 1
+    block_dv = min(head_dim, _MAX_BLOCK_DV)
     config = _ConsumerConfig(
         q_token_stride=queries.stride(0),
         q_head_stride=queries.stride(1),
@@ -73,7 +75,7 @@ def hopper_prefill_attention(
         window=window or 0,
         softcap=softcap or 0.0,
     )
-    _hopper_prefill_attention[(max_tiles * num_kv_heads,)](
+    _hopper_prefill_attention[(max_tiles * num_kv_heads * head_dim // block_dv,)](
         out=out,
         queries=queries,
         keys=keys,
@@ -93,6 +95,7 @@ def hopper_prefill_attention(
         NUM_CHUNKS=num_chunks,
         BLOCK_CHUNKS=next_power_of_2(num_chunks),
         BLOCK_N=_BLOCK_N[head_dim],
+        BLOCK_DV=block_dv,
         NUM_STAGES=_NUM_STAGES,
         num_warps=4,
         **pdl_options(queries.device),
@@ -121,20 +124,23 @@ def _hopper_prefill_attention(
     NUM_CHUNKS: gl.constexpr,
     BLOCK_CHUNKS: gl.constexpr,
     BLOCK_N: gl.constexpr,
+    BLOCK_DV: gl.constexpr,
     NUM_STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """One program computes BLOCK_M query rows of one chunk and one KV head."""
+    """One program computes BLOCK_DV output columns for BLOCK_M query rows of one chunk and one KV head."""
     NUM_QUERIES_PER_KV: gl.constexpr = CONFIG.num_queries_per_kv
     WINDOW: gl.constexpr = CONFIG.window
     pdl_launch_dependents(PDL)
-    kv_head = gl.program_id(0) % NUM_KV_HEADS
+    DV_BLOCKS: gl.constexpr = HEAD_DIM // BLOCK_DV
+    first_dv = gl.program_id(0) % DV_BLOCKS * BLOCK_DV
+    kv_head = gl.program_id(0) // DV_BLOCKS % NUM_KV_HEADS
     chunk = gl.arange(0, BLOCK_CHUNKS, gl.BlockedLayout([1], [32], [4], [0]))
     chunk_starts = gl.load(chunk_bounds + chunk, chunk < NUM_CHUNKS, 0)
     chunk_ends = gl.load(chunk_bounds + chunk + 1, chunk < NUM_CHUNKS, 0)
     tiles_per_chunk = ((chunk_ends - chunk_starts) * NUM_QUERIES_PER_KV + BLOCK_M - 1) // BLOCK_M
     # Tiles are taken in reverse: late ones see the most keys, so they should start first.
-    tile = gl.sum(tiles_per_chunk, 0) - 1 - gl.program_id(0) // NUM_KV_HEADS
+    tile = gl.sum(tiles_per_chunk, 0) - 1 - gl.program_id(0) // (DV_BLOCKS * NUM_KV_HEADS)
     if tile < 0:
         if gl.program_id(0) == 0:  # One program that waits keeps the kernels in order. The others free their SM.
             pdl_wait(PDL)
@@ -163,14 +169,14 @@ def _hopper_prefill_attention(
     shared: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
     q_smem = gl.allocate_shared_memory(dtype, [2, WARPGROUP_M, HEAD_DIM], shared)
     k_ring = _ring(gl.allocate_shared_memory(dtype, [NUM_STAGES, BLOCK_N, HEAD_DIM], shared))
-    v_ring = _ring(gl.allocate_shared_memory(dtype, [NUM_STAGES, BLOCK_N, HEAD_DIM], shared))
+    v_ring = _ring(gl.allocate_shared_memory(dtype, [NUM_STAGES, BLOCK_N, BLOCK_DV], shared))
     pdl_wait(PDL)
 
     first_head = kv_head * NUM_QUERIES_PER_KV
     q_base = queries + q_start.to(gl.int64) * CONFIG.q_token_stride + first_head * CONFIG.q_head_stride
-    out_base = out + q_start.to(gl.int64) * CONFIG.out_token_stride + first_head * HEAD_DIM
+    out_base = out + q_start.to(gl.int64) * CONFIG.out_token_stride + first_head * HEAD_DIM + first_dv
     work = (q_base, out_base, tile, q_len, context_len, scale, last_block, unmasked_from, unmasked_to, num_blocks)
-    cache = (keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE, (pages, kv_start, kv_end))
+    cache = (keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE + first_dv, (pages, kv_start, kv_end))
     gl.warp_specialize(
         [
             (_consume, (q_smem.index(0), k_ring, v_ring, work, CONFIG, 0)),
@@ -214,20 +220,25 @@ def _release(ring: gl.tuple, step: gl.tensor) -> None:
 
 @gluon.jit
 def _fill(
-    ring: gl.tuple, step: gl.tensor, base: gl.tensor, span: gl.tuple, PAGE_STRIDE: gl.constexpr, PAGE_SIZE: gl.constexpr
+    ring: gl.tuple,
+    step: gl.tensor,
+    base: gl.tensor,
+    span: gl.tuple,
+    PAGE_STRIDE: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
 ) -> None:
     """Rows outside the span become zeros: their slots may hold NaN, which a weight of zero would not cancel."""
     blocks, full, free = ring
     pages, kv_start, kv_end = span
     BLOCK_N: gl.constexpr = blocks.shape[1]
-    HEAD_DIM: gl.constexpr = blocks.shape[2]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     kv_pos = ((kv_end - 1) // BLOCK_N - step) * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(1, layout))
     mask = (kv_pos >= kv_start) & (kv_pos < kv_end)
     kv_pos = kv_pos.to(gl.uint32)  # Divides by shifting.
     page_ids = gl.load(pages + kv_pos // PAGE_SIZE, mask, 0)
     row_ptrs = base + page_ids.to(gl.int64) * PAGE_STRIDE + kv_pos % PAGE_SIZE * HEAD_DIM
-    pointers = row_ptrs[:, None] + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, layout))[None, :]
+    pointers = row_ptrs[:, None] + gl.arange(0, blocks.shape[2], gl.SliceLayout(0, layout))[None, :]
     stage = step % blocks.shape[0]
     mbarrier.wait(free.index(stage), (step // blocks.shape[0] & 1) ^ 1)
     async_copy.async_copy_global_to_shared(blocks.index(stage), pointers, mask[:, None], cache_modifier=".cg")
@@ -245,11 +256,12 @@ def _produce(
 ) -> None:
     """Keys run one block ahead of values, as the consumers use them."""
     keys, values, span = cache
+    HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
     for step in range(num_blocks + 1):
         if step < num_blocks:
-            _fill(k_ring, step, keys, span, PAGE_STRIDE, PAGE_SIZE)
+            _fill(k_ring, step, keys, span, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
         if step > 0:
-            _fill(v_ring, step - 1, values, span, PAGE_STRIDE, PAGE_SIZE)
+            _fill(v_ring, step - 1, values, span, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -323,9 +335,10 @@ def _consume(
     GROUP: gl.constexpr = CONFIG.num_queries_per_kv
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
     HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
+    BLOCK_DV: gl.constexpr = v_ring[0].shape[2]
     blocked: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     qk_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
-    acc_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
+    acc_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_DV, 16])
     first_row = tile * BLOCK_M + CONSUMER * WARPGROUP_M
     offs_m = (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, blocked)))[:, None]
     offs_d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, blocked))[None, :]
@@ -343,7 +356,7 @@ def _consume(
     _release(k_ring, 0)
     p, _, m_i, l_i = _softmax(qk, m_i, gl.zeros_like(m_i), distance, scale, CONFIG, True)
     p = gl.convert_layout(p.to(q_smem.dtype), gl.DotOperandLayout(0, acc_layout, k_width=2))
-    state = (gl.zeros([WARPGROUP_M, HEAD_DIM], gl.float32, acc_layout), p, m_i, l_i)
+    state = (gl.zeros([WARPGROUP_M, BLOCK_DV], gl.float32, acc_layout), p, m_i, l_i)
 
     inputs = (q_smem, k_ring, v_ring, distance, scale)
     for step in range(1, unmasked_from):
@@ -357,6 +370,8 @@ def _consume(
     acc, p, _, l_i = state
     acc = hopper.warpgroup_mma(p, _acquire(v_ring, num_blocks - 1), acc)
     acc *= gl.convert_layout(1.0 / l_i, gl.SliceLayout(1, acc_layout))[:, None]
-    q_smem.store(acc.to(q_smem.dtype))  # Through shared memory, so that each thread writes 16 bytes at once.
-    out_ptrs = out_base + (offs_m // GROUP).to(gl.int64) * CONFIG.out_token_stride + offs_m % GROUP * HEAD_DIM + offs_d
-    gl.store(out_ptrs, q_smem.load(blocked), offs_m < q_len * GROUP)
+    out_smem = q_smem if BLOCK_DV == HEAD_DIM else q_smem.slice(0, BLOCK_DV, dim=1)
+    out_smem.store(acc.to(q_smem.dtype))  # Through shared memory, so that each thread writes 16 bytes at once.
+    out_ptrs = out_base + (offs_m // GROUP).to(gl.int64) * CONFIG.out_token_stride + offs_m % GROUP * HEAD_DIM
+    offs_dv = gl.arange(0, BLOCK_DV, gl.SliceLayout(0, blocked))[None, :]
+    gl.store(out_ptrs + offs_dv, out_smem.load(blocked), offs_m < q_len * GROUP)
