@@ -33,7 +33,7 @@ def invalid(name: str, expected: str, value: object) -> RequestError:
     return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
 
 
-def pack_ids(name: str, ids: Any, vocab_size: int, may_hold_bools: bool = True) -> Sequence[int]:
+def pack_ids(name: str, ids: Any, vocab_size: int) -> Sequence[int]:
     """A list of token ids, checked, as the array that the engine takes. A valid list is never walked in Python."""
     if not isinstance(ids, list):
         raise invalid(name, "a list of token ids", ids)
@@ -41,8 +41,7 @@ def pack_ids(name: str, ids: Any, vocab_size: int, may_hold_bools: bool = True) 
         packed = np.frombuffer(array("I", ids), np.uintc)  # Python packs unsigned numbers three times as fast.
         if not ids:
             return array("i")
-        # False and True would pass for 0 and 1.
-        has_bool = may_hold_bools and packed.min() <= 1 and bool in set(map(type, ids))
+        has_bool = packed.min() <= 1 and bool in set(map(type, ids))  # False and True would pass for 0 and 1.
         if packed.max() < vocab_size and not has_bool:
             return array("i", packed.tobytes())
     except (TypeError, OverflowError):

@@ -91,7 +91,7 @@ class PoolingRequest(ApiRequest):
             field = field_of(index) if field_of else _entry(name, index, prompts)
             if isinstance(prompt, str | tuple):
                 listed, second_segment = next(encoded_texts)
-                ids = pack_ids(f"the tokenized {field}", listed, self.served.vocab_size, may_hold_bools=False)
+                ids = pack_ids(f"the tokenized {field}", listed, self.served.vocab_size)
             elif self._truncates:
                 ids, second_segment = prompt[-self._limit :] if self._cuts_start else prompt[: self._limit], None
             else:
