@@ -8,8 +8,8 @@ from typing import Any
 # How long an idle OpenMP thread spins before it sleeps. With the default of 300,000, torch's threads keep a core that
 # they share with another process from the very thread that they wait for.
 _SPIN_COUNT = "3000"
-# On the CPU, oneDNN compiles a product for each count of rows, of about half a megabyte. It and torch's wrapper around
-# it each keep the last 1,024, and steps come in enough sizes to fill both.
+# On the CPU, oneDNN compiles a matmul primitive of about half a megabyte for each number of tokens. oneDNN and torch's
+# ideep each cache the last 1,024, and steps come in enough sizes to fill both caches.
 _ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 

@@ -142,7 +142,7 @@ class ModelRunner:
         in_flight.host.wait()
 
     def dummy_run_graphs(self) -> None:
-        """Runs the largest graphs' work eagerly, which takes the memory that their pool will."""
+        """Runs the largest captured shapes eagerly, so that the caller can measure what the graphs' pool will take."""
         if size := self._plan.prefill_graph_size:
             self._forward(self._dummy_batch(shape := self._prefill_shape(size)), shape)
         if size := self._plan.decode_graph_size:

@@ -28,7 +28,7 @@ from aserve.kernels.launch import (
 
 RANK_MULTIPLE = 16  # The narrowest tile of a tensor core.
 _BLOCK_N = 64
-_SMALL_M = 64  # Up to here there are too few tiles of tokens to fill the chip, so each token shrinks on its own.
+_SMALL_M = 64  # Up to here there are too few tiles of tokens to fill the chip, so the shrink is a GEMV for each token.
 
 
 def column_blocks(part_sizes: list[int]) -> list[tuple[int, int, int]]:
@@ -191,7 +191,7 @@ def _shrink_gemm(
     first_row = tl.program_id(1) * BLOCK_R
     is_own = tl.load(token_slots + offs_m, offs_m < M, -1) == first_row % ALL_RANKS // RANK
     if tl.max(is_own.to(tl.int32)) == 0:
-        # Most programs have no tokens, and should free their SM. One that waits keeps the kernels in order.
+        # Most programs have no token of their slot. PDL keeps its order if one waits, so the others free their SM.
         if tl.program_id(0) + tl.program_id(1) == 0:
             pdl_wait(PDL)
         return
@@ -246,7 +246,7 @@ def _expand(
     BLOCK_R: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Its time is that of waiting for loads, so the first tile of B comes early, and all else is asked for at once."""
+    """Adds `shrunk @ B.T` to the base output. It is bound by load latency, so B's first tile loads before the wait."""
     pdl_launch_dependents(PDL)
     GATED: tl.constexpr = ACTIVATION is not None
     offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)

@@ -72,7 +72,9 @@ def prepare(heads: Heads, cached: int, tokens: int, device: str = "cuda") -> Cal
 
     def run(candidate: Candidate) -> Tensor:
         out = torch.empty_like(queries)
-        forced = mock.patch.multiple(prefill, _tiling=lambda *_: candidate, hopper_takes=lambda *_: False)
+        forced = mock.patch.multiple(
+            prefill, _tiling=lambda *_: candidate, is_hopper_prefill_supported=lambda *_: False
+        )
         with forced if candidate else nullcontext():
             prefill.prefill_attention(out, queries, keys, values, **step, latent=False)
         return out
@@ -98,7 +100,7 @@ def precompile(heads: Heads, candidate: Candidate) -> None:
 def measure(name: str, candidate: Candidate) -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         cells = [attempt(time_chunk, HEADS[name], candidate, *chunk) for chunk in CHUNKS]
-    label = f"{type(candidate).__name__}{tuple(candidate)[:4]}" if candidate else "in use"
+    label = f"Tiling{candidate[:4]}" if candidate else "in use"
     print(f"{name:22}{label:21}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
 

@@ -128,7 +128,7 @@ def divide_memory(
     buffers: int = 0,
     graph_peak: int | None = None,
 ) -> MemoryBudget:
-    """`peak` is what the largest step took on top of the weights and the runner's own `buffers`."""
+    """`peak` and `graph_peak` are what the largest eager and captured steps take beyond the weights and `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
     steps = buffers + step_bytes(plan, peak, graph_peak) + image_bytes(plan, peak)
     remedy = "use a smaller model or --chunked-prefill-size" + ", or --language-model-only" * bool(plan.vision)

@@ -20,7 +20,7 @@ from aserve.kernels.attention.online_softmax import (
     load_rows,
     sink_state,
 )
-from aserve.kernels.attention.prefill_hopper import hopper_prefill_attention, hopper_takes
+from aserve.kernels.attention.prefill_hopper import hopper_prefill_attention, is_hopper_prefill_supported
 from aserve.kernels.launch import (
     Chip,
     cdiv,
@@ -93,9 +93,21 @@ def prefill_attention(
     Slots before the window of a chunk's first token are never read.
     With `span_ends` [tokens], a token also sees the later keys before that position, which must be in its chunk.
     """
-    if not latent and sinks is None and span_ends is None and hopper_takes(queries, keys, values):
-        step = (page_table, rows, positions, chunk_bounds, max_chunks)
-        hopper_prefill_attention(out, queries, keys, values, *step, scale=scale, window=window, softcap=softcap)
+    if not latent and sinks is None and span_ends is None and is_hopper_prefill_supported(queries, keys, values):
+        hopper_prefill_attention(
+            out,
+            queries,
+            keys,
+            values,
+            page_table=page_table,
+            rows=rows,
+            positions=positions,
+            chunk_bounds=chunk_bounds,
+            max_chunks=max_chunks,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+        )
         return
     num_tokens, num_heads, head_dim = queries.shape
     _, num_kv_heads, page_size, v_head_dim = values.shape

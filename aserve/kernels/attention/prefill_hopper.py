@@ -1,4 +1,4 @@
-"""The kernel of prefill.py again, for Hopper and the commonest heads.
+"""Causal FlashAttention of prompt chunks over the paged cache, on Hopper. Its arguments are those of prefill.py.
 
 It follows FlashAttention-3's schedule, which plain Triton cannot express, so it is written in Gluon. A producer
 warpgroup copies paged keys and values into shared memory. Two consumer warpgroups take 64 query rows each, and do the
@@ -19,7 +19,8 @@ from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_l
 WARPGROUP_M = gl.constexpr(64)  # The rows of one wgmma.
 BLOCK_M = gl.constexpr(128)
 _BLOCK_N = {128: 128, 256: 64, 512: 32}  # By head_dim.
-_MAX_BLOCK_DV = 256  # A wider accumulator fits no registers, so programs share a head's values and repeat its scores.
+# A wider accumulator would not fit in registers. So two programs split a head of 512, and both compute its QK product.
+_MAX_BLOCK_DV = 256
 _NUM_STAGES = 2
 
 
@@ -33,7 +34,7 @@ class _ConsumerConfig:
     softcap: float
 
 
-def hopper_takes(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
+def is_hopper_prefill_supported(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
     """Keys and values must be 16-bit and laid out alike, in rows that can be copied 16 bytes at a time."""
     head_dim = queries.shape[2]
     return (
@@ -142,7 +143,7 @@ def _hopper_prefill_attention(
     # Tiles are taken in reverse: late ones see the most keys, so they should start first.
     tile = gl.sum(tiles_per_chunk, 0) - 1 - gl.program_id(0) // (DV_BLOCKS * NUM_KV_HEADS)
     if tile < 0:
-        if gl.program_id(0) == 0:  # One program that waits keeps the kernels in order. The others free their SM.
+        if gl.program_id(0) == 0:  # PDL keeps its order if one program waits, so the other idle ones free their SM.
             pdl_wait(PDL)
         return
     is_earlier_chunk = gl.associative_scan(tiles_per_chunk, 0, _add) <= tile
@@ -332,7 +333,7 @@ def _consume(
     CONSUMER: gl.constexpr,
 ) -> None:
     q_base, out_base, tile, q_len, context_len, scale, last_block, unmasked_from, unmasked_to, num_blocks = work
-    GROUP: gl.constexpr = CONFIG.num_queries_per_kv
+    NUM_QUERIES_PER_KV: gl.constexpr = CONFIG.num_queries_per_kv
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
     HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
     BLOCK_DV: gl.constexpr = v_ring[0].shape[2]
@@ -342,13 +343,12 @@ def _consume(
     first_row = tile * BLOCK_M + CONSUMER * WARPGROUP_M
     offs_m = (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, blocked)))[:, None]
     offs_d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, blocked))[None, :]
-    q_ptrs = (
-        q_base + (offs_m // GROUP).to(gl.int64) * CONFIG.q_token_stride + offs_m % GROUP * CONFIG.q_head_stride + offs_d
-    )
-    q_smem.store(gl.load(q_ptrs, offs_m < q_len * GROUP, 0.0))
+    q_ptrs = q_base + (offs_m // NUM_QUERIES_PER_KV).to(gl.int64) * CONFIG.q_token_stride
+    q_ptrs = q_ptrs + offs_m % NUM_QUERIES_PER_KV * CONFIG.q_head_stride + offs_d
+    q_smem.store(gl.load(q_ptrs, offs_m < q_len * NUM_QUERIES_PER_KV, 0.0))
     hopper.fence_async_shared()
 
-    q_pos = context_len + (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, qk_layout))) // GROUP
+    q_pos = context_len + (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, qk_layout))) // NUM_QUERIES_PER_KV
     distance = q_pos - last_block * BLOCK_N
     m_i = gl.full([WARPGROUP_M], INITIAL_MAX, gl.float32, gl.SliceLayout(1, qk_layout))
     qk = gl.zeros([WARPGROUP_M, BLOCK_N], gl.float32, qk_layout)
@@ -372,6 +372,7 @@ def _consume(
     acc *= gl.convert_layout(1.0 / l_i, gl.SliceLayout(1, acc_layout))[:, None]
     out_smem = q_smem if BLOCK_DV == HEAD_DIM else q_smem.slice(0, BLOCK_DV, dim=1)
     out_smem.store(acc.to(q_smem.dtype))  # Through shared memory, so that each thread writes 16 bytes at once.
-    out_ptrs = out_base + (offs_m // GROUP).to(gl.int64) * CONFIG.out_token_stride + offs_m % GROUP * HEAD_DIM
+    out_ptrs = out_base + (offs_m // NUM_QUERIES_PER_KV).to(gl.int64) * CONFIG.out_token_stride
+    out_ptrs += offs_m % NUM_QUERIES_PER_KV * HEAD_DIM
     offs_dv = gl.arange(0, BLOCK_DV, gl.SliceLayout(0, blocked))[None, :]
-    gl.store(out_ptrs + offs_dv, out_smem.load(blocked), offs_m < q_len * GROUP)
+    gl.store(out_ptrs + offs_dv, out_smem.load(blocked), offs_m < q_len * NUM_QUERIES_PER_KV)
