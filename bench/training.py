@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import json
 import tempfile
 import time
 from collections.abc import Awaitable
@@ -11,9 +10,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
 
 import aserve
+from bench.adapters import write_adapter
 from bench.load import measure
 from bench.server import connect, launch, parse_arguments
 from bench.shapes import SHAPES, model_folder
@@ -25,22 +24,15 @@ def meta_model(folder: Path) -> torch.nn.Module:
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
 
 
-def write_adapter(folder: Path, model: torch.nn.Module, rank: int) -> None:
-    """For every projection of the layers."""
-    tensors = {}
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and ".layers." in name:
-            for matrix, shape in {"A": (rank, module.in_features), "B": (module.out_features, rank)}.items():
-                tensors[f"base_model.model.{name}.lora_{matrix}.weight"] = torch.randn(shape).mul_(1e-3).bfloat16()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
+def small_random(name: str, shape: tuple[int, int]) -> torch.Tensor:
+    return torch.randn(shape).mul_(1e-3).bfloat16()
 
 
 async def measure_adapters(folder: Path, args: argparse.Namespace) -> None:
     """Compare the rate with that of `bench.yardstick --only chat` on the same machine."""
     names = tuple(f"adapter-{index}" for index in range(args.adapters))
     with tempfile.TemporaryDirectory() as adapter:
-        write_adapter(Path(adapter), meta_model(folder), args.rank)
+        write_adapter(Path(adapter), meta_model(folder), args.rank, small_random)
         flags = ["--model", str(folder), "--load-format", "dummy", "--max-loras", str(args.adapters)]
         flags += ["--lora-paths", *(f"{name}={adapter}" for name in names), *args.server_flags]
         async with launch(flags, args.server_log) as server, connect(server.port) as session:

@@ -9,7 +9,6 @@ import argparse
 import json
 import math
 import os
-import re
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from bench.adapters import write_adapter
 from bench.shapes import SHAPES, made_up_tokenizer
 
 _QWEN = SHAPES["qwen3-0.6b"] | {"tie_word_embeddings": False}  # A tied random head would only repeat its input.
@@ -130,15 +130,7 @@ def _write_weights(folder: Path, config: dict[str, Any], auto_class: Any) -> nn.
 
 
 def _write_adapter(folder: Path, model: nn.Module, rank: int, modules: str) -> None:
-    tensors = {}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and ".layers." in name and re.search(modules, name):
-            for matrix, shape in {"A": (rank, module.in_features), "B": (module.out_features, rank)}.items():
-                key = f"base_model.model.{name}.lora_{matrix}.weight"
-                tensors[key] = _draw(f"{folder.name}.{key}", shape)
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
+    write_adapter(folder, model, rank, lambda name, shape: _draw(f"{folder.name}.{name}", shape), modules)
 
 
 def _draw(name: str, shape: Sequence[int]) -> torch.Tensor:
