@@ -4,7 +4,7 @@
     python -m bench.soak --model $(python -m bench.soak.model qwen3-0.6b) --requests 50000 --concurrency 192 --pool 8192
 
 For speculation, add `-- --speculative-algorithm NGRAM --disable-speculative-backoff --max-running-requests 64`.
-A model that sees gets pictures. `--allow-admin-without-key` after `--` adds pauses, updates and releases, and with
+A vision-language model gets images. `--allow-admin-without-key` after `--` adds pauses, updates and releases, and with
 `--enable-lora` also the adapters in the model's folder.
 Dummy weights are refused, because they give every prompt the same logprobs. Soak trained weights in float32: in
 bfloat16, rounding can move SmolLM2's logprobs half as far as a wrong page does.
@@ -26,7 +26,7 @@ from bench.server import BenchError, Server, gpu_mebibytes, is_healthy, launch, 
 from bench.soak.adapters import AdapterClients
 from bench.soak.admin import AdminClient
 from bench.soak.greedy import GreedyClients
-from bench.soak.pictures import PictureClients
+from bench.soak.images import ImageClients
 from bench.soak.probes import Probes
 from bench.soak.slow import PATIENCE_SECONDS, SlowClients, connect_narrowly
 from bench.soak.traffic import Body, Traffic, check
@@ -102,8 +102,8 @@ class Soak:
     async def _add_offered_traffic(self, info: Body) -> None:
         traffic, probes = self._traffic, self._probes
         if info["has_image_understanding"]:
-            pictures = PictureClients(traffic, self._args.seed)
-            self._weights |= {pictures.picture: 20, pictures.picture_disconnect: 4, pictures.broken_picture: 3}
+            images = ImageClients(traffic, self._args.seed)
+            self._weights |= {images.image: 20, images.image_disconnect: 4, images.broken_image: 3}
             self._weights[probes.probe] += 4
         if info["allow_admin_without_key"]:
             self._weights[self._admin.admin] = 0.8

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
-from bench.soak.pictures import chat_about, draw_picture
+from bench.soak.images import chat_about, draw_image
 from bench.soak.traffic import Body, Traffic, check
 
 _WATCHED = list(range(10, 42))  # The logprobs of many tokens average rounding out; a single one would not.
 _PAGE = slice(16, 32)
-_PICTURE = (56, 40)
+_IMAGE_SIZE = (56, 40)
 _GREEDY = {"temperature": 0, "max_new_tokens": 8}
 _LONG_ANSWER = 160  # Well beyond the room that admission leaves a request to grow.
 _REPETITIVE = {"42": 12, "43": 12}  # A random model seldom repeats itself, so hardly any lookup would be accepted.
@@ -40,11 +40,11 @@ class Position(NamedTuple):
 
 class Question(NamedTuple):
     prompt: list[int]
-    pictures: Sequence[str] = ()
+    images: Sequence[str] = ()
     adapter: str | None = None
 
     def body(self, **sampling: Any) -> Body:
-        body = {"input_ids": self.prompt, "image_data": self.pictures or None, "lora_path": self.adapter}
+        body = {"input_ids": self.prompt, "image_data": self.images or None, "lora_path": self.adapter}
         body |= {"return_logprob": True, "token_ids_logprob": _WATCHED, "top_logprobs_num": 1, "user": "probes"}
         return body | {"sampling_params": {"ignore_eos": True, **sampling}}
 
@@ -55,15 +55,15 @@ class Probes:
         self._longest_wait = 0.0
         self._traffic = traffic
         self._pool = pool
-        # Both by what the questions of a kind differ in: a page, a picture or the adapter.
+        # Both by what the questions of a kind differ in: a page, an image or the adapter.
         self._expected: dict[str, list[tuple[Question, list[Position]]]] = {}
         self._effects: dict[str, float] = {}
         self._image_token: int | None = None
         self._tolerance = self._largest = 0.0
         self._counts: Counter[str] = Counter()
 
-    async def calibrate(self, rng: random.Random, sees: bool, is_float32: bool, tolerance: float | None) -> None:
-        """Record the idle server's answers, and how far a wrong page, picture or adapter moves them."""
+    async def calibrate(self, rng: random.Random, has_vision: bool, is_float32: bool, tolerance: float | None) -> None:
+        """Record the idle server's answers, and how far a wrong page, image or adapter moves them."""
         prompts = [[*prefix, 11, 12, 13] for prefix in self._traffic.prefixes]  # They share pages with the traffic.
         for prompt in prompts:
             other = prompt.copy()
@@ -72,9 +72,9 @@ class Probes:
         if adapters := self._traffic.adapters:
             for prompt in (min(prompts, key=len), max(prompts, key=len)):
                 await self._learn("adapter", [Question(prompt, adapter=name) for name in (None, *adapters)])
-        if sees:
+        if has_vision:
             for count, prompt in zip((1, 1, 2), prompts, strict=False):
-                await self._learn("picture", await self._picture_questions(rng, prompt, count))
+                await self._learn("image", await self._image_questions(rng, prompt, count))
         least = min(self._effects.values())
         self._tolerance = tolerance or (_FLOAT32_TOLERANCE if is_float32 else least / 2)
         check(least > max(self._tolerance, _LEAST_EFFECT), "probes would not notice a mix-up", self._effects)
@@ -99,8 +99,8 @@ class Probes:
     async def overfill(self, rng: random.Random) -> None:
         """More samples than the pool holds. One that was retracted must have the logprobs of an uncached prefill."""
         question = Question(self._traffic.prompt(rng)[:32], adapter=self._traffic.adapter(rng))
-        if "picture" in self._expected and rng.random() < 0.5:
-            question, _ = rng.choice(self._expected["picture"])
+        if "image" in self._expected and rng.random() < 0.5:
+            question, _ = rng.choice(self._expected["image"])
         bias = rng.choice([None, _REPETITIVE])
         body = question.body(max_new_tokens=_LONG_ANSWER, logit_bias=bias)
         samples = min(self._pool // _LONG_ANSWER + 2, 128)
@@ -109,7 +109,7 @@ class Probes:
         self._counts["retractions"] += sum(meta["num_retractions"] for meta in metas)
         answer = _positions(max(metas, key=lambda meta: meta["num_retractions"]), "output")
         check(len(answer) == _LONG_ANSWER, "tokens were lost or repeated", len(answer))
-        # In a prompt, a sampled placeholder would ask for another picture.
+        # In a prompt, a sampled placeholder would ask for another image.
         answer = list(itertools.takewhile(lambda position: position.token != self._image_token, answer))
         whole = question._replace(prompt=question.prompt + [position.token for position in answer])
         rescored = _positions(await self._generate(whole.body(max_new_tokens=0) | {"logprob_start_len": 0}), "input")
@@ -127,14 +127,14 @@ class Probes:
     def saw_retractions(self) -> bool:
         return self._counts["retractions"] > 0
 
-    async def _picture_questions(self, rng: random.Random, prompt: list[int], count: int) -> list[Question]:
-        """They have the same tokens, and differ only in the pixels of their last picture."""
-        shared, adapter = [draw_picture(rng, _PICTURE) for _ in range(count - 1)], self._traffic.adapter(rng)
-        choices = [[*shared, draw_picture(rng, _PICTURE)] for _ in range(2)]
-        # Enough text follows that a snapshot of the recurrent state, and so a cache hit, lies beyond the pictures.
+    async def _image_questions(self, rng: random.Random, prompt: list[int], count: int) -> list[Question]:
+        """They have the same tokens, and differ only in the pixels of their last image."""
+        shared, adapter = [draw_image(rng, _IMAGE_SIZE) for _ in range(count - 1)], self._traffic.adapter(rng)
+        choices = [[*shared, draw_image(rng, _IMAGE_SIZE)] for _ in range(2)]
+        # Enough text follows that a snapshot of the recurrent state, and so a cache hit, lies beyond the images.
         chat = await self._traffic.post("/tokenize", {"messages": chat_about(choices[0], "0123456789" * 8)})
         self._image_token = statistics.mode(chat["tokens"])
-        return [Question(prompt[:24] + chat["tokens"], pictures, adapter) for pictures in choices]
+        return [Question(prompt[:24] + chat["tokens"], images, adapter) for images in choices]
 
     async def _learn(self, kind: str, questions: list[Question]) -> None:
         """A salt keeps the prefix cache out of the known answers."""
