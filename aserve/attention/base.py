@@ -185,6 +185,7 @@ class Batch:
     commits_state: bool = True  # False where even a decode's first token is a draft.
     rope_offsets: Tensor | None = None  # [rows]: with M-RoPE, a token's rotary position less its position.
     images: ImageInputs | None = None
+    logits_indices: Tensor | None = None  # If given, nothing reads the other tokens' final hidden states.
 
     def span_ends(self, spec: AttentionSpec) -> Tensor | None:
         """For such layers, the position up to which each token sees later keys. None if they are causal."""

@@ -206,8 +206,18 @@ class ModelRunner:
         if shape.captured:
             graphs.replay(shape.tokens)
         else:
+            if self._reads_only_samples(step):
+                batch.logits_indices, _ = self._inputs.samples(padded_samples)
             self._forward(batch, shape)
         return InFlightStep(step, host, batch)
+
+    def _reads_only_samples(self, step: Step) -> bool:
+        """Then the last layer's MLP can skip most of a prompt. A dummy step must take all the memory that any may."""
+        plan, is_dummy = self._plan, not step.rows[0]
+        # Adapters find their tokens by their places in the step.
+        return step.num_chunks > 0 and not (
+            is_dummy or step.prompt_logprobs or plan.speculation or plan.pooling or plan.lora
+        )
 
     def _is_penalized(self, step: Step) -> bool:
         return not self._penalties.rows.isdisjoint(step.rows)

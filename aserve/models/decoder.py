@@ -1,6 +1,8 @@
 """The decoder layer and the stack that every family is made of."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -28,7 +30,28 @@ class Sublayer(Protocol):
     ) -> Tensor: ...
 
 
-class DecoderLayer:
+class TransformerLayer(ABC):
+    """Attention, which writes the cache, and then a feed-forward branch, which takes each token on its own."""
+
+    def __call__(self, hidden: Tensor, batch: Batch, *inputs: Tensor) -> Tensor:
+        return self.feed_forward(self.attend(hidden, batch), batch, *inputs)
+
+    @abstractmethod
+    def attend(self, hidden: Tensor, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def feed_forward(self, hidden: Tensor, batch: Batch) -> Tensor: ...
+
+    def forward_only(self, indices: Tensor, hidden: Tensor, batch: Batch, *inputs: Tensor) -> Tensor:
+        """The cache gets every token, but only the rows at `indices` of the result are complete."""
+        hidden = self.attend(hidden, batch)
+        if len(indices):
+            kept = replace(batch, rows=batch.rows[indices])
+            hidden[indices] = self.feed_forward(hidden[indices], kept, *(own[indices] for own in inputs))
+        return hidden
+
+
+class DecoderLayer(TransformerLayer):
     """Two pre-norm residual branches."""
 
     def __init__(
@@ -47,8 +70,10 @@ class DecoderLayer:
         self.input_layernorm = RMSNorm(scope / "input_layernorm", hidden_size, eps, norm_offset)
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", hidden_size, eps, norm_offset)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = self.self_attn(hidden, batch, self.input_layernorm, hidden, self.residual_scale)
+    def attend(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.self_attn(hidden, batch, self.input_layernorm, hidden, self.residual_scale)
+
+    def feed_forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.mlp(hidden, batch, self.post_attention_layernorm, hidden, self.residual_scale)
 
 
@@ -106,7 +131,10 @@ class Decoder:
         for index, (layer, inputs) in enumerate(zip(self.layers, self.layer_inputs(tokens, hidden), strict=True)):
             for buffer in self.aux_hidden_states.get(index, ()):
                 buffer[: len(hidden)] = hidden
-            hidden = layer(hidden, batch, *inputs)
+            if batch.logits_indices is not None and layer is self.layers[-1] and isinstance(layer, TransformerLayer):
+                hidden = layer.forward_only(batch.logits_indices, hidden, batch, *inputs)
+            else:
+                hidden = layer(hidden, batch, *inputs)
             if images and index + 1 < len(images.features):  # DeepStack.
                 hidden = torch.where(images.mask, hidden + images.features[index + 1], hidden)
         return hidden

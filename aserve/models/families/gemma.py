@@ -15,13 +15,13 @@ from aserve.layers.mlp import GatedMLP
 from aserve.layers.norm import RMSNorm
 from aserve.layers.rope import rope_cache, rope_caches_by_layer_type
 from aserve.layers.scope import Scope
-from aserve.models.decoder import Decoder
+from aserve.models.decoder import Decoder, TransformerLayer
 from aserve.models.families.llama import layer_window
 
 _NORM_OFFSET = 1.0  # These two store each norm weight less one.
 
 
-class GemmaLayer:
+class GemmaLayer(TransformerLayer):
     def __init__(self, scope: Scope, config: Any, self_attn: Attention, mlp_size: int, norm_offset: float) -> None:
         def norm(name: str) -> RMSNorm:
             return RMSNorm(scope / f"{name}_layernorm", config.hidden_size, config.rms_norm_eps, norm_offset)
@@ -33,12 +33,11 @@ class GemmaLayer:
         self.pre_feedforward_layernorm = norm("pre_feedforward")
         self.post_feedforward_layernorm = norm("post_feedforward")
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = self.attend(hidden, batch)
-        return self.post_feedforward_layernorm(self.mlp(hidden, batch, self.pre_feedforward_layernorm), residual=hidden)
-
     def attend(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.post_attention_layernorm(self.self_attn(hidden, batch, self.input_layernorm), residual=hidden)
+
+    def feed_forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.post_feedforward_layernorm(self.mlp(hidden, batch, self.pre_feedforward_layernorm), residual=hidden)
 
 
 def gemma2(scope: Scope, config: Any) -> Decoder:

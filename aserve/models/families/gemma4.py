@@ -40,8 +40,7 @@ class Gemma4Layer(GemmaLayer):
             self.per_layer_projection = Linear(scope, size, {"per_layer_projection": hidden_size})
             self.post_per_layer_input_norm = RMSNorm(scope / "post_per_layer_input_norm", hidden_size, eps)
 
-    def __call__(self, hidden: Tensor, batch: Batch, per_layer_input: Tensor | None = None) -> Tensor:
-        hidden = self.attend(hidden, batch)
+    def feed_forward(self, hidden: Tensor, batch: Batch, per_layer_input: Tensor | None = None) -> Tensor:
         out, norm = self.mlp(hidden, batch, self.pre_feedforward_layernorm), self.post_feedforward_layernorm
         out_scale = self.layer_scalar if per_layer_input is None else None
         if self.moe is None:
