@@ -1,5 +1,6 @@
 """CUDA graphs for padded sizes, all in one memory pool."""
 
+import ctypes
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -7,6 +8,8 @@ import torch
 
 # Libraries set themselves up on first use, which a capture cannot record. So some sizes up to this first run eagerly.
 _MAX_WARM_UP_SIZE = 512
+_NODE_BYTES = 10 << 10  # What the driver takes from the GPU for each kernel of a graph.
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation.
 
 
 def decode_sizes(largest: int) -> list[int]:
@@ -21,6 +24,22 @@ def _up_to(largest: int, sizes: list[int]) -> list[int]:
     return [size for size in sizes if size < largest] + [largest] if largest else []
 
 
+def driver_bytes(work: Callable[[], None]) -> int:
+    """What a graph of `work` will take outside torch's allocator. The work must have run before."""
+    graph, num_nodes = torch.cuda.CUDAGraph(keep_graph=True), ctypes.c_size_t()
+    _record(graph, work, torch.cuda.graph_pool_handle())
+    ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(num_nodes))
+    return num_nodes.value * _NODE_BYTES
+
+
+def _record(graph: torch.cuda.CUDAGraph, work: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> None:
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # A host may use the GPU on other threads.
+    try:
+        work()
+    finally:
+        graph.capture_end()
+
+
 class CudaGraphs:
     """One graph for each of several sizes of the same work. None may return a tensor: their memory overlaps."""
 
@@ -32,11 +51,12 @@ class CudaGraphs:
         if size <= _MAX_WARM_UP_SIZE and (size.bit_count() == 1 or not self._graphs):
             work()
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # A host may use the GPU on other threads.
         try:
-            work()
-        finally:
-            graph.capture_end()
+            _record(graph, work, pool)
+        except torch.AcceleratorError as error:
+            if getattr(error, "error_code", None) == _OUT_OF_MEMORY:
+                raise torch.OutOfMemoryError("The driver has no memory for a CUDA graph.") from error
+            raise
         self._graphs[size] = graph
         self._sizes = sorted(self._graphs)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aserve.attention.base import AttentionLayer, Batch
 from aserve.engine.distributed.agreement import Exchange, alone
-from aserve.engine.graphs import CudaGraphs, decode_sizes, prefill_sizes
+from aserve.engine.graphs import CudaGraphs, decode_sizes, driver_bytes, prefill_sizes
 from aserve.engine.image_buffers import ImageBuffers
 from aserve.engine.in_flight import HostBuffers, InFlightStep
 from aserve.engine.input_buffers import InputBuffers, PaddedShape, upload
@@ -143,11 +143,22 @@ class ModelRunner:
 
     def dummy_run_graphs(self) -> None:
         """Runs the largest captured shapes eagerly, so that the caller can measure what the graphs' pool will take."""
+        for work, _ in self._largest_graphs():
+            work()
+
+    def graph_driver_bytes(self) -> int:
+        """After `dummy_run_graphs`: what the graphs will take beside their pool. It grows with the model's kernels."""
+        return sum(num_graphs * driver_bytes(work) for work, num_graphs in self._largest_graphs())
+
+    def _largest_graphs(self) -> Iterator[tuple[Callable[[], None], int]]:
+        """The work of the largest graph of each kind, and the number of such graphs."""
         if size := self._plan.prefill_graph_size:
-            self._forward(self._dummy_batch(shape := self._prefill_shape(size)), shape)
+            shape = self._prefill_shape(size)
+            yield partial(self._forward, self._dummy_batch(shape), shape), len(prefill_sizes(size))
         if size := self._plan.decode_graph_size:
-            self._forward(self._dummy_batch(shape := PaddedShape(size, size, 0, True)), shape)
-            self._logits_and_sample(size, penalized=True)
+            shape, num_sizes = PaddedShape(size, size, 0, True), len(decode_sizes(size))
+            yield partial(self._forward, self._dummy_batch(shape), shape), num_sizes
+            yield partial(self._logits_and_sample, size, penalized=True), num_sizes * len(self._sample_graphs)
         self._captured_batches.clear()
 
     def dummy_run_logprobs(self) -> None:

@@ -186,6 +186,19 @@ def test_a_models_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_the_budget_holds_the_graphs_of_many_kernels(tmp_path):
+    """The driver's memory for them grows with each kernel, and the fallback has several times as many."""
+    save_tiny_model(tmp_path, "llama", num_hidden_layers=32)
+    steps = {}
+    for model_impl in ("native", "transformers"):
+        with Harness(
+            tmp_path, model_impl=model_impl, dtype="bfloat16", device=DEVICE, max_running_requests=512
+        ) as engine:
+            steps[model_impl] = engine.info.memory["steps"]
+    assert steps["transformers"] > steps["native"] + 0.2
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["llama", "olmo3", "gpt2", "olmoe"])
 def test_steps_are_captured_in_16_bits(tmp_path, model_type):
     from bench.matrix import Oracle, traffic

@@ -14,7 +14,7 @@ from aserve.kernels.launch import cdiv
 from aserve.settings.engine import EngineSettings
 
 GIB = 1 << 30
-_GRAPH_BYTES = GIB // 4  # What the driver keeps for the graphs themselves.
+GRAPH_DRIVER_BYTES = GIB // 4  # The least that is set aside for the graphs themselves, which the driver keeps.
 _GRAPH_TOKENS = 16384  # No graph, its logits included, takes more memory than an eager step of this size.
 _SPARE_BYTES = GIB * 3 // 4  # For fragmentation, and kernels that libraries load later.
 _CPU_POOL_BYTES = 4 * GIB
@@ -74,13 +74,13 @@ def estimate_peak(plan: Plan, config: Any) -> int:
     return activations + logits
 
 
-def step_bytes(plan: Plan, peak: int, graph_peak: int | None = None) -> int:
-    """Graphs cannot share the memory of eager steps. Where their peak was not measured, a bound stands in."""
+def step_bytes(plan: Plan, peak: int, graph_bytes: int | None = None) -> int:
+    """Graphs cannot share the memory of eager steps. Where theirs was not measured, an estimate stands in."""
     if not (plan.decode_graph_size or plan.prefill_graph_size):
         return peak
-    if graph_peak is None:
-        graph_peak = int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1))
-    return peak + graph_peak + _GRAPH_BYTES
+    if graph_bytes is None:
+        graph_bytes = int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + GRAPH_DRIVER_BYTES
+    return peak + graph_bytes
 
 
 def image_bytes(plan: Plan, peak: int) -> int:
@@ -126,11 +126,11 @@ def divide_memory(
     weights: int,
     peak: int,
     buffers: int = 0,
-    graph_peak: int | None = None,
+    graph_bytes: int | None = None,
 ) -> MemoryBudget:
-    """`peak` and `graph_peak` are what the largest eager and captured steps take beyond the weights and `buffers`."""
+    """`peak` and `graph_bytes` are what the largest eager step and the graphs take beyond the weights and `buffers`."""
     limits, fraction = plan.limits, settings.mem_fraction_static
-    steps = buffers + step_bytes(plan, peak, graph_peak) + image_bytes(plan, peak)
+    steps = buffers + step_bytes(plan, peak, graph_bytes) + image_bytes(plan, peak)
     remedy = "use a smaller model or --chunked-prefill-size" + ", or --language-model-only" * bool(plan.vision)
     if plan.memory_limit is not None and plan.memory_limit < free:
         free, remedy = plan.memory_limit, "raise --gpu-memory-utilization"

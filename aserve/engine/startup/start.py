@@ -18,7 +18,14 @@ from aserve.engine.runner import ModelRunner
 from aserve.engine.speculation.runner import SpeculativeModelRunner
 from aserve.engine.startup.compiler_pool import compiler_pool
 from aserve.engine.startup.device import naming_triton_cache
-from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, encoder_budget, free_bytes
+from aserve.engine.startup.memory import (
+    GRAPH_DRIVER_BYTES,
+    MemoryBudget,
+    check_weights_fit,
+    divide_memory,
+    encoder_budget,
+    free_bytes,
+)
 from aserve.errors import StartError
 from aserve.kernels.launch import compile_only
 from aserve.models.decoder import Decoder
@@ -61,7 +68,7 @@ def start_runner(
             free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
             model, draft, tower = _load_weights(settings, checkpoint, plan, check_cancelled)
             loaded = time.monotonic()
-            weights, buffers, peak, graph_peak = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0, 0
+            weights, buffers, peak, graph_bytes = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0, 0
             _prove_attention(plan, self_checks, exchange)
             if isinstance(model, PoolingModel):
                 runner: ModelRunner = DecoderPoolingRunner(plan, model)
@@ -84,11 +91,13 @@ def start_runner(
             runner.dummy_run_graphs()
             graph_peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
             torch.cuda.empty_cache()
+            graph_bytes = graph_peak + max(runner.graph_driver_bytes(), GRAPH_DRIVER_BYTES)
+            torch.cuda.empty_cache()
             runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
             peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
             # Read again, since other processes may have taken or returned memory meanwhile.
             free = free_bytes(device, settings.ranks_per_node) + weights + buffers + peak
-        budget = common_budget(divide_memory(settings, plan, free, weights, peak, buffers, graph_peak), exchange)
+        budget = common_budget(divide_memory(settings, plan, free, weights, peak, buffers, graph_bytes), exchange)
         runner.allocate_cache(budget.pages)
         runner.compile_layers(check_cancelled)
         runner.capture_graphs(check_cancelled)
