@@ -82,7 +82,7 @@ def kernel_shares(work, steps):
     for index in range(1, len(kernels)):
         name = names[index]
         # One kernel serves every projection; its predecessors tell them apart.
-        if name.startswith(("_gemv", "_gemm", "nvjet")):
+        if name.startswith(("_gemv", "_gemm", "_weight_only_gem", "nvjet")):
             name += f"<{names[index - 1][:10]}<{names[index - 2][:6]}"
         spent[name] += kernels[index].time_range.end - kernels[index - 1].time_range.end
         calls[name] += 1

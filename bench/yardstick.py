@@ -72,7 +72,7 @@ class Yardstick:
 
         value, unit = headline(row)
         peers = [] if any(cuts.values()) else peer_rows(model, workload)
-        line = f"{model:17}{workload:13}{value:9,.1f} {unit:6}"
+        line = f"{model:24}{workload:13}{value:9,.1f} {unit:6}"
         if peers:
             line += f"{speedup(row, peers[0]):5.2f}x {peers[0]['engine']} ({headline(peers[0])[0]:,.0f})"
         elif base := self._rows.get((model, "streams-256" if workload == "streams" else workload.partition("-")[0])):
@@ -87,7 +87,7 @@ class Yardstick:
 
     def _fail(self, model: str, workload: str, cause: str) -> None:
         self.failures += 1
-        print(f"{model:17}{workload:13}FAILED: {cause}", flush=True)
+        print(f"{model:24}{workload:13}FAILED: {cause}", flush=True)
 
 
 def _names_among(known: Collection[str]) -> Callable[[str], list[str]]:
