@@ -156,6 +156,8 @@ class TensorSpec(NamedTuple):
 
 
 class UpdateFromTensors(WeightUpdate, frozen=True):
+    """The sender withdraws it by emptying `tensors`."""
+
     specs: tuple[TensorSpec, ...]
     tensors: Any = None  # By name. Only rank 0 has them, and it broadcasts them in the order of `specs`.
 

@@ -65,6 +65,8 @@ class Controls:
         self._scheduler.is_draining = any(isinstance(control.op, WeightUpdate) for control in self.pending)
 
     def _is_ready(self, control: Control) -> bool:
+        if isinstance(control.op, UpdateFromTensors) and not control.op.tensors:  # Withdrawn, so it is only refused.
+            return True
         if isinstance(control.op, WeightUpdate):  # No output mixes two versions, unless a pause asks for that.
             return not (self.allows_steps and self._scheduler.has_begun_requests)
         if isinstance(control.op, UnloadAdapter):

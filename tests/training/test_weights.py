@@ -51,6 +51,12 @@ async def begun(engine, tokens=80):
     return asyncio.create_task(rest())
 
 
+async def assert_undisturbed(running, engine, model):
+    """A later request is served while the long one still runs."""
+    await assert_runs(engine, model, SHORT, max_tokens=1)
+    assert not running.done()
+
+
 def assert_whole(model, result):
     scores, reason = result
     assert reason == "length"
@@ -115,6 +121,7 @@ async def test_a_cancelled_update_is_withdrawn(saved):
         update = asyncio.create_task(engine.update_weights(new.named_parameters()))
         await asyncio.sleep(0)
         update.cancel()
+        await assert_undisturbed(running, engine, old)
         assert_whole(old, await running)
         await assert_runs(engine, old, PROMPT)
 
