@@ -140,6 +140,7 @@ class WeightUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """Overwrites weights, and empties the prefix cache. Unless the engine is paused, running requests end first."""
 
     abort_all_requests: bool = False
+    check_only: bool = False  # Nothing is written. Unless this is refused, the update itself follows.
 
 
 class UpdateWeights(WeightUpdate, frozen=True):

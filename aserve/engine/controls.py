@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from aserve.messages import (
     PARTLY_WRITTEN,
     Continue,
@@ -51,8 +53,14 @@ class Controls:
 
     def add(self, control: Control) -> None:
         """Like `run_ready`, it needs every launched step to have been collected."""
-        if isinstance(control.op, WeightUpdate) and control.op.abort_all_requests:
-            self._abort_all()
+        if isinstance(op := control.op, WeightUpdate) and not self._scheduler.is_idle:
+            # No request is aborted or held for an update that will be refused.
+            affects_requests = op.abort_all_requests or not self._is_ready(control)
+            if affects_requests and (error := self._execute(Control(control.id, replace(op, check_only=True)))):
+                self._emit(ControlDone(control.id, error))
+                return
+            if op.abort_all_requests:
+                self._abort_all()
         if isinstance(control.op, UnloadAdapter):  # Its requests may queue behind one that needs its slot.
             self._scheduler.lora_slots.pinned.discard(control.op.adapter)
         self.pending.append(control)

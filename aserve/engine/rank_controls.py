@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, assert_never
@@ -55,6 +56,7 @@ class RankControls:
         self._plan, self._model, self._tower, self._lora, self._exchange = plan, model, tower, lora, exchange
         self._updater = WeightUpdater(model, tower, plan)
         self._groups: dict[str, TrainerGroup] = {}
+        self._received: deque[dict[str, torch.Tensor]] = deque()  # The broadcasts of updates that wait, oldest first.
         self._memory = {"weights": ReleasableMemory(keeps_contents=True), "kv_cache": ReleasableMemory(False)}
         self._released: set[str] = set()
 
@@ -119,6 +121,12 @@ class RankControls:
             write = (
                 self._updater.from_disk(op) if isinstance(op, UpdateWeights) else self._updater.from_tensors(tensors)
             )
+            if op.check_only and isinstance(op, UpdateFromGroup) and not op.abort_all_requests:
+                tensors = {name: tensor.cpu() for name, tensor in tensors.items()}  # Steps need the device's memory.
+        if op.check_only:
+            if isinstance(op, UpdateFromGroup):
+                self._received.append(tensors)
+            return
         is_written = False
         with suppress(torch.OutOfMemoryError):  # Converting a matrix takes memory, which a trainer may have.
             write()
@@ -142,6 +150,9 @@ class RankControls:
         return tensors
 
     def _receive(self, op: UpdateFromGroup) -> dict[str, torch.Tensor]:
+        """A trainer broadcasts only once. Updates run in the order of their checks."""
+        if self._received and not op.check_only:
+            return self._received.popleft()
         group = self._group(op.group_name)
         try:
             return receive_tensors(op.specs, group.receive, group.device)

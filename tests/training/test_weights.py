@@ -95,6 +95,23 @@ async def test_a_refused_update_changes_nothing(saved):
         await assert_runs(engine, old, PROMPT)
 
 
+@pytest.mark.parametrize("settings", [{}, {"tp": 2, "device": "cpu"}], ids=str)
+async def test_a_refused_update_neither_aborts_nor_holds_requests(saved, settings):
+    folder, old, new = saved
+    async with aserve.Engine(folder / "old", **SETTINGS | settings) as engine:
+        running = await begun(engine, 250)
+        for abort in (False, True):
+            for fault in ({"typo": torch.ones(1)}, {NORM: torch.ones(5)}, {NORM: new.model.norm.weight * torch.nan}):
+                with pytest.raises(aserve.RequestError, match=next(iter(fault))):
+                    await engine.update_weights(fault, abort_all_requests=abort)
+            with pytest.raises(aserve.RequestError, match=r"config\.json"):
+                await engine.update_weights_from_disk(folder, abort_all_requests=abort)
+        await assert_undisturbed(running, engine, old)
+        await engine.update_weights(new.named_parameters())
+        assert_whole(old, await running)
+        await assert_runs(engine, new, PROMPT)
+
+
 @pytest.mark.parametrize("settings", [{}, {"max_total_tokens": 256}])
 async def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(saved, settings):
     """In the small pool, requests are retracted on the way."""
@@ -286,10 +303,18 @@ async def test_broadcasts_from_a_trainer(saved, ranks, monkeypatch):
         assert (await joining)["success"]
 
         tensors = new.state_dict()
-        status, text = await send({**tensors, NORM: tensors[NORM][:5].clone()})
-        assert (status, "has the shape [5]" in text) == (400, True)
+        running = await begun(client.engine, 250)
+        for abort in (False, True):
+            status, text = await send({**tensors, NORM: tensors[NORM][:5].clone()}, abort_all_requests=abort)
+            assert (status, "has the shape [5]" in text) == (400, True)
         await generate(client, old)
+        assert not running.done()
         for bucket in (list(tensors)[:5], list(tensors)[5:]):
             assert (await send({key: tensors[key] for key in bucket}, weight_version="7"))[0] == 200
+        assert_whole(old, await running)
         assert await generate(client, new) == "7"
+        running = await begun(client.engine, 250)
+        assert (await send(old.state_dict(), abort_all_requests=True))[0] == 200
+        assert (await running)[1] == "abort"
+        await generate(client, old)
         assert (await client.json("/destroy_weights_update_group", {"group_name": name}))["success"]
