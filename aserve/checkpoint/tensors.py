@@ -15,6 +15,8 @@ _BARE = re.compile(r"^(?=(embed_tokens|layers\.|norm\.|per_layer_))")  # Saved w
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")  # In a multimodal wrapper.
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
 _TOWER = "visual."  # Of Qwen2.5-VL, whose text model has no prefix of its own.
+_AUDIO_PARTS = ("audio_tower.", "embed_audio.")
+_VISION_PARTS = (_TOWER, "vision_", "embed_vision.", "multi_modal_projector.", "mm_projector.", "connector.")
 _PREFIXES = {  # Applied in turn.
     "model.blocks.": "model.layers.",  # Kimi K2.5, once transformers has saved it.
     "backbone.": "model.",  # These three are Nemotron-H's.
@@ -38,6 +40,11 @@ def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, s
     """From the stored names of a wrapper's parts beside its text model, to those names without a leading `model.`."""
     names = {name: _unwrapped(name).removeprefix("model.") for name in stored}
     return {old: new for old, new in names.items() if new.startswith(prefixes)}
+
+
+def unserved_names(names: Iterable[str], has_tower: bool) -> set[str]:
+    """Those of a wrapper's parts that do not run. They are listed, since a bucket may show no text model beside them."""
+    return set(tower_names(names, _AUDIO_PARTS if has_tower else _AUDIO_PARTS + _VISION_PARTS))
 
 
 def usual_name(name: str, is_native: bool = True) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from aserve.checkpoint.config import UNDECLARED_ENTRIES
 from aserve.checkpoint.loading import check_weights, load_weights
 from aserve.checkpoint.quantization import check_same_packing
-from aserve.checkpoint.tensors import stored_tensors, tower_names, trained_name
+from aserve.checkpoint.tensors import stored_tensors, tower_names, trained_name, unserved_names
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
 from aserve.layers.weights import Tensors, Weights
@@ -35,6 +35,7 @@ class WeightUpdater:
     def __init__(self, model: Decoder, tower: VisionTower | None, plan: Plan) -> None:
         self._model, self._tower = model, tower
         self._hf_overrides, self._is_native = plan.hf_overrides, plan.fallback is None
+        self._is_multimodal = bool(plan.vision or plan.vision_note)
 
     def from_disk(self, update: UpdateWeights) -> Callable[[], None]:
         checkpoint = open_checkpoint(update.model, update.revision, self._hf_overrides, runner="generate")
@@ -55,6 +56,9 @@ class WeightUpdater:
     def from_tensors(self, tensors: Tensors) -> Callable[[], None]:
         """Trainers send a large model in several parts, so these may be any of its tensors."""
         loads: list[tuple[Weights, Tensors]] = []
+        if self._is_multimodal:
+            unserved = unserved_names(tensors, has_tower=self._tower is not None)
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in unserved}
         if self._tower and (names := tower_names(tensors, self._tower.vision.prefixes)):
             loads.append((self._tower.weights, {own: tensors[name] for name, own in names.items()}))
             tensors = {name: tensor for name, tensor in tensors.items() if name not in names}

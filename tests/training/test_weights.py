@@ -14,6 +14,7 @@ import aserve
 from aserve.layers.weights import Weights
 from tests.api.serving import serving
 from tests.harness import random_prompts
+from tests.images.models import noise, save_vision_model, user
 from tests.models.checks import HTTP_SETTINGS
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
 from tests.training.adapters import GREEDY, assert_completes, assert_runs, assert_scores, save_adapter
@@ -77,11 +78,39 @@ async def test_a_trainers_parameters_one_at_a_time_and_a_sleep(tmp_path, family,
         await assert_runs(engine, new, PROMPT)
 
 
+@pytest.mark.parametrize("sees", [True, False])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "idefics3"])
+async def test_a_vision_models_parameters_and_a_sleep(tmp_path, family, sees):
+    old, new = save_vision_model(tmp_path / "old", family), save_vision_model(tmp_path / "new", family, seed=1)
+    chat = user("See", noise(60, 42)) if sees else user("Only text.")
+    settings = {"device": DEVICE, "dtype": "float32", "max_total_tokens": 4096, "language_model_only": not sees}
+    async with aserve.Engine(old.folder, **settings) as engine:
+        old.check(await engine.chat(chat[0], **GREEDY, max_tokens=3), *chat)
+        await engine.update_weights(new.model.named_parameters())
+        new.check(await engine.chat(chat[0], **GREEDY, max_tokens=3), *chat)
+        for name, tensor in old.model.state_dict().items():
+            await engine.update_weights({name: tensor})
+        await engine.update_weights({"model.audio_tower.norm.weight": torch.ones(1)})
+        with pytest.raises(aserve.RequestError, match="has no place"):
+            await engine.update_weights({"model.langauge_model.norm.weight": torch.ones(64)})
+        await engine.release_memory_occupation()
+        await engine.resume_memory_occupation()
+        old.check(await engine.chat(chat[0], **GREEDY, max_tokens=3), *chat)
+
+
+async def test_a_bucket_of_tensors_that_do_not_run_is_skipped(saved):
+    folder, old, _ = saved
+    async with serving(folder / "old", **SETTINGS) as client:
+        await client.engine.update_weights({"mtp.norm.weight": torch.ones(1)}, weight_version="1")
+        assert await generate(client, old) == "1"
+
+
 async def test_a_refused_update_changes_nothing(saved):
     folder, old, new = saved
     tensors = dict(new.named_parameters())
     faults = {
         "holds model.nothing": {"model.nothing": tensors[NORM]},
+        "holds visual": {"visual.norm.weight": tensors[NORM]},
         r"shape \[5\]": {NORM: tensors[NORM][:5]},
         "NaN": {NORM: tensors[NORM] * torch.nan},
         "whole, dense tensor": {NORM: tensors[NORM].to("meta")},
