@@ -12,6 +12,7 @@ from aserve.checkpoint.quantization import check_same_packing
 from aserve.checkpoint.tensors import stored_tensors, tower_names, trained_name, unserved_names
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
+from aserve.layers.embedding import EMBED_TOKENS, LM_HEAD, check_tied
 from aserve.layers.weights import Tensors, Weights
 from aserve.messages import TensorSpec, UpdateWeights
 from aserve.models.decoder import Decoder
@@ -65,14 +66,28 @@ class WeightUpdater:
         if tensors:
             renamed = {trained_name(name, self._is_native): tensor for name, tensor in tensors.items()}
             loads.append((self._model.weights, renamed))
+        tied = self._tied_names()
         for weights, own in loads:
             check_weights(weights, own, allow_missing=True)
+            for head, embedding in tied.items():
+                check_tied(own, head, embedding)
+        # By itself, an untied head looks like a tied one that comes before its embedding, so neither is written.
+        loads = [(weights, {name: own[name] for name in own if name not in tied}) for weights, own in loads]
 
         def write() -> None:
             for weights, own in loads:
-                load_weights(weights, own, allow_missing=True)
+                load_weights(weights, own, allow_unused=True, allow_missing=True)
 
         return write
+
+    def _tied_names(self) -> dict[str, str]:
+        """From the name of a head that shares its weight, to the embedding's."""
+        model: Any = self._model
+        if self._is_native:
+            return {LM_HEAD: EMBED_TOKENS} if model.config.tie_word_embeddings else {}
+        first = {parameter: name for name, parameter in model.model.named_parameters()}
+        every = model.model.named_parameters(remove_duplicate=False)
+        return {name: first[parameter] for name, parameter in every if name != first[parameter]}
 
 
 def receive_tensors(

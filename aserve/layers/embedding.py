@@ -18,12 +18,17 @@ EMBED_TOKENS = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
 
-def stores_untied_head(tensors: Tensors) -> bool:
+def stores_untied_head(tensors: Tensors, names: tuple[str, str] = (LM_HEAD, EMBED_TOKENS)) -> bool:
     """Fine-tuners sometimes train the head apart and leave `tie_word_embeddings` set."""
-    if LM_HEAD not in tensors or EMBED_TOKENS not in tensors:
+    if not all(name in tensors for name in names):
         return False
-    head, embedding = tensors[LM_HEAD], tensors[EMBED_TOKENS]
-    return not torch.equal(head.to(embedding.dtype), embedding)
+    head, embedding = (tensors[name] for name in names)
+    return not torch.equal(head.to(embedding), embedding)
+
+
+def check_tied(tensors: Tensors, head: str = LM_HEAD, embedding: str = EMBED_TOKENS) -> None:
+    if stores_untied_head(tensors, (head, embedding)):
+        raise StartError(f"The checkpoint's {head} differs from its embedding, but this model ties the two.")
 
 
 class VocabParallelEmbedding:
@@ -92,8 +97,8 @@ def _declare_rows(scope: Scope, name: str, vocab_size: int, hidden_size: int, ti
     weight = scope.empty(padded, hidden_size)
 
     def params(tensors: Tensors) -> list[Param]:
-        if tied and stores_untied_head(tensors):
-            raise StartError(f"The checkpoint's {LM_HEAD} differs from its embedding, but this model ties the two.")
+        if tied:
+            check_tied(tensors)
         names = [stored for stored in (name, LM_HEAD) if stored in tensors] if tied else []
         first, *duplicates = (loader.source(stored, (vocab_size, hidden_size), shard) for stored in names or [name])
         param = loader.param(tensors, first, FLOAT, (weight[: shard.size],))

@@ -98,6 +98,21 @@ async def test_a_vision_models_parameters_and_a_sleep(tmp_path, family, sees):
         old.check(await engine.chat(chat[0], **GREEDY, max_tokens=3), *chat)
 
 
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+async def test_a_head_never_overwrites_a_tied_embedding(tmp_path, model_impl):
+    old, new = (save_tiny_model(tmp_path / str(seed), seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    untied = {"lm_head.weight": new.lm_head.weight}
+    async with aserve.Engine(tmp_path / "0", **SETTINGS, model_impl=model_impl) as engine:
+        with pytest.raises(aserve.RequestError, match="ties the two"):
+            await engine.update_weights(old.state_dict() | untied)
+        await engine.update_weights(untied)
+        await assert_runs(engine, old, PROMPT)
+        for model, order in ((new, reversed), (old, iter)):
+            for name, tensor in order(model.state_dict().items()):
+                await engine.update_weights({name: tensor})
+            await assert_runs(engine, model, PROMPT)
+
+
 async def test_a_bucket_of_tensors_that_do_not_run_is_skipped(saved):
     folder, old, _ = saved
     async with serving(folder / "old", **SETTINGS) as client:
