@@ -134,6 +134,7 @@ class FlushCache(Struct, frozen=True, tag=True):
 PARTLY_WRITTEN = (
     "The device's memory ran out in mid-update; requests wait until it is freed and the update is sent again."
 )
+STILL_PARTLY_WRITTEN = "The update is written, but not yet all the tensors of the one that failed."
 
 
 class WeightUpdate(Struct, frozen=True, tag=True, kw_only=True):

@@ -28,8 +28,7 @@ def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False
 
 def _match(weights: Weights, tensors: Tensors, allow_unused: bool, allow_missing: bool) -> tuple[list[Param], Tensors]:
     """Checks names, types and shapes. Returns what is to be loaded, and the tensors under the model's names."""
-    for theirs, ours in weights.renames.items():
-        tensors = {name.replace(theirs, ours): tensor for name, tensor in tensors.items()}
+    tensors = weights.renamed(tensors)
     params = weights.params(tensors)
     if allow_missing:  # Tensors that load together, such as a matrix and its scales, must still come together.
         params = [one for one in params if not one.sources or any(source.name in tensors for source in one.sources)]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from aserve.messages import (
     PARTLY_WRITTEN,
+    STILL_PARTLY_WRITTEN,
     Continue,
     Control,
     ControlDone,
@@ -86,14 +87,15 @@ class Controls:
         if error := self._refusal(control):
             return error
         scheduler, op = self._scheduler, control.op
-        if not isinstance(op, Pause | Continue) and (error := self._execute(control)):
+        error = None if isinstance(op, Pause | Continue) else self._execute(control)
+        if error and error != STILL_PARTLY_WRITTEN:
             self._is_partly_written |= error == PARTLY_WRITTEN
             return error
         match op:
             case FlushCache():
                 scheduler.reset_prefix_cache()
             case UpdateWeights() | UpdateFromTensors() | UpdateFromGroup():
-                self._is_partly_written = False
+                self._is_partly_written = error == STILL_PARTLY_WRITTEN
                 scheduler.reset_prefix_cache()
             case Pause():
                 self._is_paused = True

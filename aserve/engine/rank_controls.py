@@ -18,6 +18,7 @@ from aserve.errors import StartError, first_line
 from aserve.messages import (
     PARTLY_WRITTEN,
     STILL_JOINING,
+    STILL_PARTLY_WRITTEN,
     Continue,
     ControlOp,
     FlushCache,
@@ -57,6 +58,7 @@ class RankControls:
         self._updater = WeightUpdater(model, tower, plan)
         self._groups: dict[str, TrainerGroup] = {}
         self._received: deque[dict[str, torch.Tensor]] = deque()  # The broadcasts of updates that wait, oldest first.
+        self._unwritten: set[str] = set()  # The tensors of failed updates, until they come again.
         self._memory = {"weights": ReleasableMemory(keeps_contents=True), "kv_cache": ReleasableMemory(False)}
         self._released: set[str] = set()
 
@@ -118,7 +120,7 @@ class RankControls:
                 tensors = self._gather(op) if isinstance(op, UpdateFromTensors) else self._receive(op)
             if "weights" in self._released:
                 raise StartError("The weights' memory is released; resume it first.")
-            write = (
+            write, names = (
                 self._updater.from_disk(op) if isinstance(op, UpdateWeights) else self._updater.from_tensors(tensors)
             )
             if op.check_only and isinstance(op, UpdateFromGroup) and not op.abort_all_requests:
@@ -132,7 +134,12 @@ class RankControls:
             write()
             is_written = True
         if not all(self._exchange(is_written)):
+            self._unwritten |= names
             raise StartError(PARTLY_WRITTEN)
+        self._unwritten = set() if isinstance(op, UpdateWeights) else self._unwritten - names
+        if self._unwritten:
+            logger.warning("Requests wait for %d tensor(s), such as %s.", len(self._unwritten), min(self._unwritten))
+            raise StartError(STILL_PARTLY_WRITTEN)
 
     def _gather(self, op: UpdateFromTensors) -> dict[str, torch.Tensor]:
         """Only rank 0 has the caller's tensors."""

@@ -1,7 +1,7 @@
 """Loads other weights into a live model. No tensor moves, so the CUDA graphs stay valid."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,11 @@ _MAY_DIFFER = frozenset(
 )
 
 
+class _Checked(NamedTuple):
+    write: Callable[[], None]
+    names: set[str]  # Of what it writes, as the model spells them.
+
+
 class WeightUpdater:
     """Each method checks every name, shape and value, and returns what writes them. A draft keeps its weights."""
 
@@ -38,7 +43,7 @@ class WeightUpdater:
         self._hf_overrides, self._is_native = plan.hf_overrides, plan.fallback is None
         self._is_multimodal = bool(plan.vision or plan.vision_note)
 
-    def from_disk(self, update: UpdateWeights) -> Callable[[], None]:
+    def from_disk(self, update: UpdateWeights) -> _Checked:
         checkpoint = open_checkpoint(update.model, update.revision, self._hf_overrides, runner="generate")
         _check_same_model(self._model.config, checkpoint.config)
         check_same_packing(self._model.config, checkpoint.config)
@@ -52,9 +57,11 @@ class WeightUpdater:
             if tower:
                 tower.load(tower_tensors)
 
-        return write
+        params = model.weights.params({}) + (tower.weights.params({}) if tower else [])
+        names = {source.name for param in params for source in param.sources}
+        return _Checked(write, names - self._tied_names().keys())
 
-    def from_tensors(self, tensors: Tensors) -> Callable[[], None]:
+    def from_tensors(self, tensors: Tensors) -> _Checked:
         """Trainers send a large model in several parts, so these may be any of its tensors."""
         loads: list[tuple[Weights, Tensors]] = []
         if self._is_multimodal:
@@ -78,7 +85,7 @@ class WeightUpdater:
             for weights, own in loads:
                 load_weights(weights, own, allow_unused=True, allow_missing=True)
 
-        return write
+        return _Checked(write, {name for weights, own in loads for name in weights.renamed(own)})
 
     def _tied_names(self) -> dict[str, str]:
         """From the name of a head that shares its weight, to the embedding's."""

@@ -67,6 +67,11 @@ class Weights:
     def params(self, tensors: Tensors) -> list[Param]:
         return [param for declaration in self.declarations for param in declaration(tensors)]
 
+    def renamed(self, tensors: Tensors) -> Tensors:
+        for theirs, ours in self.renames.items():
+            tensors = {name.replace(theirs, ours): tensor for name, tensor in tensors.items()}
+        return tensors
+
     def finalize(self) -> None:
         for finalizer in self.finalizers:
             finalizer()

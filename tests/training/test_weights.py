@@ -187,15 +187,28 @@ async def test_a_cancelled_update_is_withdrawn(saved):
         await assert_runs(engine, old, PROMPT)
 
 
-async def test_requests_wait_while_the_weights_are_partly_written(saved, monkeypatch):
+@pytest.mark.parametrize("repair", ["tensors", "buckets", "disk"])
+@pytest.mark.parametrize("failed", ["tensors", "disk"])
+async def test_requests_wait_while_the_weights_are_partly_written(saved, monkeypatch, failed, repair):
     folder, _, new = saved
+
+    async def update(source, **options):
+        if source == "disk":
+            await client.engine.update_weights_from_disk(folder / "new", **options)
+        elif source == "tensors":
+            await client.engine.update_weights(new.named_parameters(), **options)
+        else:
+            for name, tensor in new.named_parameters(prefix="module"):
+                await client.engine.update_weights({name: tensor}, **options)
+
     async with serving(folder / "old", **SETTINGS) as client:
         with monkeypatch.context() as patch, pytest.raises(aserve.RequestError, match="mid-update"):
             patch.setattr(Weights, "finalize", Mock(side_effect=torch.OutOfMemoryError))
-            await client.engine.update_weights(new.named_parameters())
+            await update(failed)
+        await client.engine.update_weights({NORM: new.model.norm.weight})
         held = asyncio.create_task(generate(client, new))
         assert not (await asyncio.wait([held], timeout=0.1))[0]
-        await client.engine.update_weights(new.named_parameters(), weight_version=0)
+        await update(repair, weight_version=0)
         assert await held == "0"
 
 
