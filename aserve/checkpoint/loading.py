@@ -98,8 +98,10 @@ def check_values(source: Source, shard: Tensor) -> None:
         largest = torch.stack(extremes).abs().amax().item()
     if not math.isfinite(largest):
         raise StartError(f"The tensor {source.name} holds NaN or infinity, so the checkpoint is damaged.")
-    if source.dtype == torch.float16 and largest > torch.finfo(torch.float16).max:
-        raise StartError(f"The tensor {source.name} holds {largest:g}, too much for float16; use --dtype bfloat16.")
+    if largest > torch.finfo(source.dtype).max:
+        dtype = str(source.dtype).removeprefix("torch.")
+        remedy = "; use --dtype bfloat16" if largest <= torch.finfo(torch.bfloat16).max else ""
+        raise StartError(f"The tensor {source.name} holds {largest:g}, too much for {dtype}{remedy}.")
 
 
 def _shard_of(stored: Tensor, source: Source) -> Tensor:

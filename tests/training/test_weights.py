@@ -128,6 +128,7 @@ async def test_a_refused_update_changes_nothing(saved):
         "holds visual": {"visual.norm.weight": tensors[NORM]},
         r"shape \[5\]": {NORM: tensors[NORM][:5]},
         "NaN": {NORM: tensors[NORM] * torch.nan},
+        "too much for float32": {NORM: tensors[NORM].double() * 1e300},
         "whole, dense tensor": {NORM: tensors[NORM].to("meta")},
     }
     async with aserve.Engine(folder / "old", **SETTINGS) as engine:
