@@ -77,6 +77,8 @@ class Admin:
         others = [adapter for other, adapter in adapters.items() if other != name]
         if name in settings.model_names:
             raise RequestError(f"{name!r} is the model's own name.")
+        if name.startswith(tuple(f"{base}:" for base in settings.model_names)):
+            raise RequestError(f"A request would read {name!r} as MODEL:ADAPTER; leave the model's name out.")
         if name in adapters and not replace:
             raise RequestError(f"An adapter named {name!r} is loaded; unload it first, or set load_inplace.")
         if settings.max_host_loras and len(others) >= settings.max_host_loras:

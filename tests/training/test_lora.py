@@ -194,6 +194,7 @@ async def test_both_peers_routes_and_fields(saved):
         assert "is loaded" in await client.refusal("/load_lora_adapter", load)
         assert "--max-host-loras" in await client.refusal("/load_lora_adapter", {**load, "lora_name": "third"})
         assert "own name" in await client.refusal("/load_lora_adapter", {**load, "lora_name": "base"})
+        assert "MODEL:ADAPTER" in await client.refusal("/load_lora_adapter", {**load, "lora_name": "base:x"})
         cards = (await client.json("/v1/models"))["data"]
         assert [(card["id"], card["parent"]) for card in cards] == [
             ("base", None),
