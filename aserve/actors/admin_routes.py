@@ -70,7 +70,7 @@ class AdminRoutes:
     async def _update_from_disk(self, body: Fields) -> object:
         body.choice("load_format", ["auto"], "auto")
         update = UpdateWeights(_required(body, "model_path"), abort_all_requests=body.flag("abort_all_requests"))
-        await self._service.admin.update_weights(update, _label(body, "weight_version"))
+        await self._service.admin.update_weights(update, _weight_version(body))
         return _UPDATED
 
     async def _join_group(self, body: Fields) -> object:
@@ -99,7 +99,7 @@ class AdminRoutes:
             _label(body, "group_name") or _DEFAULT_GROUP,
             abort_all_requests=body.flag("abort_all_requests"),
         )
-        await self._service.admin.update_weights(update, _label(body, "weight_version"))
+        await self._service.admin.update_weights(update, _weight_version(body))
         return _UPDATED
 
     async def _refuse_pickles(self, body: Fields) -> object:
@@ -136,6 +136,12 @@ def _label(body: Fields, name: str) -> str | None:
     if text and (len(text) > MAX_CHARS or not text.isprintable()):
         raise body.invalid(name, f"at most {MAX_CHARS} printable characters")
     return text or None
+
+
+def _weight_version(body: Fields) -> str | int | None:
+    """Trainers often send their step's number."""
+    version = body.get("weight_version")
+    return version if type(version) is int else _label(body, "weight_version")
 
 
 def _required(body: Fields, name: str) -> str:

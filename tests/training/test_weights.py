@@ -294,6 +294,7 @@ async def test_the_routes_of_a_training_step(saved):
 
         for path, body, cause in [
             ("/update_weights_from_disk", {"model_path": str(folder), "weight_version": "3"}, "config.json"),
+            ("/update_weights_from_disk", {**update, "weight_version": True}, "weight_version"),
             ("/update_weights_from_disk", {}, "needs model_path"),
             ("/update_weights_from_tensor", {"serialized_named_tensors": ["gAQu"]}, "pickles"),
             ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["int8"], "shapes": [[1]]}, "no group"),
@@ -306,6 +307,8 @@ async def test_the_routes_of_a_training_step(saved):
             assert (status, json.loads(text)["success"]) == (400, False)
             assert cause in json.loads(text)["message"]
         assert await generate(client, new) == "2"
+        await client.json("/update_weights_from_disk", {**update, "weight_version": 0})
+        assert await generate(client, new) == "0"
 
 
 @pytest.mark.parametrize(
