@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from aiohttp.test_utils import unused_port
+from safetensors.torch import load_file
 
 import aserve
 from aserve.layers.weights import Weights
@@ -16,6 +17,8 @@ from tests.api.serving import serving
 from tests.harness import random_prompts
 from tests.images.models import noise, save_vision_model, user
 from tests.models.checks import HTTP_SETTINGS
+from tests.models.packed import PACKED, pack_checkpoint
+from tests.models.quantized import save_wide_model
 from tests.tiny import DEVICE, FAMILIES, save_tiny_model
 from tests.training.adapters import GREEDY, assert_completes, assert_runs, assert_scores, save_adapter
 
@@ -76,6 +79,29 @@ async def test_a_trainers_parameters_one_at_a_time_and_a_sleep(tmp_path, family,
         await engine.release_memory_occupation()
         await engine.resume_memory_occupation()
         await assert_runs(engine, new, PROMPT)
+
+
+@pytest.mark.parametrize("format", ["fp8", "w8a8_int8", "awq", "gptq act-order"])
+async def test_a_quantized_model_after_an_update_and_a_sleep_is_as_if_started_anew(tmp_path, format):
+    """Packed tensors come with their scales, and float ones are rounded."""
+    old, new = tmp_path / "old", tmp_path / "new"
+    for seed, folder in enumerate((old, new)):
+        save_wide_model(folder, seed=seed)
+        if format in PACKED:
+            pack_checkpoint(folder, PACKED[format])
+    settings = SETTINGS | ({} if format in PACKED else {"quantization": format})
+
+    async def scores(engine):
+        return (await engine.generate(PROMPT, **GREEDY, max_tokens=3)).logprobs
+
+    async with aserve.Engine(new, **settings) as engine:
+        expected = await scores(engine)
+    async with aserve.Engine(old, **settings) as engine:
+        assert await scores(engine) != expected
+        await engine.update_weights(load_file(new / "model.safetensors"))
+        await engine.release_memory_occupation()
+        await engine.resume_memory_occupation()
+        assert await scores(engine) == expected
 
 
 @pytest.mark.parametrize("sees", [True, False])
