@@ -43,7 +43,7 @@ def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, s
 
 
 def unserved_names(names: Iterable[str], has_tower: bool) -> set[str]:
-    """Those of a wrapper's parts that do not run. They are listed, since a bucket may show no text model beside them."""
+    """Those of a wrapper's parts that do not run. They go by prefix, since a bucket may hold nothing else."""
     return set(tower_names(names, _AUDIO_PARTS if has_tower else _AUDIO_PARTS + _VISION_PARTS))
 
 
