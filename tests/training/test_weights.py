@@ -26,12 +26,14 @@ SETTINGS = {**HTTP_SETTINGS, "dtype": "float32"}
 OPEN = {**SETTINGS, "allow_admin_without_key": True}
 PROMPT, SHORT = random_prompts(70, 3)
 NORM = "model.norm.weight"
+LONG = 2000  # Tokens of a request that outlasts whatever a test does meanwhile.
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("versions")
-    return folder, save_tiny_model(folder / "old"), save_tiny_model(folder / "new", seed=1)
+    long = {"max_position_embeddings": 2048}
+    return folder, save_tiny_model(folder / "old", **long), save_tiny_model(folder / "new", seed=1, **long)
 
 
 async def generate(client, model, prompt=PROMPT, tokens=4):
@@ -170,7 +172,7 @@ async def test_a_refused_update_changes_nothing(saved):
 async def test_a_refused_update_neither_aborts_nor_holds_requests(saved, settings):
     folder, old, new = saved
     async with aserve.Engine(folder / "old", **SETTINGS | settings) as engine:
-        running = await begun(engine, 250)
+        running = await begun(engine, LONG)
         for abort in (False, True):
             for fault in ({"typo": torch.ones(1)}, {NORM: torch.ones(5)}, {NORM: new.model.norm.weight * torch.nan}):
                 with pytest.raises(aserve.RequestError, match=next(iter(fault))):
@@ -178,6 +180,9 @@ async def test_a_refused_update_neither_aborts_nor_holds_requests(saved, setting
             with pytest.raises(aserve.RequestError, match=r"config\.json"):
                 await engine.update_weights_from_disk(folder, abort_all_requests=abort)
         await assert_undisturbed(running, engine, old)
+        await engine.update_weights(old.named_parameters(), abort_all_requests=True)
+        assert (await running)[1] == "abort"
+        running = await begun(engine)
         await engine.update_weights(new.named_parameters())
         assert_whole(old, await running)
         await assert_runs(engine, new, PROMPT)
@@ -205,9 +210,10 @@ async def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(s
 async def test_a_cancelled_update_is_withdrawn(saved):
     folder, old, new = saved
     async with aserve.Engine(folder / "old", **SETTINGS) as engine:
-        running = await begun(engine, 250)
+        running = await begun(engine, LONG)
         update = asyncio.create_task(engine.update_weights(new.named_parameters()))
         await asyncio.sleep(0)
+        await engine.continue_generation()  # Controls are answered in order, so the update now waits in the engine.
         update.cancel()
         await assert_undisturbed(running, engine, old)
         assert_whole(old, await running)
@@ -390,18 +396,17 @@ async def test_broadcasts_from_a_trainer(saved, ranks, monkeypatch):
         assert (await joining)["success"]
 
         tensors = new.state_dict()
-        running = await begun(client.engine, 250)
+        running = await begun(client.engine, LONG)
         for abort in (False, True):
             status, text = await send({**tensors, NORM: tensors[NORM][:5].clone()}, abort_all_requests=abort)
             assert (status, "has the shape [5]" in text) == (400, True)
         await generate(client, old)
         assert not running.done()
+        assert (await send(old.state_dict(), abort_all_requests=True))[0] == 200
+        assert (await running)[1] == "abort"
+        running = await begun(client.engine, 250)
         for bucket in (list(tensors)[:5], list(tensors)[5:]):
             assert (await send({key: tensors[key] for key in bucket}, weight_version="7"))[0] == 200
         assert_whole(old, await running)
         assert await generate(client, new) == "7"
-        running = await begun(client.engine, 250)
-        assert (await send(old.state_dict(), abort_all_requests=True))[0] == 200
-        assert (await running)[1] == "abort"
-        await generate(client, old)
         assert (await client.json("/destroy_weights_update_group", {"group_name": name}))["success"]
