@@ -323,7 +323,8 @@ def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch, fam
 
     with Harness(tmp_path, load_format="dummy", dtype="bfloat16", random_seed=0, disable_cuda_graph=True) as engine:
         monkeypatch.setattr("aserve.layers.moe.layer.route", record)
-        engine.generate(random_prompts(240), 1)
+        # With prompt logprobs, the last layer too routes every token.
+        engine.generate(random_prompts(240), 1, logprob_params=LogprobParams(prompt_start=0))
     for _, topk_ids, _ in choices:
         loads = topk_ids.flatten().bincount()[: 12 if "deepseek" in family else 6]
         assert loads.min() > loads.max() / 4
