@@ -1,8 +1,8 @@
-"""Times candidate tilings of the 4-bit linear kernels on a model's four projections, in microseconds.
+"""Times candidate tilings of the 4-bit GEMM on a model's four projections, in microseconds.
 
     python -m bench.tune.weight_only [--model llama-3.1-8b]
 
-The winners go into `GEMV_TILING` and `_tiling` of aserve/kernels/weight_only/linear.py.
+The winners go into `_HOPPER_TILINGS` of aserve/kernels/weight_only/linear.py.
 """
 
 import argparse
@@ -15,14 +15,12 @@ from aserve.engine.startup.compiler_pool import compiler_pool
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.launch import compile_only
 from aserve.kernels.weight_only.layout import BLOCK_K, PackedWeight
-from aserve.kernels.weight_only.linear import gemm, gemv
+from aserve.kernels.weight_only.linear import gemm
 from aserve.layers.quant.integer import PackQuantizedFormat
 from bench.shapes import SHAPES
 
 COPIES = 12  # Of each matrix, so that none is still in L2 when its turn comes again.
-GEMVS = [(8, 1024, 4), (4, 1024, 4), (16, 1024, 4), (8, 512, 2), (16, 512, 2), (4, 256, 1), (8, 256, 1)]
 GEMMS = {  # By rows: block_m, block_n, warps and stages.
-    1: [(16, 64, 4, 4), (16, 64, 4, 8)],
     32: [(32, 64, 4, 4), (32, 64, 4, 6), (32, 128, 4, 4)],
     256: [(128, 128, 4, 3), (128, 128, 8, 3), (128, 64, 4, 3), (256, 128, 8, 2)],
 }
@@ -39,12 +37,8 @@ def candidates(model: str, device: str) -> Iterator[tuple[str, str, list[Callabl
             PackedWeight.of("int4", PackQuantizedFormat("w4a16").allocate(empty, [rows], K)) for _ in range(COPIES)
         ]
         activation, is_residual = "silu" if name == "gate_up" else None, name in ("o", "down")
-        norm_weight = None if is_residual else empty(K, dtype=torch.float32)
         for M, tilings in GEMMS.items():
             operands = [(empty(M, rows // 2 if activation else rows), empty(M, K), weight, None) for weight in weights]
-            for block_n, words, warps in GEMVS if M == 1 else ():
-                rest = (norm_weight, 1e-5, activation, is_residual, 1.0, Tiling(1, block_n, words, warps))
-                yield f"{name} 1", f"gemv {block_n}x{words} w{warps}", [partial(gemv, *own, *rest) for own in operands]
             for block_m, block_n, warps, stages in tilings:
                 for split_k in [1] if activation else [1, 2, 4] if M > 32 else [2, 4, 8]:
                     rest = (activation, is_residual, 1.0, Tiling(block_m, block_n, BLOCK_K, warps, stages, split_k))

@@ -74,7 +74,7 @@ def test_ragged_shapes(kind):
     check_linear(kind, torch.float32, [1, 5, MAX_FUSED_ROWS + 1][: 2 + (kind in KINDS[2:])], 16, 176)
 
 
-def test_split_k_and_a_gemv_of_several_tiles():
+def test_split_k():
     check_linear("w4a16", torch.float32, [1, 2], 8, 4224)
 
 
@@ -110,6 +110,13 @@ def test_the_experts_self_check_sees_a_wrong_kernel(monkeypatch, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_true_widths(kind, dtype):
     check_linear(kind, dtype, [1, 24, 200, 1000], 256, 4096)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("kind", "K"), [("w4a16", 9344), ("awq", 176), ("gptq 8-bit", 1152)])
+def test_one_row_with_ragged_blocks(kind, K, dtype):
+    check_linear(kind, dtype, [1], 24, K)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """A linear layer over packed weights, with the fusions of `gemm/linear.py`.
 
-One row of integer codes takes a GEMV, and up to some hundred rows a GEMM that widens in registers. For more, the
-matrix is widened into scratch memory and cuBLAS multiplies.
+One row takes gemv.py where it can, and up to some hundred rows a GEMM that widens in registers. For more, the matrix is
+widened into scratch memory and multiplied as a float one.
 """
 
 import functools
@@ -13,11 +13,10 @@ from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, triton_gate
 from aserve.kernels.gemm.linear import (
-    cublas_linear,
+    large_linear,
     reduce_split_k,
     reference_fused_linear,
     store_result,
-    sum_within_thread,
     weight_rows,
 )
 from aserve.kernels.gemm.tiling import Tiling
@@ -34,14 +33,20 @@ from aserve.kernels.launch import (
     prefetch_rows,
 )
 from aserve.kernels.norm import triton_rms_norm
-from aserve.kernels.weight_only.layout import BITS, BLOCK_K, PackedWeight, unpack
+from aserve.kernels.weight_only.gemv import gemv, is_gemv_supported
+from aserve.kernels.weight_only.layout import BLOCK_K, PackedWeight, unpack
 from aserve.kernels.weight_only.widen import kernel_arguments, weight_only_dot, widen
 
-GEMV_TILING = Tiling(1, 8, 1024, num_warps=4)  # Here `block_n` counts weight rows, and `block_k` words of codes.
 MAX_FUSED_ROWS = 768
 _MAX_GATHERED_ROWS = 32  # With act-order, the GEMM loads its activations one by one.
-_PROGRAMS_PER_SM = 3
 _MIN_SPLIT_BLOCKS = 4
+# By the most rows, for a plain and for a gated weight: block_m, block_n, warps, stages and programs for each SM.
+_HOPPER_TILINGS = {
+    32: ((32, 64, 4, 4, 4), (32, 128, 8, 6, 1)),
+    64: ((64, 64, 4, 3, 3), (64, 128, 4, 3, 2)),
+    128: ((128, 128, 8, 3, 2), (128, 128, 4, 3, 2)),
+    256: ((128, 128, 8, 3, 2), (128, 128, 4, 3, 2)),
+}
 
 
 @custom_op("out")
@@ -75,35 +80,38 @@ def triton_weight_only_linear(
     scale: float,
 ) -> None:
     weight, (M, K) = PackedWeight.of(code_type, matrix), x.shape
-    if M == 1 and code_type != "nvfp4" and weight.input_order is None:
-        gemv(out, x, weight, bias, norm_weight, eps, activation, accumulate, scale, GEMV_TILING)
+    if is_gemv_supported(x, weight):
+        gemv(out, x, weight, bias, norm_weight, eps, activation, accumulate, scale)
         return
     if norm_weight is not None:
         normed = x.new_empty(x.shape)
         triton_rms_norm(normed, x, norm_weight, eps, accumulate=False)
         x = normed
-    tiling = within_runs(_tiling(M, x.element_size(), chip(x.device)), weight)
+    tiling, programs_per_sm = _tiling(M, bool(activation), x.element_size(), chip(x.device))
+    tiling = within_runs(tiling, weight)
     if (MAX_FUSED_ROWS if weight.input_order is None else _MAX_GATHERED_ROWS) < M or tiling.block_n < 16:
         widen(scratch := x.new_empty((weight.num_rows, K)), weight)
-        cublas_linear(out, x, scratch, bias, activation, accumulate, scale)
+        large_linear(out, x, scratch, bias, activation, accumulate, scale)
     elif activation and weight.input_order is not None:  # The gate's rows and the up rows read different inputs.
         gemm(gate_up := x.new_empty((M, weight.num_rows)), x, weight, bias, None, False, 1.0, tiling)
         triton_gate(out, gate_up, activation)
     else:
-        tiling = tiling if activation else _with_split_k(tiling, M, weight)
+        tiling = tiling if activation else _with_split_k(tiling, M, weight, programs_per_sm)
         gemm(out, x, weight, bias, activation, accumulate, scale, tiling)
 
 
 @functools.cache
-def _tiling(M: int, element_size: int, device: Chip) -> Tiling:
-    """`block_n` counts weight rows."""
+def _tiling(M: int, gated: bool, element_size: int, device: Chip) -> tuple[Tiling, int]:
+    """With the programs for each SM that split-K should make. `block_n` counts weight rows."""
     if element_size > 2:
-        return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=2)
+        return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=2), 3
+    if device.capability == 90:
+        *sizes, programs_per_sm = _HOPPER_TILINGS[min(max(next_power_of_2(M), 32), 256)][gated]
+        block_m, block_n, num_warps, num_stages = sizes
+        return Tiling(16 if M <= 16 else block_m, block_n, BLOCK_K, num_warps, num_stages), programs_per_sm
     if M <= 32:
-        return Tiling(max(next_power_of_2(M), 16), 64, BLOCK_K, num_warps=4, num_stages=4)
-    if M <= 64 or device.capability != 90:
-        return Tiling(64, 128, BLOCK_K, num_warps=4, num_stages=3)
-    return Tiling(128, 128, BLOCK_K, num_warps=4, num_stages=3)
+        return Tiling(max(next_power_of_2(M), 16), 64, BLOCK_K, num_warps=4, num_stages=4), 3
+    return Tiling(64, 128, BLOCK_K, num_warps=4, num_stages=3), 2
 
 
 def within_runs(tiling: Tiling, weight: PackedWeight) -> Tiling:
@@ -113,44 +121,10 @@ def within_runs(tiling: Tiling, weight: PackedWeight) -> Tiling:
     return tiling._replace(block_n=min(tiling.block_n, weight.run_size & -weight.run_size))
 
 
-def _with_split_k(tiling: Tiling, M: int, weight: PackedWeight) -> Tiling:
-    wanted = chip(weight.codes.device).num_sms * (_PROGRAMS_PER_SM if M <= 32 else 2)
+def _with_split_k(tiling: Tiling, M: int, weight: PackedWeight, programs_per_sm: int) -> Tiling:
+    wanted = chip(weight.codes.device).num_sms * programs_per_sm
     split_k = min(wanted // tiling.num_programs(M, weight.num_rows), weight.num_blocks // _MIN_SPLIT_BLOCKS)
     return tiling._replace(split_k=max(split_k, 1))
-
-
-def gemv(
-    out: Tensor,
-    x: Tensor,
-    weight: PackedWeight,
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    eps: float,
-    activation: str | None,
-    accumulate: bool,
-    scale: float,
-    tiling: Tiling,
-) -> None:
-    _weight_only_gemv[(cdiv(weight.num_rows, tiling.block_n),)](
-        out=out,
-        x=x,
-        codes=weight.codes,
-        scales=weight.scales,
-        bias=bias,
-        norm_weight=norm_weight,
-        eps=eps,
-        scale=scale,
-        N=out.shape[1],
-        K=x.shape[1],
-        BITS=BITS[weight.code_type],
-        GROUP_SIZE=weight.group_size,
-        ACTIVATION=activation,
-        ACCUMULATE=accumulate,
-        BLOCK_N=tiling.block_n if activation is None else tiling.block_n // 2,
-        BLOCK_WORDS=min(tiling.block_k, next_power_of_2(weight.num_blocks * weight.codes.shape[-1])),
-        num_warps=tiling.num_warps,
-        **pdl_options(x.device),
-    )
 
 
 def gemm(
@@ -186,88 +160,6 @@ def gemm(
     )
     if partials is not None:
         reduce_split_k(out, partials, bias, accumulate, scale)
-
-
-@triton.jit
-def _load_words(
-    row_ptrs: tl.tensor, word: tl.tensor, WORDS: tl.constexpr, ROWS: tl.constexpr, K: tl.constexpr
-) -> tl.tensor:
-    """`word` counts along a row, of which each block has WORDS."""
-    offs = word // WORDS * (ROWS * WORDS) + word % WORDS
-    return tl.load(row_ptrs + offs, word < (K + 127) // 128 * WORDS, 0, eviction_policy="evict_first")
-
-
-@launchable
-@triton.jit
-def _weight_only_gemv(
-    out: tl.tensor,
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    norm_weight: tl.tensor,
-    eps: float,
-    scale: float,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_WORDS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """The whole layer for M = 1, at one mask and one multiply-add for each weight.
-
-    A code that is masked where it lies reads as a subnormal float32: its value times 2**(its shift - 149). The
-    activations make up for that. Scales and zero points apply to the sums of eight words, which one thread holds.
-    """
-    pdl_launch_dependents(PDL)
-    ROWS: tl.constexpr = N if ACTIVATION is None else 2 * N
-    SLOTS: tl.constexpr = 16 // BITS
-    WORDS: tl.constexpr = 128 // SLOTS
-    SLOTS_PER_GROUP: tl.constexpr = min(max(GROUP_SIZE // 32, 1), SLOTS)
-    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    w_rows = weight_rows(tl.program_id(0) * BLOCK_N, N, BLOCK_N, GATED=ACTIVATION is not None)
-    row_ptrs, offs_word = codes + w_rows[:, None] * WORDS, tl.arange(0, BLOCK_WORDS)[None, :]
-    acc = tl.zeros((w_rows.shape[0], BLOCK_WORDS // 8), tl.float32)
-    squares = tl.zeros((1, BLOCK_WORDS // 8), tl.float32)
-    for start in tl.static_range(0, (K + 127) // 128 * WORDS, BLOCK_WORDS):
-        word, octet = start + offs_word, start + 8 * tl.arange(0, BLOCK_WORDS // 8)[:, None]
-        words = _load_words(row_ptrs, word, WORDS, ROWS, K).to(tl.uint16, bitcast=True).to(tl.int32)
-        packed_scales: tl.tuple = ()
-        for slot in tl.static_range(0, SLOTS, SLOTS_PER_GROUP):
-            first_k = (octet // 32 * SLOTS + slot) * 32 + octet % 32
-            # Loaded transposed, so that Triton gives each scale to the thread that holds its words.
-            packed_scales += (tl.load(scales + first_k // GROUP_SIZE * ROWS + w_rows[None, :], first_k < K, 0).T,)
-        if start == 0:  # Weights do not depend on the kernel before, so their first tile has been asked for already.
-            pdl_wait(PDL)
-        for slot in tl.static_range(SLOTS):
-            offs_k = (word // 32 * SLOTS + slot) * 32 + word % 32
-            x_tile = tl.load(x + offs_k, offs_k < K, 0.0).to(tl.float32)
-            if norm_weight is not None:
-                squares += sum_within_thread(x_tile * x_tile)
-                x_tile *= tl.load(norm_weight + offs_k, offs_k < K, 0.0)
-            code = (words & ((1 << BITS) - 1) << slot * BITS).to(tl.float32, bitcast=True)
-            if slot % SLOTS_PER_GROUP == 0:
-                products, x_sums = code * (x_tile * 2.0 ** (90 - slot * BITS)), x_tile
-            else:
-                products, x_sums = products + code * (x_tile * 2.0 ** (90 - slot * BITS)), x_sums + x_tile
-            if (slot + 1) % SLOTS_PER_GROUP == 0:
-                packed = packed_scales[slot // SLOTS_PER_GROUP]
-                zero = (packed & 255).to(tl.float32, bitcast=True)
-                sums = sum_within_thread(products) - zero * (sum_within_thread(x_sums) * 2.0**90)
-                acc += sums * (packed & -256).to(tl.float32, bitcast=True)
-    y = tl.sum(acc, 1) * 2.0 ** (149 - 90)
-    if norm_weight is not None:
-        y *= tl.rsqrt(tl.sum(squares, 1) / K + eps)
-    if bias is not None:
-        y += tl.load(bias + w_rows).to(tl.float32)
-    if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(y, (BLOCK_N, 2)))
-        y = act_and_mul(gate, up, ACTIVATION)
-    store_result(out + offs_n, y * scale, offs_n < N, ACCUMULATE)
 
 
 @launchable
