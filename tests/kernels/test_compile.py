@@ -36,7 +36,6 @@ EXPECTED = {
     "_shrink_gemm",
     "_expand",
 }
-HOPPER_ONLY = {"_hopper_prefill_attention", "_hopper_gated_gemm", "_hopper_grouped_gemm"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -46,4 +45,4 @@ def test_kernels_compile(tmp_path, capability):
         save_tiny_model(folder, folder.name, **TRUE_SHAPES[folder.name])
     compiled = compiled_kernels(capability, *folders)
     assert compiled >= EXPECTED
-    assert compiled & HOPPER_ONLY == (HOPPER_ONLY if capability == 90 else set())
+    assert ("_hopper_prefill_attention" in compiled) == (capability == 90)

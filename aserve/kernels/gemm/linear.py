@@ -1,8 +1,7 @@
 """A linear layer with the work around it: an RMSNorm before, and a bias, a gated activation or a residual after.
 
 `x` is [M, K] and `weight` [N, K]. A gated weight is [2 * N, K]: the gate's rows, then the up projection's. With a small
-M, time goes to reading the weights and to gaps between launches, so the work is fused. A large M goes to cuBLAS,
-except for a gated weight on Hopper.
+M, time goes to reading the weights and to gaps between launches, so the work is fused. A large M goes to cuBLAS.
 """
 
 import torch
@@ -12,8 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, reference_gate, triton_gate
-from aserve.kernels.gemm.gated_hopper import hopper_gated_linear
-from aserve.kernels.gemm.hopper_pipeline import is_hopper_gemm_supported
 from aserve.kernels.gemm.tiling import Tiling, one_wave
 from aserve.kernels.launch import (
     cdiv,
@@ -31,7 +28,6 @@ from aserve.kernels.norm import reference_rms_norm, triton_rms_norm
 
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _REDUCE_BLOCK_N = 512
-_MIN_HOPPER_M = 1073741824  # With fewer rows, too many SMs would idle through the last wave of its large tiles.
 _PREFETCH_K = tl.constexpr(512)  # Elements of each weight row that are prefetched before `pdl_wait`.
 
 
@@ -106,7 +102,7 @@ def triton_fused_linear(
         triton_rms_norm(normed, x, norm_weight, eps, accumulate=False)
         x = normed
     if tiling is None:
-        large_linear(out, x, weight, bias, activation, accumulate, scale)
+        cublas_linear(out, x, weight, bias, activation, accumulate, scale)
         return
     if M == 1:
         _gemv[(cdiv(N, tiling.block_n),)](
@@ -197,12 +193,10 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
     return tiling._replace(block_n=tiling.block_n // 2, split_k=1)
 
 
-def large_linear(
+def cublas_linear(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, accumulate: bool, scale: float
 ) -> None:
-    if activation and bias is None and len(x) >= _MIN_HOPPER_M and is_hopper_gemm_supported(out, x, weight):
-        hopper_gated_linear(out, x, weight, activation)
-    elif activation:
+    if activation:
         triton_gate(out, F.linear(x, weight, bias), activation)
     elif accumulate:
         out.addmm_(x, weight.T, alpha=scale)

@@ -17,7 +17,6 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, is_gated
-from aserve.kernels.gemm.hopper_pipeline import is_hopper_gemm_supported
 from aserve.kernels.gemm.linear import store_result, weight_rows
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.launch import (
@@ -31,19 +30,12 @@ from aserve.kernels.launch import (
     pdl_options,
     pdl_wait,
 )
-from aserve.kernels.moe.experts_hopper import hopper_grouped_gemm
 from aserve.kernels.moe.permute import expert_load, find_expert_tile, max_expert_tiles, moe_sum, sort_by_expert
 from aserve.kernels.moe.reference import mix_experts
 
 # In this module's tilings, `block_n` counts weight rows: a gate row and its up row are two.
 GATE_UP_GEMV_TILING = Tiling(1, 2, 1024, num_warps=4)
 DOWN_GEMV_TILING = Tiling(1, 2, 512, num_warps=2)
-_HOPPER_DECODE_TILINGS = {  # By `expert_load`.
-    4: (Tiling(16, 64, 256, num_warps=4, num_stages=3), Tiling(16, 64, 128, num_warps=4, num_stages=4)),
-    8: (Tiling(16, 64, 256, num_warps=4, num_stages=3), Tiling(16, 64, 128, num_warps=4, num_stages=4)),
-    16: (Tiling(16, 64, 256, num_warps=4, num_stages=3), Tiling(32, 64, 128, num_warps=4, num_stages=4)),
-}
-_MIN_HOPPER_LOAD = 128  # From this `expert_load` on, experts_hopper.py is faster.
 
 
 @custom_op("out")
@@ -90,16 +82,12 @@ def triton_fused_experts(
         gate_up_gemv(intermediate, x, topk_ids, topk_weights, gate_up, num_shared, activation, GATE_UP_GEMV_TILING)
         down_gemv(out, intermediate, topk_ids, down, accumulate, scale, DOWN_GEMV_TILING)
         return
+    load = expert_load(topk_ids, num_experts, num_shared)
+    tiling, down_tiling = _grouped_tilings(load, x.element_size(), chip(x.device))
     expert_pairs, expert_counts = sort_by_expert(topk_ids, num_experts)
     expert_out = x.new_empty((num_tokens * num_slots, hidden_size))
-    load = expert_load(topk_ids, num_experts, num_shared)
-    if load >= _MIN_HOPPER_LOAD and gate_up_bias is None and is_hopper_gemm_supported(x, gate_up, down):
-        hopper_grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, activation)
-        hopper_grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts)
-    else:
-        tiling, down_tiling = _grouped_tilings(load, x.element_size(), chip(x.device))
-        grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, tiling, activation, gate_up_bias)
-        grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts, down_tiling, bias=down_bias)
+    grouped_gemm(intermediate, x, gate_up, expert_pairs, expert_counts, tiling, activation, gate_up_bias)
+    grouped_gemm(expert_out, intermediate, down, expert_pairs, expert_counts, down_tiling, bias=down_bias)
     moe_sum(out, expert_out, topk_weights, accumulate, scale)
 
 
@@ -107,7 +95,8 @@ def triton_fused_experts(
 def _grouped_tilings(load: int, element_size: int, device: Chip) -> tuple[Tiling, Tiling]:
     """For gate_up and for down, at an `expert_load`."""
     if element_size == 2 and device.capability == 90 and load <= 16:
-        return _HOPPER_DECODE_TILINGS[max(load, 4)]
+        down_tiling = Tiling(16 if load <= 8 else 32, 64, 128, num_warps=4, num_stages=4)
+        return Tiling(16, 64, 256, num_warps=4, num_stages=3), down_tiling
     return (_grouped_tiling(load, element_size, device),) * 2
 
 

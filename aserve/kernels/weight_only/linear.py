@@ -1,7 +1,7 @@
 """A linear layer over packed weights, with the fusions of `gemm/linear.py`.
 
 One row takes gemv.py where it can, and up to some hundred rows a GEMM that widens in registers. For more, the matrix is
-widened into scratch memory and multiplied as a float one.
+widened into scratch memory and cuBLAS multiplies.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, triton_gate
 from aserve.kernels.gemm.linear import (
-    large_linear,
+    cublas_linear,
     reduce_split_k,
     reference_fused_linear,
     store_result,
@@ -40,12 +40,11 @@ from aserve.kernels.weight_only.widen import kernel_arguments, weight_only_dot, 
 MAX_FUSED_ROWS = 768
 _MAX_GATHERED_ROWS = 32  # With act-order, the GEMM loads its activations one by one.
 _MIN_SPLIT_BLOCKS = 4
-# By the most rows, for a plain and for a gated weight: block_m, block_n, warps, stages and programs for each SM.
+# By the most rows, for a plain and for a gated weight: block_m, block_n, num_warps and num_stages.
 _HOPPER_TILINGS = {
-    32: ((32, 64, 4, 4, 4), (32, 128, 8, 6, 1)),
-    64: ((64, 64, 4, 3, 3), (64, 128, 4, 3, 2)),
-    128: ((128, 128, 8, 3, 2), (128, 128, 4, 3, 2)),
-    256: ((128, 128, 8, 3, 2), (128, 128, 4, 3, 2)),
+    32: ((32, 64, 4, 4), (32, 128, 8, 6)),
+    64: ((64, 64, 4, 3), (64, 128, 4, 3)),
+    MAX_FUSED_ROWS: ((128, 128, 8, 3), (128, 128, 4, 3)),
 }
 
 
@@ -87,31 +86,30 @@ def triton_weight_only_linear(
         normed = x.new_empty(x.shape)
         triton_rms_norm(normed, x, norm_weight, eps, accumulate=False)
         x = normed
-    tiling, programs_per_sm = _tiling(M, bool(activation), x.element_size(), chip(x.device))
-    tiling = within_runs(tiling, weight)
+    tiling = within_runs(_tiling(M, bool(activation), x.element_size(), chip(x.device)), weight)
     if (MAX_FUSED_ROWS if weight.input_order is None else _MAX_GATHERED_ROWS) < M or tiling.block_n < 16:
         widen(scratch := x.new_empty((weight.num_rows, K)), weight)
-        large_linear(out, x, scratch, bias, activation, accumulate, scale)
+        cublas_linear(out, x, scratch, bias, activation, accumulate, scale)
     elif activation and weight.input_order is not None:  # The gate's rows and the up rows read different inputs.
         gemm(gate_up := x.new_empty((M, weight.num_rows)), x, weight, bias, None, False, 1.0, tiling)
         triton_gate(out, gate_up, activation)
     else:
-        tiling = tiling if activation else _with_split_k(tiling, M, weight, programs_per_sm)
+        tiling = tiling if activation else _with_split_k(tiling, M, weight)
         gemm(out, x, weight, bias, activation, accumulate, scale, tiling)
 
 
 @functools.cache
-def _tiling(M: int, gated: bool, element_size: int, device: Chip) -> tuple[Tiling, int]:
-    """With the programs for each SM that split-K should make. `block_n` counts weight rows."""
+def _tiling(M: int, gated: bool, element_size: int, device: Chip) -> Tiling:
+    """`block_n` counts weight rows."""
     if element_size > 2:
-        return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=2), 3
+        return Tiling(16, 64, BLOCK_K, num_warps=4, num_stages=2)
     if device.capability == 90:
-        *sizes, programs_per_sm = _HOPPER_TILINGS[min(max(next_power_of_2(M), 32), 256)][gated]
-        block_m, block_n, num_warps, num_stages = sizes
-        return Tiling(16 if M <= 16 else block_m, block_n, BLOCK_K, num_warps, num_stages), programs_per_sm
+        most_rows = next((rows for rows in _HOPPER_TILINGS if rows >= M), MAX_FUSED_ROWS)
+        block_m, block_n, num_warps, num_stages = _HOPPER_TILINGS[most_rows][gated]
+        return Tiling(16 if M <= 16 else block_m, block_n, BLOCK_K, num_warps, num_stages)
     if M <= 32:
-        return Tiling(max(next_power_of_2(M), 16), 64, BLOCK_K, num_warps=4, num_stages=4), 3
-    return Tiling(64, 128, BLOCK_K, num_warps=4, num_stages=3), 2
+        return Tiling(max(next_power_of_2(M), 16), 64, BLOCK_K, num_warps=4, num_stages=4)
+    return Tiling(64, 128, BLOCK_K, num_warps=4, num_stages=3)
 
 
 def within_runs(tiling: Tiling, weight: PackedWeight) -> Tiling:
@@ -121,7 +119,8 @@ def within_runs(tiling: Tiling, weight: PackedWeight) -> Tiling:
     return tiling._replace(block_n=min(tiling.block_n, weight.run_size & -weight.run_size))
 
 
-def _with_split_k(tiling: Tiling, M: int, weight: PackedWeight, programs_per_sm: int) -> Tiling:
+def _with_split_k(tiling: Tiling, M: int, weight: PackedWeight) -> Tiling:
+    programs_per_sm = 4 if M <= 32 else 3 if M <= 64 else 2
     wanted = chip(weight.codes.device).num_sms * programs_per_sm
     split_k = min(wanted // tiling.num_programs(M, weight.num_rows), weight.num_blocks // _MIN_SPLIT_BLOCKS)
     return tiling._replace(split_k=max(split_k, 1))

@@ -36,13 +36,6 @@ def test_ragged_shapes(form, dtype, M):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("M", "N", "K"), [(4000, 14336, 4096), (2601, 200, 136), (2600, 37, 100)])
-def test_gates_of_many_rows(dtype, M, N, K):
-    check(dtype, M, N, K, norm=True, activation="silu")
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("M", [1, 3, 4, 24, 64, 100, 300])
 @pytest.mark.parametrize(
     ("N", "K", "form"),

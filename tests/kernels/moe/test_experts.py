@@ -153,12 +153,6 @@ def test_nan_tokens_stay_in_range_and_change_no_other_token(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("intermediate", [200, 100], ids=["ragged", "misaligned"])
-def test_many_tokens_for_each_expert(intermediate):
-    check_experts(1500, 136, intermediate, *SMALL["shared"], torch.bfloat16, activation="gelu_tanh")
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 256, 2000])
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "experts", "routing", "dtype"),
