@@ -9,6 +9,7 @@ from aserve.kernels.activation import is_gated, triton_act_and_mul
 from aserve.kernels.gemm.linear import weight_rows
 from aserve.kernels.gemm.tiling import Tiling
 from aserve.kernels.launch import (
+    Chip,
     cdiv,
     chip,
     custom_op,
@@ -21,7 +22,7 @@ from aserve.kernels.launch import (
 from aserve.kernels.moe.mxfp4 import grouped_tilings, store_pairs, tile_pairs
 from aserve.kernels.moe.permute import expert_load, max_expert_tiles, moe_sum, sort_by_expert
 from aserve.kernels.moe.reference import mix_experts
-from aserve.kernels.weight_only.layout import PackedWeight, unpack
+from aserve.kernels.weight_only.layout import BLOCK_K, PackedWeight, unpack
 from aserve.kernels.weight_only.linear import within_runs
 from aserve.kernels.weight_only.widen import kernel_arguments, weight_only_dot
 
@@ -66,7 +67,7 @@ def triton_weight_only_experts(
     gate_up, down = (PackedWeight.of(code_type, half) for half in _halves(matrices))
     num_experts, num_pairs = len(gate_up.codes), topk_ids.numel()
     load = expert_load(topk_ids, num_experts, num_shared)
-    tiling, down_tiling = grouped_tilings(len(x) == 1, load, x.element_size(), chip(x.device))
+    tiling, down_tiling = expert_tilings(len(x) == 1, load, x.element_size(), chip(x.device))
     by_expert = sort_by_expert(topk_ids, num_experts) if len(x) > 1 else None
     if is_gated(activation) and gate_up.input_order is None:
         intermediate = x.new_empty((num_pairs, gate_up.num_rows // 2))
@@ -79,6 +80,17 @@ def triton_weight_only_experts(
     expert_out = x.new_empty((num_pairs, x.shape[1]))
     grouped_gemm(expert_out, intermediate, down, down_bias, topk_ids, by_expert, down_tiling, None)
     moe_sum(out, expert_out, topk_weights, accumulate, scale)
+
+
+def expert_tilings(single_token: bool, load: int, element_size: int, device: Chip) -> tuple[Tiling, Tiling]:
+    """For gate_up and for down. They are MXFP4's, except at two loads on Hopper."""
+    tiling, down_tiling = grouped_tilings(single_token, load, element_size, device)
+    if not single_token and element_size == 2 and device.capability == 90:
+        if load <= 8:
+            tiling = down_tiling = Tiling(16, 64, BLOCK_K, num_warps=2, num_stages=4)
+        elif 128 <= load <= 256:
+            tiling = Tiling(128, 128, BLOCK_K, num_warps=8, num_stages=3)
+    return tiling, down_tiling
 
 
 def _halves(matrices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -30,7 +30,7 @@ from aserve.kernels.weight_only.layout import BITS, PackedWeight
 MMA_M = gl.constexpr(16)  # Weight rows in a program.
 MMA_N = gl.constexpr(8)  # Blocks of 128 inputs that a warp takes at a time.
 _MAX_WARPS = 8
-_MAX_REGISTERS = 128
+_MAX_REGISTERS = 128  # So that two programs of eight warps fit an SM. Wider codes or smaller groups need more.
 
 
 def is_gemv_supported(x: Tensor, weight: PackedWeight) -> bool:
@@ -194,21 +194,15 @@ def _weight_only_gemv(
     pdl_launch_dependents(PDL)
     GATED: gl.constexpr = ACTIVATION is not None
     ROWS: gl.constexpr = 2 * N if GATED else N
-    SHAPE: gl.constexpr = (N, ROWS, K_BLOCKS, 8 * BITS, 128 // GROUP_SIZE)
+    SHAPE: gl.constexpr = (N, ROWS, K_BLOCKS, 8 * BITS, 128 // GROUP_SIZE)  # The last two: a block's words and groups.
     STEP: gl.constexpr = gl.num_warps() * MMA_N
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, MMA_M, MMA_N])
-    LINEAR: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     IS_BFLOAT16: gl.constexpr = x.dtype.element_ty == gl.bfloat16
     words, packed = _load_weights((codes, scales), 0, SHAPE, MMA)
-    if PDL:
-        thread = gl.arange(0, 32 * gl.num_warps(), LINEAR)
-        for first in gl.static_range(STEP, K_BLOCKS, 4 * gl.num_warps()):  # A cache line holds two rows' codes.
-            index = gl.minimum(first + thread // 8, K_BLOCKS - 1) * ROWS + _weight_rows(thread % 8 * 2, N, GATED)
-            prefetch(codes + index * 8 * BITS)
-            prefetch(scales + index)
-        if norm_weight is not None:  # noqa: SIM102
-            if gl.program_id(0) == 0:  # One program fetches the norm weight for all.
-                prefetch(norm_weight + gl.minimum(thread * 32, K - 1))
+    if PDL and norm_weight is not None:  # noqa: SIM102
+        if gl.program_id(0) == 0:  # One program fetches the norm weight for all. A cache line holds 32 floats.
+            line = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            prefetch(norm_weight + gl.minimum(line * 32, K - 1))
     pdl_wait(PDL)
 
     # The least subnormal is 2**-133 in bfloat16, too little for float32 sums unless the activations grow.

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.launch import chip
-from aserve.kernels.moe.mxfp4 import grouped_tilings
 from aserve.kernels.moe.permute import expert_load, sort_by_expert
-from aserve.kernels.weight_only.experts import grouped_gemm
+from aserve.kernels.weight_only.experts import expert_tilings, grouped_gemm
 from aserve.kernels.weight_only.layout import PackedWeight, unpack
 from aserve.kernels.weight_only.linear import MAX_FUSED_ROWS, triton_weight_only_linear
 
@@ -34,7 +33,7 @@ def experts_error(down: list[Tensor], code_type: str, in_features: int, dtype: t
     for tokens in (1, 20):
         x = torch.randn((tokens, in_features), generator=random, device=device).to(dtype)
         topk_ids = torch.full((tokens, 1), num_experts - 1, dtype=torch.int32, device=device)
-        _, tiling = grouped_tilings(tokens == 1, expert_load(topk_ids, num_experts, 0), dtype.itemsize, chip(device))
+        _, tiling = expert_tilings(tokens == 1, expert_load(topk_ids, num_experts, 0), dtype.itemsize, chip(device))
         by_expert = sort_by_expert(topk_ids, num_experts) if tokens > 1 else None
         ours, theirs = x.new_empty((tokens, weight.num_rows)), x.float() @ floats.T
         grouped_gemm(ours, x, weight, None, topk_ids, by_expert, tiling, None)
