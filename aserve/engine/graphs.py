@@ -2,13 +2,15 @@
 
 import ctypes
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
 # Libraries set themselves up on first use, which a capture cannot record. So some sizes up to this first run eagerly.
 _MAX_WARM_UP_SIZE = 512
-_NODE_BYTES = 10 << 10  # What the driver takes from the GPU for each kernel of a graph.
+# Beside their pool, graphs take memory in the driver: on an H100 about 4 KiB for each kernel, when it is captured.
+_NODE_BYTES = 10 << 10
+LEAST_DRIVER_BYTES = 256 << 20
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation.
 
 
@@ -24,12 +26,24 @@ def _up_to(largest: int, sizes: list[int]) -> list[int]:
     return [size for size in sizes if size < largest] + [largest] if largest else []
 
 
-def driver_bytes(work: Callable[[], None]) -> int:
-    """What a graph of `work` will take outside torch's allocator. The work must have run before."""
-    graph, num_nodes = torch.cuda.CUDAGraph(keep_graph=True), ctypes.c_size_t()
-    _record(graph, work, torch.cuda.graph_pool_handle())
-    ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(num_nodes))
-    return num_nodes.value * _NODE_BYTES
+def measure_graphs(largest: Iterable[tuple[Callable[[], None], int]]) -> int:
+    """The bytes that graphs will take, from the work of the largest of each kind and the number of that kind.
+
+    The work must have run before. It is captured, because an eager run could use gaps that the graphs' pool cannot.
+    """
+    torch.cuda.empty_cache()  # The allocator cannot do this for itself during a capture.
+    pool, reserved, graphs, num_nodes = torch.cuda.graph_pool_handle(), torch.cuda.memory_reserved(), [], 0
+    for work, num_graphs in largest:
+        graphs.append(graph := torch.cuda.CUDAGraph(keep_graph=True))  # The pool lasts only as long as its graphs.
+        _record(graph, work, pool)
+        num_nodes += num_graphs * _count_nodes(graph)
+    return torch.cuda.memory_reserved() - reserved + max(num_nodes * _NODE_BYTES, LEAST_DRIVER_BYTES)
+
+
+def _count_nodes(graph: torch.cuda.CUDAGraph) -> int:
+    count = ctypes.c_size_t()
+    ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(count))
+    return count.value
 
 
 def _record(graph: torch.cuda.CUDAGraph, work: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> None:

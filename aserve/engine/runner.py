@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aserve.attention.base import AttentionLayer, Batch
 from aserve.engine.distributed.agreement import Exchange, alone
-from aserve.engine.graphs import CudaGraphs, decode_sizes, driver_bytes, prefill_sizes
+from aserve.engine.graphs import CudaGraphs, decode_sizes, measure_graphs, prefill_sizes
 from aserve.engine.image_buffers import ImageBuffers
 from aserve.engine.in_flight import HostBuffers, InFlightStep
 from aserve.engine.input_buffers import InputBuffers, PaddedShape, upload
@@ -141,14 +141,11 @@ class ModelRunner:
             self.sample_deferred(in_flight)
         in_flight.host.wait()
 
-    def dummy_run_graphs(self) -> None:
-        """Runs the largest captured shapes eagerly, so that the caller can measure what the graphs' pool will take."""
+    def graph_bytes(self) -> int:
+        """What `capture_graphs` will take. It grows with the widest step, and with the number of kernels."""
         for work, _ in self._largest_graphs():
             work()
-
-    def graph_driver_bytes(self) -> int:
-        """After `dummy_run_graphs`: what the graphs will take beside their pool. It grows with the model's kernels."""
-        return sum(num_graphs * driver_bytes(work) for work, num_graphs in self._largest_graphs())
+        return measure_graphs(self._largest_graphs())
 
     def _largest_graphs(self) -> Iterator[tuple[Callable[[], None], int]]:
         """The work of the largest graph of each kind, and the number of such graphs."""

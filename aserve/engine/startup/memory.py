@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from aserve.engine.graphs import LEAST_DRIVER_BYTES
 from aserve.engine.plan import Plan
 from aserve.errors import StartError
 from aserve.kernels.attention.indexer import SCORES_BYTES
@@ -14,7 +15,6 @@ from aserve.kernels.launch import cdiv
 from aserve.settings.engine import EngineSettings
 
 GIB = 1 << 30
-GRAPH_DRIVER_BYTES = GIB // 4  # The least that is set aside for the graphs themselves, which the driver keeps.
 _GRAPH_TOKENS = 16384  # No graph, its logits included, takes more memory than an eager step of this size.
 _SPARE_BYTES = GIB * 3 // 4  # For fragmentation, and kernels that libraries load later.
 _CPU_POOL_BYTES = 4 * GIB
@@ -79,7 +79,7 @@ def step_bytes(plan: Plan, peak: int, graph_bytes: int | None = None) -> int:
     if not (plan.decode_graph_size or plan.prefill_graph_size):
         return peak
     if graph_bytes is None:
-        graph_bytes = int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + GRAPH_DRIVER_BYTES
+        graph_bytes = int(peak * min(_GRAPH_TOKENS / plan.max_step_tokens, 1)) + LEAST_DRIVER_BYTES
     return peak + graph_bytes
 
 

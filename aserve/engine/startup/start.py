@@ -18,14 +18,7 @@ from aserve.engine.runner import ModelRunner
 from aserve.engine.speculation.runner import SpeculativeModelRunner
 from aserve.engine.startup.compiler_pool import compiler_pool
 from aserve.engine.startup.device import naming_triton_cache
-from aserve.engine.startup.memory import (
-    GRAPH_DRIVER_BYTES,
-    MemoryBudget,
-    check_weights_fit,
-    divide_memory,
-    encoder_budget,
-    free_bytes,
-)
+from aserve.engine.startup.memory import MemoryBudget, check_weights_fit, divide_memory, encoder_budget, free_bytes
 from aserve.errors import StartError
 from aserve.kernels.launch import compile_only
 from aserve.models.decoder import Decoder
@@ -87,12 +80,9 @@ def start_runner(
         on_loaded()  # No collective has run since the weights began to load.
         if device.type == "cuda":
             buffers = max(_held_after_collecting(device) - held - weights, 0)
+            graph_bytes = runner.graph_bytes()
+            torch.cuda.empty_cache()
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
-            runner.dummy_run_graphs()
-            graph_peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
-            torch.cuda.empty_cache()
-            graph_bytes = graph_peak + max(runner.graph_driver_bytes(), GRAPH_DRIVER_BYTES)
-            torch.cuda.empty_cache()
             runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
             peak = max(torch.cuda.memory_reserved(device) - held - weights - buffers, 0)
             # Read again, since other processes may have taken or returned memory meanwhile.
