@@ -57,7 +57,9 @@ class WeightUpdater:
             if tower:
                 tower.load(tower_tensors)
 
-        params = model.weights.params({}) + (tower.weights.params({}) if tower else [])
+        params = model.weights.params(model.weights.renamed(tensors))
+        if tower:
+            params += tower.weights.params(tower.weights.renamed(tower_tensors))
         names = {source.name for param in params for source in param.sources}
         return _Checked(write, names - self._tied_names().keys())
 

@@ -245,6 +245,22 @@ async def test_requests_wait_while_the_weights_are_partly_written(saved, monkeyp
         assert await held == "0"
 
 
+@pytest.mark.parametrize("stored_as", ["awq", "separate experts"])
+async def test_a_checkpoints_own_tensors_repair_its_failed_update(tmp_path, monkeypatch, stored_as):
+    if stored_as == "awq":
+        save_wide_model(tmp_path)
+        pack_checkpoint(tmp_path, PACKED["awq"])
+    else:
+        save_tiny_model(tmp_path, "qwen3_moe")
+    async with aserve.Engine(tmp_path, **SETTINGS) as engine:
+        expected = await engine.generate(PROMPT, **GREEDY, max_tokens=3)
+        with monkeypatch.context() as patch, pytest.raises(aserve.RequestError, match="mid-update"):
+            patch.setattr(Weights, "finalize", Mock(side_effect=torch.OutOfMemoryError))
+            await engine.update_weights_from_disk(tmp_path)
+        await engine.update_weights(load_file(tmp_path / "model.safetensors"))
+        assert (await engine.generate(PROMPT, **GREEDY, max_tokens=3)).logprobs == expected.logprobs
+
+
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
 async def test_pause(saved, mode):
     folder, old, _ = saved
