@@ -58,8 +58,8 @@ def triton_act_and_mul(out: Tensor, gate: Tensor, up: Tensor, activation: str) -
         out=out,
         gates=gate,
         ups=up,
-        GATE_STRIDE=gate.stride(0),
-        UP_STRIDE=up.stride(0),
+        gate_stride=gate.stride(0),
+        up_stride=up.stride(0),
         N=N,
         BLOCK=_BLOCK,
         ACTIVATION=activation,
@@ -88,8 +88,8 @@ def _act_and_mul(
     out: tl.tensor,
     gates: tl.tensor,
     ups: tl.tensor,
-    GATE_STRIDE: tl.constexpr,
-    UP_STRIDE: tl.constexpr,
+    gate_stride: int,
+    up_stride: int,
     N: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -101,6 +101,6 @@ def _act_and_mul(
     offs = tl.program_id(0) % n_blocks * BLOCK + tl.arange(0, BLOCK)
     mask = offs < N
     pdl_wait(PDL)
-    gate = tl.load(gates + row * GATE_STRIDE + offs, mask, 0.0).to(tl.float32)
-    up = tl.load(ups + row * UP_STRIDE + offs, mask, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + offs, mask, 0.0).to(tl.float32)
+    up = tl.load(ups + row * up_stride + offs, mask, 0.0).to(tl.float32)
     tl.store(out + row * N + offs, act_and_mul(gate, up, ACTIVATION), mask)
