@@ -41,8 +41,9 @@ def measure_graphs(largest: Iterable[tuple[Callable[[], None], int]]) -> int:
 
 
 def _count_nodes(graph: torch.cuda.CUDAGraph) -> int:
-    count = ctypes.c_size_t()
-    ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(count))
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()
+    if status := driver.cuGraphGetNodes(ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(count)):
+        raise RuntimeError(f"cuGraphGetNodes failed with CUDA error {status}.")
     return count.value
 
 
