@@ -83,7 +83,7 @@ def triton_weight_only_experts(
 
 
 def expert_tilings(single_token: bool, load: int, element_size: int, device: Chip) -> tuple[Tiling, Tiling]:
-    """For gate_up and for down. They are MXFP4's, except at two loads on Hopper."""
+    """For gate_up and for down, at an `expert_load`: MXFP4's tilings, except where others were faster on Hopper."""
     tiling, down_tiling = grouped_tilings(single_token, load, element_size, device)
     if not single_token and element_size == 2 and device.capability == 90:
         if load <= 8:

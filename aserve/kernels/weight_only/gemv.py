@@ -34,7 +34,7 @@ _MAX_REGISTERS = 128  # So that two programs of eight warps fit an SM. Wider cod
 
 
 def is_gemv_supported(x: Tensor, weight: PackedWeight) -> bool:
-    """The interpreter cannot run Gluon."""
+    """Other inputs take the GEMM, and so does Triton's interpreter, which cannot run Gluon."""
     is_plain_integer = weight.code_type != "nvfp4" and weight.input_order is None and weight.group_size >= 32
     return len(x) == 1 and x.element_size() == 2 and is_plain_integer and not interpreting()
 
@@ -74,7 +74,10 @@ def gemv(
 
 @triton.constexpr_function
 def _place(slot: int, bits: int, is_bfloat16: bool) -> int:
-    """The bit at which a masked code is left. Odd nibbles stay put where the activations have the range to make up."""
+    """The lowest bit of a code once it is masked.
+
+    In bfloat16 a byte's high nibble is not shifted down, which saves an instruction; its activations are divided by 16.
+    """
     return slot * bits % 8 if is_bfloat16 else 0
 
 
@@ -113,18 +116,25 @@ def _load_activations(pointer: gl.tensor, first_block: gl.constexpr, K: gl.const
 
 
 @gluon.jit
-def _load_weights(weight: gl.tuple, first_block: gl.constexpr, SHAPE: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
+def _load_weights(
+    weight: gl.tuple,
+    first_block: gl.constexpr,
+    N: gl.constexpr,
+    K_BLOCKS: gl.constexpr,
+    BITS: gl.constexpr,
+    GROUP_SIZE: gl.constexpr,
+    GATED: gl.constexpr,
+    MMA: gl.constexpr,
+) -> gl.tuple:
     """The codes of each of a warp's blocks, [warps, MMA_M, 32], and each group's scales, [warps, MMA_M, MMA_N]."""
     codes, scales = weight
-    N: gl.constexpr = SHAPE[0]
-    ROWS: gl.constexpr = SHAPE[1]
-    K_BLOCKS: gl.constexpr = SHAPE[2]
-    WORDS: gl.constexpr = SHAPE[3]
-    GROUPS: gl.constexpr = SHAPE[4]
+    ROWS: gl.constexpr = 2 * N if GATED else N
+    WORDS: gl.constexpr = 8 * BITS  # The 16-bit words of one row in one block.
+    GROUPS: gl.constexpr = 128 // GROUP_SIZE  # The quantization groups of a block.
     IS_WHOLE: gl.constexpr = first_block + gl.num_warps() * MMA_N <= K_BLOCKS
     warp, row, lane = _indices(MMA_M, 32, gl.DotOperandLayout(0, MMA, k_width=8))
     start = first_block + warp * MMA_N
-    code_ptrs = codes + (start * ROWS + _weight_rows(row, N, ROWS > N)) * WORDS + lane
+    code_ptrs = codes + (start * ROWS + _weight_rows(row, N, GATED)) * WORDS + lane
     words: gl.tuple = ()
     for index in gl.static_range(MMA_N):
         for first_word in gl.static_range(0, WORDS, 32):
@@ -134,7 +144,7 @@ def _load_weights(weight: gl.tuple, first_block: gl.constexpr, SHAPE: gl.constex
             )
     warp, row, block = _indices(MMA_M, MMA_N, MMA)
     block += first_block + warp * MMA_N
-    scale_ptrs = scales + block * GROUPS * ROWS + _weight_rows(row, N, ROWS > N)
+    scale_ptrs = scales + block * GROUPS * ROWS + _weight_rows(row, N, GATED)
     packed: gl.tuple = ()
     for group in gl.static_range(GROUPS):
         packed += (gl.load(scale_ptrs + group * ROWS, (block < K_BLOCKS) | IS_WHOLE, 0),)
@@ -193,12 +203,10 @@ def _weight_only_gemv(
     """The warps split K. Weights do not depend on the kernel before, so their first blocks load early."""
     pdl_launch_dependents(PDL)
     GATED: gl.constexpr = ACTIVATION is not None
-    ROWS: gl.constexpr = 2 * N if GATED else N
-    SHAPE: gl.constexpr = (N, ROWS, K_BLOCKS, 8 * BITS, 128 // GROUP_SIZE)  # The last two: a block's words and groups.
     STEP: gl.constexpr = gl.num_warps() * MMA_N
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, MMA_M, MMA_N])
     IS_BFLOAT16: gl.constexpr = x.dtype.element_ty == gl.bfloat16
-    words, packed = _load_weights((codes, scales), 0, SHAPE, MMA)
+    words, packed = _load_weights((codes, scales), 0, N, K_BLOCKS, BITS, GROUP_SIZE, GATED, MMA)
     if PDL and norm_weight is not None:  # noqa: SIM102
         if gl.program_id(0) == 0:  # One program fetches the norm weight for all. A cache line holds 32 floats.
             line = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
@@ -218,7 +226,7 @@ def _weight_only_gemv(
     acc = gl.zeros((gl.num_warps(), MMA_M, MMA_N), gl.float32, MMA)
     for first in gl.static_range(0, K_BLOCKS, STEP):
         if first > 0:
-            words, packed = _load_weights((codes, scales), first, SHAPE, MMA)
+            words, packed = _load_weights((codes, scales), first, N, K_BLOCKS, BITS, GROUP_SIZE, GATED, MMA)
         raw = _load_activations(x, first, K, MMA)
         x_parts: gl.tuple = ()
         for part in gl.static_range(4):
