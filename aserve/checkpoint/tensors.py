@@ -43,7 +43,7 @@ def tower_names(stored: Iterable[str], prefixes: tuple[str, ...]) -> dict[str, s
 
 
 def unserved_names(names: Iterable[str], has_tower: bool) -> set[str]:
-    """Those of a wrapper's parts that do not run. They go by prefix, since a bucket may hold nothing else."""
+    """The tensors of a multimodal model's towers that do not run. A trainer's bucket may hold only those."""
     return set(tower_names(names, _AUDIO_PARTS if has_tower else _AUDIO_PARTS + _VISION_PARTS))
 
 

@@ -8,7 +8,8 @@ import torch
 
 # Libraries set themselves up on first use, which a capture cannot record. So some sizes up to this first run eagerly.
 _MAX_WARM_UP_SIZE = 512
-# Beside their pool, graphs take memory in the driver: on an H100 about 4 KiB for each kernel, when it is captured.
+# Beside their pool, graphs take GPU memory in the driver. On an H100, instantiating one took about 4 KiB for each
+# kernel node. The rest of this is a margin.
 _NODE_BYTES = 10 << 10
 LEAST_DRIVER_BYTES = 256 << 20
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation.
@@ -29,7 +30,8 @@ def _up_to(largest: int, sizes: list[int]) -> list[int]:
 def measure_graphs(largest: Iterable[tuple[Callable[[], None], int]]) -> int:
     """The bytes that graphs will take, from the work of the largest of each kind and the number of that kind.
 
-    The work must have run before. It is captured, because an eager run could use gaps that the graphs' pool cannot.
+    The work must have run before. It is captured rather than run eagerly, because an eager run can reuse free blocks
+    of torch's allocator that a graph's private pool cannot.
     """
     torch.cuda.empty_cache()  # The allocator cannot do this for itself during a capture.
     pool, reserved, graphs, num_nodes = torch.cuda.graph_pool_handle(), torch.cuda.memory_reserved(), [], 0

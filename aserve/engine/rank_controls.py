@@ -157,7 +157,7 @@ class RankControls:
         return tensors
 
     def _receive(self, op: UpdateFromGroup) -> dict[str, torch.Tensor]:
-        """A trainer broadcasts only once. Updates run in the order of their checks."""
+        """A trainer broadcasts only once, so an update that had a `check_only` pass takes what that received."""
         if self._received and not op.check_only:
             return self._received.popleft()
         group = self._group(op.group_name)

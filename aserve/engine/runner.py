@@ -141,8 +141,8 @@ class ModelRunner:
             self.sample_deferred(in_flight)
         in_flight.host.wait()
 
-    def graph_bytes(self) -> int:
-        """What `capture_graphs` will take. It grows with the widest step, and with the number of kernels."""
+    def profile_graph_memory(self) -> int:
+        """The bytes that `capture_graphs` will take, which grow with the widest step and the number of kernels."""
         for work, _ in self._largest_graphs():
             work()
         return measure_graphs(self._largest_graphs())
@@ -214,18 +214,18 @@ class ModelRunner:
         if shape.captured:
             graphs.replay(shape.tokens)
         else:
-            if self._reads_only_samples(step):
+            if self._needs_only_sampled_tokens(step):
                 batch.logits_indices, _ = self._inputs.samples(padded_samples)
             self._forward(batch, shape)
         return InFlightStep(step, host, batch)
 
-    def _reads_only_samples(self, step: Step) -> bool:
-        """Then the last layer's MLP can skip most of a prompt. A dummy step must take all the memory that any may."""
-        plan, is_dummy = self._plan, not step.rows[0]
-        # Adapters find their tokens by their places in the step.
-        return step.num_chunks > 0 and not (
-            is_dummy or step.prompt_logprobs or plan.speculation or plan.pooling or plan.lora
-        )
+    def _needs_only_sampled_tokens(self, step: Step) -> bool:
+        """Whether the last layer's MLP may skip the prompt tokens that give no logits."""
+        plan = self._plan
+        is_dummy = not step.rows[0]  # It measures the peak memory, so it runs in full.
+        reads_hidden_states = step.prompt_logprobs or plan.speculation or plan.pooling
+        # LoRA's kernels look up each token's adapter by its place in the whole step.
+        return step.num_chunks > 0 and not (is_dummy or reads_hidden_states or plan.lora)
 
     def _is_penalized(self, step: Step) -> bool:
         return not self._penalties.rows.isdisjoint(step.rows)

@@ -18,16 +18,15 @@ EMBED_TOKENS = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
 
-def stores_untied_head(tensors: Tensors, names: tuple[str, str] = (LM_HEAD, EMBED_TOKENS)) -> bool:
+def stores_untied_head(tensors: Tensors, head: str = LM_HEAD, embedding: str = EMBED_TOKENS) -> bool:
     """Fine-tuners sometimes train the head apart and leave `tie_word_embeddings` set."""
-    if not all(name in tensors for name in names):
+    if head not in tensors or embedding not in tensors:
         return False
-    head, embedding = (tensors[name] for name in names)
-    return not torch.equal(head.to(embedding), embedding)
+    return not torch.equal(tensors[head].to(tensors[embedding]), tensors[embedding])
 
 
 def check_tied(tensors: Tensors, head: str = LM_HEAD, embedding: str = EMBED_TOKENS) -> None:
-    if stores_untied_head(tensors, (head, embedding)):
+    if stores_untied_head(tensors, head, embedding):
         raise StartError(f"The checkpoint's {head} differs from its embedding, but this model ties the two.")
 
 

@@ -42,8 +42,8 @@ class TransformerLayer(ABC):
     @abstractmethod
     def feed_forward(self, hidden: Tensor, batch: Batch) -> Tensor: ...
 
-    def forward_only(self, indices: Tensor, hidden: Tensor, batch: Batch, *inputs: Tensor) -> Tensor:
-        """The cache gets every token, but only the rows at `indices` of the result are complete."""
+    def forward_for_logits(self, indices: Tensor, hidden: Tensor, batch: Batch, *inputs: Tensor) -> Tensor:
+        """For the last layer. Every token's KV is cached, but only the tokens at `indices` pass the MLP."""
         hidden = self.attend(hidden, batch)
         if len(indices):
             kept = replace(batch, rows=batch.rows[indices])
@@ -132,7 +132,7 @@ class Decoder:
             for buffer in self.aux_hidden_states.get(index, ()):
                 buffer[: len(hidden)] = hidden
             if batch.logits_indices is not None and layer is self.layers[-1] and isinstance(layer, TransformerLayer):
-                hidden = layer.forward_only(batch.logits_indices, hidden, batch, *inputs)
+                hidden = layer.forward_for_logits(batch.logits_indices, hidden, batch, *inputs)
             else:
                 hidden = layer(hidden, batch, *inputs)
             if images and index + 1 < len(images.features):  # DeepStack.

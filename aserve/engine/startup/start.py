@@ -80,7 +80,7 @@ def start_runner(
         on_loaded()  # No collective has run since the weights began to load.
         if device.type == "cuda":
             buffers = max(_held_after_collecting(device) - held - weights, 0)
-            graph_bytes = runner.graph_bytes()
+            graph_bytes = runner.profile_graph_memory()
             torch.cuda.empty_cache()
             # The allocator keeps what a step took, so what it holds afterwards tells the peak.
             runner.dummy_run(plan.max_samples, plan.prefill_budget, top_logprobs=True)
