@@ -58,7 +58,7 @@ FAULTS = {
     "infinity": (with_weight(-torch.inf), {}, f"{UP} holds NaN or infinity"),
     "overflow": (with_weight(1e6), {"dtype": "float16"}, "too much for float16; use --dtype bfloat16"),
     "pool type": (as_it_is, {"kv_cache_dtype": "bfloat16"}, "add --dtype bfloat16"),
-    "pool size": (as_it_is, {"kv_cache_memory_bytes": 10}, "raise --kv-cache-memory-bytes"),
+    "pool size": (as_it_is, {"kv_cache_memory_bytes": 10}, "--kv-cache-memory-bytes 10 is less than"),
     "method": (as_it_is, {"quantization": "modelopt"}, "--quantization is modelopt, but the checkpoint is"),
     "override": (as_it_is, {"hf_overrides": '{"rms_norm_esp": 1}'}, "did you mean rms_norm_eps"),
 }

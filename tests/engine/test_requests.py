@@ -181,6 +181,18 @@ def test_sizes_far_beyond_any_use(llama):
         pass
 
 
+def test_a_pool_size_that_is_too_small_is_told_the_least_that_serves(llama):
+    least = 2 * 16 * (2 * 2 * 2 * 16 * 4)  # A page of 16 tokens, and the scratch page.
+    with (
+        pytest.raises(StartError, match=f"^--kv-cache-memory-bytes {least - 1} is less than the {least} bytes"),
+        Harness(llama[0], device="cpu", kv_cache_memory_bytes=least - 1),
+    ):
+        pass
+    with Harness(llama[0], device="cpu", kv_cache_memory_bytes=least) as engine:
+        assert engine.info.max_total_tokens == 16
+        assert_matches_oracle(llama[1], *engine.generate([[5, 6]]))
+
+
 def test_mem_fraction_static_is_the_share_for_weights_and_pool(llama, monkeypatch):
     monkeypatch.setattr("aserve.engine.startup.start.free_bytes", lambda device, ranks: 4 << 20)
     weights, token_bytes = sum(p.nbytes for p in llama[1].parameters()), 2 * 2 * 2 * 16 * 4

@@ -135,7 +135,7 @@ def divide_memory(
     if plan.memory_limit is not None and plan.memory_limit < free:
         free, remedy = plan.memory_limit, "raise --gpu-memory-utilization"
     if settings.kv_cache_memory_bytes:
-        pool, remedy = settings.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
+        pool = settings.kv_cache_memory_bytes
     elif fraction is not None:
         pool, remedy = int(fraction * free) - weights, "raise --mem-fraction-static"
     elif limits.device.type == "cuda":
@@ -146,6 +146,12 @@ def divide_memory(
     config, page_bytes = plan.cache_config, plan.kv_layout.page_bytes(limits.page_size)
     affordable = pool // page_bytes - 1  # Less the scratch page.
     capacity = min(config.capacity(affordable), limits.max_requests * cdiv(limits.context_length, limits.page_size))
+    if capacity < 1 and settings.kv_cache_memory_bytes:
+        least = (config.pool_pages(1) + 1) * page_bytes
+        raise StartError(
+            f"--kv-cache-memory-bytes {pool} is less than the {least} bytes of the smallest KV pool; "
+            "raise it, or lower --page-size."
+        )
     if capacity < 1:
         remedy = "lower --page-size" if pool > _SMALL_POOL_TOKENS * plan.kv_layout.token_bytes() else remedy
         raise StartError(
