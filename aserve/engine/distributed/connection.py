@@ -35,15 +35,11 @@ class Connection:
         self.send()
 
     def receive(self, timeout: float) -> dict[str, Any] | None:
-        """The next message, or None if the peer is gone or is not aserve. Raises `TimeoutError` if it is silent."""
+        """The next message, or None if the peer is gone, stays silent for `timeout` seconds or is not aserve."""
         try:
             self._socket.settimeout(min(timeout, _MAX_TIMEOUT_SECONDS))
             message = json.loads(self._reader.readline(_MAX_LINE_BYTES))
-        except OSError as error:
-            if isinstance(error, TimeoutError) and error.errno is None:  # With an errno, TCP has lost the machine.
-                raise
-            return None
-        except (ValueError, RecursionError):
+        except (OSError, ValueError, RecursionError):
             return None
         return message if isinstance(message, dict) else None
 

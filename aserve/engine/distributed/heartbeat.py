@@ -10,6 +10,7 @@ and to its parent process, and both ends of each connection send heartbeats. The
 """
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -113,11 +114,12 @@ class HeartbeatMonitor:
         # Imports and loading can hold a peer's GIL for long, so the longer limit applies until the peer is ready.
         seconds, flag = max(watchdog_limit, (self.settings.dist_timeout, "--dist-timeout"))
         while not self.ended.is_set():
-            try:
-                message = connection.receive(seconds + self._extra_seconds)
-            except TimeoutError:
-                message = {"end": f"{name.capitalize()} is frozen: it has not answered for {seconds:g} s ({flag})."}
-            if message is None:
+            silent_since = time.monotonic()
+            message = connection.receive(seconds + self._extra_seconds)
+            # The silence decides, not how it ended: a process that runs late finds a frozen peer already killed.
+            if message is None and time.monotonic() - silent_since >= seconds:
+                self.end(f"{name.capitalize()} is frozen: it has not answered for {seconds:g} s ({flag}).")
+            elif message is None:
                 self.end(f"{name.capitalize()} has died, or its connection is lost.")
             elif "end" in message:
                 self.end(message["end"])

@@ -124,10 +124,7 @@ class LeaderPeers(Peers):
                 threading.Thread(target=self._handshake, args=(connection,), daemon=True).start()
 
     def _handshake(self, connection: Connection) -> None:
-        try:
-            hello = connection.receive(self.settings.dist_timeout) or {}
-        except TimeoutError:
-            hello = {}
+        hello = connection.receive(self.settings.dist_timeout) or {}
         rank, node, settings = hello.get("rank"), hello.get("node"), hello.get("settings")
         if not isinstance(rank, int) or not isinstance(settings, dict):  # A port scanner, or a misdirected client.
             connection.close()

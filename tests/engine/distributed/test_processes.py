@@ -100,6 +100,22 @@ async def test_a_frozen_rank_ends_both_nodes_although_it_is_the_only_one_of_its_
     assert "Rank 1 (node 1) is frozen" in log
 
 
+async def test_node_0_names_a_frozen_rank_even_if_it_looks_only_after_the_rank_was_killed_for_it(tiny):
+    port = free_port()
+    lines = [[*node_words(tiny, port, node), "--watchdog-timeout", 5] for node in (0, 1)]
+    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
+        await first.url()
+        await second.url()
+        await asyncio.sleep(1)  # For the rank to tell node 0 that it is ready.
+        os.kill(*second.ranks(), signal.SIGSTOP)
+        await asyncio.sleep(2)  # For node 0 to read the last heartbeat.
+        first.process.send_signal(signal.SIGSTOP)
+        assert await second.status() == 1
+        first.process.send_signal(signal.SIGCONT)
+        assert await first.status() == 1
+    assert "Rank 1 (node 1) is frozen" in first.log.splitlines()[-1]
+
+
 async def test_a_node_that_is_stopped_first_fails_node_0(tiny):
     port = free_port()
     lines = [[*node_words(tiny, port, node), "--shutdown-timeout", 0] for node in (0, 1)]
