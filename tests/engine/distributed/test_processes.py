@@ -1,6 +1,7 @@
 """Real launches: the R1 command line on two nodes, and ranks that are delayed, frozen or killed."""
 
 import asyncio
+import contextlib
 import os
 import signal
 
@@ -35,6 +36,17 @@ def tiny(tmp_path_factory):
 def node_words(folder, port, node):
     line = f"--skip-tokenizer-init --port 0 --tp 2 --nnodes 2 --dist-init-addr 127.0.0.1:{port} --node-rank {node}"
     return [folder, *line.split(), "--max-total-tokens", 32768]
+
+
+@contextlib.asynccontextmanager
+async def two_nodes(folder, *flags):
+    """Yields them once both are ready."""
+    port = free_port()
+    lines = [[*node_words(folder, port, node), *flags] for node in (0, 1)]
+    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
+        await first.url()
+        await second.url()
+        yield first, second
 
 
 async def generate(client, prompt, count):
@@ -76,11 +88,8 @@ async def test_the_r1_launch_line_on_two_nodes(tmp_path):
 
 async def signal_rank_1(tiny, number, *flags):
     """While a request streams. Returns the rest of the stream and that node's log, once both nodes have failed."""
-    port = free_port()
-    lines = [[*node_words(tiny, port, node), *flags] for node in (0, 1)]
-    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
+    async with two_nodes(tiny, *flags) as (first, second):
         async with Client(await first.url()) as client:
-            await second.url()
             stream = await client.open_stream(LONG, "/generate")
             os.kill(*second.ranks(), number)
             rest = (await stream.read()).decode()
@@ -100,12 +109,8 @@ async def test_a_frozen_rank_ends_both_nodes_although_it_is_the_only_one_of_its_
     assert "Rank 1 (node 1) is frozen" in log
 
 
-async def test_node_0_names_a_frozen_rank_even_if_it_looks_only_after_the_rank_was_killed_for_it(tiny):
-    port = free_port()
-    lines = [[*node_words(tiny, port, node), "--watchdog-timeout", 5] for node in (0, 1)]
-    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
-        await first.url()
-        await second.url()
+async def test_a_late_node_0_calls_a_rank_frozen_although_its_own_node_has_killed_it(tiny):
+    async with two_nodes(tiny, "--watchdog-timeout", 5) as (first, second):
         await asyncio.sleep(1)  # For the rank to tell node 0 that it is ready.
         os.kill(*second.ranks(), signal.SIGSTOP)
         await asyncio.sleep(2)  # For node 0 to read the last heartbeat.
@@ -117,11 +122,7 @@ async def test_node_0_names_a_frozen_rank_even_if_it_looks_only_after_the_rank_w
 
 
 async def test_a_node_that_is_stopped_first_fails_node_0(tiny):
-    port = free_port()
-    lines = [[*node_words(tiny, port, node), "--shutdown-timeout", 0] for node in (0, 1)]
-    async with launched(*lines[0]) as first, launched(*lines[1]) as second:
-        await first.url()
-        await second.url()
+    async with two_nodes(tiny, "--shutdown-timeout", 0) as (first, second):
         second.process.terminate()
         assert (await first.status(), await second.status()) == (1, 0), first.log + second.log
     assert "Rank 1 (node 1) has died" in first.log.splitlines()[-1]
