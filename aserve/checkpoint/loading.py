@@ -19,11 +19,14 @@ _UNUSED = re.compile(
 )
 
 
-def check_weights(weights: Weights, tensors: Tensors, allow_unused: bool = False, allow_missing: bool = False) -> None:
-    """Raises the StartError that loading would. It reads every value."""
+def check_weights(
+    weights: Weights, tensors: Tensors, allow_unused: bool = False, allow_missing: bool = False
+) -> set[str]:
+    """Raises the StartError that loading would, or returns the names that it would load. It reads every value."""
     params, tensors = _match(weights, tensors, allow_unused, allow_missing)
     for param in params:
         _read_shards(param, tensors)
+    return {source.name for param in params for source in param.sources}
 
 
 def _match(weights: Weights, tensors: Tensors, allow_unused: bool, allow_missing: bool) -> tuple[list[Param], Tensors]:

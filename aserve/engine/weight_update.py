@@ -48,19 +48,15 @@ class WeightUpdater:
         _check_same_model(self._model.config, checkpoint.config)
         check_same_packing(self._model.config, checkpoint.config)
         model, tower = self._model, self._tower
-        model.check(tensors := stored_tensors(checkpoint, "auto"))
+        names = model.check(tensors := stored_tensors(checkpoint, "auto"))
         if tower:
-            tower.check(tower_tensors := tower.stored_tensors(checkpoint, "auto"))
+            names |= tower.check(tower_tensors := tower.stored_tensors(checkpoint, "auto"))
 
         def write() -> None:
             model.load(tensors)
             if tower:
                 tower.load(tower_tensors)
 
-        params = model.weights.params(model.weights.renamed(tensors))
-        if tower:
-            params += tower.weights.params(tower.weights.renamed(tower_tensors))
-        names = {source.name for param in params for source in param.sources}
         return _Checked(write, names - self._tied_names().keys())
 
     def from_tensors(self, tensors: Tensors) -> _Checked:
@@ -72,15 +68,15 @@ class WeightUpdater:
         if self._tower and (names := tower_names(tensors, self._tower.vision.prefixes)):
             loads.append((self._tower.weights, {own: tensors[name] for name, own in names.items()}))
             tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
-        if tensors:
-            renamed = {trained_name(name, self._is_native): tensor for name, tensor in tensors.items()}
+        if renamed := {trained_name(name, self._is_native): tensor for name, tensor in tensors.items()}:
             loads.append((self._model.weights, renamed))
-        tied = self._tied_names()
         for weights, own in loads:
             check_weights(weights, own, allow_missing=True)
+        tied = self._tied_names()
+        if not self._is_native:  # `VocabParallelEmbedding` has made this check for a native model.
             for head, embedding in tied.items():
-                check_tied(own, head, embedding)
-        # By itself, an untied head looks like a tied one that comes before its embedding, so neither is written.
+                check_tied(renamed, head, embedding)
+        # A tied `lm_head` is never written: one that was trained apart and sent alone would overwrite the embedding.
         loads = [(weights, {name: own[name] for name in own if name not in tied}) for weights, own in loads]
 
         def write() -> None:

@@ -112,9 +112,9 @@ class Decoder:
         self.kernel_checks = scope.kernel_checks
         self.aux_hidden_states: dict[int, list[Tensor]] = {}  # By layer, buffers that receive its input.
 
-    def check(self, tensors: Tensors) -> None:
-        """Raises the StartError that `load` would."""
-        check_weights(self.weights, tensors)
+    def check(self, tensors: Tensors) -> set[str]:
+        """Raises the StartError that `load` would, or returns the names that it would load."""
+        return check_weights(self.weights, tensors)
 
     def load(self, tensors: Tensors, on_progress: Callable[[int, int], None] | None = None) -> None:
         """Overwrites all weights in place, or none if a tensor is missing, unexpected or misshapen."""

@@ -81,8 +81,8 @@ class TransformersDecoder(Decoder):
         self.kernel_checks = scope.kernel_checks
         self._nope_cache = nope_cache(scope, min(spec.head_dim for spec in specs))
 
-    def check(self, tensors: Tensors) -> None:
-        self._stage(tensors)
+    def check(self, tensors: Tensors) -> set[str]:
+        return set(self._stage(tensors).state_dict())
 
     def load(self, tensors: Tensors, on_progress: Callable[[int, int], None] | None = None) -> None:
         staged = self._stage(tensors)

@@ -72,8 +72,8 @@ class VisionTower:
             raise StartError(f"{checkpoint.name} has no vision weights; pass --language-model-only.")
         return {own: tensors[name] for name, own in names.items()}
 
-    def check(self, tensors: Tensors) -> None:
-        check_weights(self.weights, tensors)
+    def check(self, tensors: Tensors) -> set[str]:
+        return check_weights(self.weights, tensors)
 
     def load(self, tensors: Tensors) -> None:
         load_weights(self.weights, tensors)
