@@ -73,7 +73,7 @@ def gemv(
 
 
 @triton.constexpr_function
-def _place(slot: int, bits: int, is_bfloat16: bool) -> int:
+def _bit_offset(slot: int, bits: int, is_bfloat16: bool) -> int:
     """The lowest bit of a code once it is masked.
 
     In bfloat16 a byte's high nibble is not shifted down, which saves an instruction; its activations are divided by 16.
@@ -82,10 +82,10 @@ def _place(slot: int, bits: int, is_bfloat16: bool) -> int:
 
 
 @triton.constexpr_function
-def _mask_ptx(slot: int, bits: int, place: int) -> str:
+def _mask_ptx(slot: int, bits: int, bit_offset: int) -> str:
     """Masks the code in `slot` of both words in $1."""
-    mask = ((1 << bits) - 1) * 0x10001 << place
-    return f"{{ .reg .b32 v; shr.u32 v, $1, {slot * bits - place}; and.b32 $0, v, {mask}; }}"
+    mask = ((1 << bits) - 1) * 0x10001 << bit_offset
+    return f"{{ .reg .b32 v; shr.u32 v, $1, {slot * bits - bit_offset}; and.b32 $0, v, {mask}; }}"
 
 
 @gluon.jit
@@ -145,27 +145,29 @@ def _load_weights(
     warp, row, block = _indices(MMA_M, MMA_N, MMA)
     block += first_block + warp * MMA_N
     scale_ptrs = scales + block * GROUPS * ROWS + _weight_rows(row, N, GATED)
-    packed: gl.tuple = ()
+    scales_zeros: gl.tuple = ()
     for group in gl.static_range(GROUPS):
-        packed += (gl.load(scale_ptrs + group * ROWS, (block < K_BLOCKS) | IS_WHOLE, 0),)
-    return words, packed
+        scales_zeros += (gl.load(scale_ptrs + group * ROWS, (block < K_BLOCKS) | IS_WHOLE, 0),)
+    return words, scales_zeros
 
 
 @gluon.jit
 def _masked(words: gl.tensor, like: gl.tensor, PART: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
     SLOT: gl.constexpr = PART % (16 // BITS)
-    PTX: gl.constexpr = _mask_ptx(SLOT, BITS, _place(SLOT, BITS, like.dtype == gl.bfloat16))
+    PTX: gl.constexpr = _mask_ptx(SLOT, BITS, _bit_offset(SLOT, BITS, like.dtype == gl.bfloat16))
     return gl.inline_asm_elementwise(PTX, "=r,r", [words], like.dtype, is_pure=True, pack=2)
 
 
 @gluon.jit
-def _multiply(acc: gl.tensor, words: gl.tuple, packed: gl.tuple, x_parts: gl.tuple, BITS: gl.constexpr) -> gl.tensor:
+def _multiply(
+    acc: gl.tensor, words: gl.tuple, scales_zeros: gl.tuple, x_parts: gl.tuple, BITS: gl.constexpr
+) -> gl.tensor:
     """Adds each block's products to that block's column of `acc` [warps, MMA_M, MMA_N]."""
-    PARTS_PER_GROUP: gl.constexpr = 4 // len(packed)
+    PARTS_PER_GROUP: gl.constexpr = 4 // len(scales_zeros)
     MMA: gl.constexpr = acc.type.layout
     _, _, column = _indices(MMA_M, MMA_N, MMA)
     ones = gl.full_like(words[0], 0x1111 if BITS == 4 else 0x0101)
-    for group in gl.static_range(len(packed)):
+    for group in gl.static_range(len(scales_zeros)):
         x_sums, sums = gl.zeros_like(acc), gl.zeros_like(acc)
         for part in gl.static_range(group * PARTS_PER_GROUP, (group + 1) * PARTS_PER_GROUP):
             x_sums = mma_v2(_masked(ones, x_parts[part], part, BITS), x_parts[part], x_sums)
@@ -175,7 +177,8 @@ def _multiply(acc: gl.tensor, words: gl.tuple, packed: gl.tuple, x_parts: gl.tup
                 own = words[(block * 4 + part) * BITS // 16]
                 products = mma_v2(_masked(own, x_parts[part], part, BITS), x_parts[part], products)
             sums = gl.where(column == block, products, sums)
-        zero, scale = (packed[group] & 255).to(gl.float32), (packed[group] & -256).to(gl.float32, bitcast=True)
+        zero = (scales_zeros[group] & 255).to(gl.float32)  # The low byte of a float32 scale holds its zero point.
+        scale = (scales_zeros[group] & -256).to(gl.float32, bitcast=True)
         acc += (sums - zero * x_sums) * scale
     return acc
 
@@ -206,7 +209,7 @@ def _weight_only_gemv(
     STEP: gl.constexpr = gl.num_warps() * MMA_N
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, MMA_M, MMA_N])
     IS_BFLOAT16: gl.constexpr = x.dtype.element_ty == gl.bfloat16
-    words, packed = _load_weights((codes, scales), 0, N, K_BLOCKS, BITS, GROUP_SIZE, GATED, MMA)
+    words, scales_zeros = _load_weights((codes, scales), 0, N, K_BLOCKS, BITS, GROUP_SIZE, GATED, MMA)
     if PDL and norm_weight is not None:  # noqa: SIM102
         if gl.program_id(0) == 0:  # One program fetches the norm weight for all. A cache line holds 32 floats.
             line = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
@@ -226,15 +229,15 @@ def _weight_only_gemv(
     acc = gl.zeros((gl.num_warps(), MMA_M, MMA_N), gl.float32, MMA)
     for first in gl.static_range(0, K_BLOCKS, STEP):
         if first > 0:
-            words, packed = _load_weights((codes, scales), first, N, K_BLOCKS, BITS, GROUP_SIZE, GATED, MMA)
+            words, scales_zeros = _load_weights((codes, scales), first, N, K_BLOCKS, BITS, GROUP_SIZE, GATED, MMA)
         raw = _load_activations(x, first, K, MMA)
         x_parts: gl.tuple = ()
         for part in gl.static_range(4):
-            x_part = raw[part] * (rstd * 2.0 ** (GROWTH - _place(part, BITS, IS_BFLOAT16)))
+            x_part = raw[part] * (rstd * 2.0 ** (GROWTH - _bit_offset(part, BITS, IS_BFLOAT16)))
             if norm_weight is not None:
                 x_part *= _load_activations(norm_weight, first, K, MMA)[part]
             x_parts += (x_part.to(x.dtype.element_ty),)
-        acc = _multiply(acc, words, packed, x_parts, BITS)
+        acc = _multiply(acc, words, scales_zeros, x_parts, BITS)
 
     y = gl.sum(gl.sum(acc, 2), 0) * 2.0 ** ((133 if IS_BFLOAT16 else 24) - GROWTH)
     if bias is not None:

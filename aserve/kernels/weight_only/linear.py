@@ -40,7 +40,7 @@ from aserve.kernels.weight_only.widen import kernel_arguments, weight_only_dot, 
 MAX_FUSED_ROWS = 768
 _MAX_GATHERED_ROWS = 32  # With act-order, the GEMM loads its activations one by one.
 _MIN_SPLIT_BLOCKS = 4
-# By the most rows, for a plain and for a gated weight: block_m, block_n, num_warps and num_stages.
+# For each M up to the key: (block_m, block_n, num_warps, num_stages) of a plain weight, and of a gated one.
 _HOPPER_TILINGS = {
     32: ((32, 64, 4, 4), (32, 128, 8, 6)),
     64: ((64, 64, 4, 3), (64, 128, 4, 3)),
