@@ -183,11 +183,12 @@ def test_sizes_far_beyond_any_use(llama):
 
 def test_a_pool_size_that_is_too_small_is_told_the_least_that_serves(llama):
     least = 2 * 16 * (2 * 2 * 2 * 16 * 4)  # A page of 16 tokens, and the scratch page.
-    with (
-        pytest.raises(StartError, match=f"^--kv-cache-memory-bytes {least - 1} is less than the {least} bytes"),
-        Harness(llama[0], device="cpu", kv_cache_memory_bytes=least - 1),
-    ):
+    with pytest.raises(StartError) as refusal, Harness(llama[0], device="cpu", kv_cache_memory_bytes=least - 1):
         pass
+    assert str(refusal.value) == (
+        f"--kv-cache-memory-bytes {least - 1} is less than the {least} bytes of the smallest KV pool; "
+        "raise it, or lower --page-size."
+    )
     with Harness(llama[0], device="cpu", kv_cache_memory_bytes=least) as engine:
         assert engine.info.max_total_tokens == 16
         assert_matches_oracle(llama[1], *engine.generate([[5, 6]]))
