@@ -45,4 +45,5 @@ def test_kernels_compile(tmp_path, capability):
         save_tiny_model(folder, folder.name, **TRUE_SHAPES[folder.name])
     compiled = compiled_kernels(capability, *folders)
     assert compiled >= EXPECTED
-    assert ("_hopper_prefill_attention" in compiled) == (capability == 90)
+    for name in ("_hopper_prefill_attention", "_hopper_gated_gemm"):
+        assert (name in compiled) == (capability == 90)

@@ -1,7 +1,8 @@
 """A linear layer with the work around it: an RMSNorm before, and a bias, a gated activation or a residual after.
 
 `x` is [M, K] and `weight` [N, K]. A gated weight is [2 * N, K]: the gate's rows, then the up projection's. With a small
-M, time goes to reading the weights and to gaps between launches, so the work is fused. A large M goes to cuBLAS.
+M, time goes to reading the weights and to gaps between launches, so the work is fused. A large M goes to cuBLAS,
+or with a gate to gated_hopper.py.
 """
 
 import torch
@@ -11,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, reference_gate, triton_gate
+from aserve.kernels.gemm.gated_hopper import hopper_gated_linear, is_hopper_gated_supported
 from aserve.kernels.gemm.tiling import Tiling, one_wave
 from aserve.kernels.launch import (
     cdiv,
@@ -102,7 +104,7 @@ def triton_fused_linear(
         triton_rms_norm(normed, x, norm_weight, eps, accumulate=False)
         x = normed
     if tiling is None:
-        cublas_linear(out, x, weight, bias, activation, accumulate, scale)
+        large_m_linear(out, x, weight, bias, activation, accumulate, scale)
         return
     if M == 1:
         _gemv[(cdiv(N, tiling.block_n),)](
@@ -172,9 +174,9 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
     if M == 1:
         block_n = 2 if gated else 4
         if K >= 4096:
-            return Tiling(1, block_n, 2048, num_warps=8, num_stages=1)
+            return Tiling(1, block_n, 2048, num_warps=8, num_stages=1 if gated or N >= 4096 else 2)
         block_k = min(max(next_power_of_2(K), 8), 1024)
-        return Tiling(1, block_n, block_k, num_warps=4, num_stages=1 if gated else 2)
+        return Tiling(1, block_n, block_k, num_warps=4, num_stages=cdiv(K, block_k))
     max_m = 128 if device.capability == 90 else 64
     if max_m < M or weight.element_size() > 2:
         return None
@@ -193,10 +195,12 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
     return tiling._replace(block_n=tiling.block_n // 2, split_k=1)
 
 
-def cublas_linear(
+def large_m_linear(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, accumulate: bool, scale: float
 ) -> None:
-    if activation:
+    if activation and bias is None and is_hopper_gated_supported(out, x, weight):
+        hopper_gated_linear(out, x, weight, activation)
+    elif activation:
         triton_gate(out, F.linear(x, weight, bias), activation)
     elif accumulate:
         out.addmm_(x, weight.T, alpha=scale)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aserve.kernels.activation import act_and_mul, triton_gate
 from aserve.kernels.gemm.linear import (
-    cublas_linear,
+    large_m_linear,
     reduce_split_k,
     reference_fused_linear,
     store_result,
@@ -89,7 +89,7 @@ def triton_weight_only_linear(
     tiling = within_runs(_tiling(M, bool(activation), x.element_size(), chip(x.device)), weight)
     if (MAX_FUSED_ROWS if weight.input_order is None else _MAX_GATHERED_ROWS) < M or tiling.block_n < 16:
         widen(scratch := x.new_empty((weight.num_rows, K)), weight)
-        cublas_linear(out, x, scratch, bias, activation, accumulate, scale)
+        large_m_linear(out, x, scratch, bias, activation, accumulate, scale)
     elif activation and weight.input_order is not None:  # The gate's rows and the up rows read different inputs.
         gemm(gate_up := x.new_empty((M, weight.num_rows)), x, weight, bias, None, False, 1.0, tiling)
         triton_gate(out, gate_up, activation)

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from aserve.kernels.activation import reference_gate
+from aserve.kernels.gemm.gated_hopper import hopper_gated_linear
 from aserve.kernels.gemm.linear import reference_fused_linear, triton_fused_linear
 from tests.kernels.checks import assert_close, poisoned, randn
 
@@ -51,3 +53,29 @@ def test_ragged_shapes(form, dtype, M):
 )
 def test_true_shapes(M, N, K, form):
     check(torch.bfloat16, M, N, K, **form)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("M", "N", "K", "form"),
+    [
+        (4000, 14336, 4096, {"activation": "silu"}),
+        (2177, 2120, 1096, {"activation": "gelu_tanh"}),
+        (1024, 64, 32, {"activation": "silu"}),
+        (1100, 516, 256, {"activation": "silu"}),
+        (1100, 512, 260, {"activation": "silu"}),
+        (1100, 512, 256, {"activation": "silu", "bias": True}),
+    ],
+    ids=["llama", "ragged", "within one tile", "unaligned outputs", "unaligned inputs", "bias"],
+)
+def test_a_long_prompts_gate(dtype, M, N, K, form):
+    check(dtype, M, N, K, norm=True, **form)
+
+
+def test_hoppers_gated_kernel_visits_every_tile_of_a_ragged_product():
+    """The rows fill one group of tiles and begin another."""
+    M, N, K, dtype = 2177, 136, 72, torch.float16
+    x, weight, out = randn(M, K, dtype=dtype), randn(2 * N, K, dtype=dtype, scale=K**-0.5), poisoned(M, N, dtype=dtype)
+    hopper_gated_linear(out, x, weight, "silu")
+    assert_close(out, reference_gate(x.float() @ weight.float().T, "silu"), dtype)

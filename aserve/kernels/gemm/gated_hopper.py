@@ -1,31 +1,37 @@
-"""Times a candidate that the server does not use: an MLP's gate, up and activation in one kernel, on Hopper.
+"""An MLP's gate, up and activation for a large M in one persistent TMA kernel, on Hopper.
 
-python -m bench.tune.gated_gemm [--models llama-3.1-8b,phi-3.5-mini]
+It multiplies about as fast as cuBLAS, and spares the round trip of the [M, 2 * N] product through memory.
 """
 
-import argparse
-from functools import partial
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.testing import do_bench
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.activation import act_and_mul
-from aserve.kernels.gemm.linear import cublas_linear
-from aserve.kernels.launch import chip, pdl_launch_dependents, pdl_options, pdl_wait
-from bench.shapes import SHAPES
+from aserve.kernels.launch import chip, launchable, pdl_launch_dependents, pdl_options, pdl_wait
 
 BLOCK_M, BLOCK_N, BLOCK_K = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)  # BLOCK_N counts outputs.
 GROUP_M = tl.constexpr(16)
+_MIN_M = 1024
 
 
-def gated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: str) -> None:
-    """All rows must begin at multiples of 16 bytes."""
+def is_hopper_gated_supported(out: Tensor, x: Tensor, weight: Tensor) -> bool:
+    """TMA needs every row to begin at a multiple of 16 bytes."""
+    return (
+        len(x) >= _MIN_M
+        and chip(x.device).capability == 90
+        and all(
+            matrix.element_size() == 2 and matrix.stride(0) % 8 == 0 and matrix.data_ptr() % 16 == 0
+            for matrix in (out, x, weight)
+        )
+    )
+
+
+def hopper_gated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: str) -> None:
+    """`out` [M, N] from `x` [M, K] and `weight` [2 * N, K]."""
     (M, K), N, num_sms = x.shape, out.shape[1], chip(x.device).num_sms
-    _gated_gemm[(num_sms,)](
+    _hopper_gated_gemm[(num_sms,)](
         out=TensorDescriptor.from_tensor(out, [BLOCK_M.value, BLOCK_N.value]),
         x=TensorDescriptor.from_tensor(x, [BLOCK_M.value, BLOCK_K.value]),
         weight=TensorDescriptor.from_tensor(weight.view(2, N, K), [2, BLOCK_N.value, BLOCK_K.value]),
@@ -41,25 +47,27 @@ def gated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: str) -> Non
 
 
 @triton.jit
-def _tile_origin(tile, m_blocks, N_BLOCKS: tl.constexpr):
+def _tile_origin(tile: tl.tensor, m_blocks: tl.tensor, N_BLOCKS: tl.constexpr) -> tl.tuple:
     """Tiles go down GROUP_M blocks of rows before they go across, so that those rows stay in L2."""
     first_m = tile // (GROUP_M * N_BLOCKS) * GROUP_M
     in_group, group_m = tile - first_m * N_BLOCKS, tl.minimum(m_blocks - first_m, GROUP_M)
     return (first_m + in_group % group_m) * BLOCK_M, in_group // group_m * BLOCK_N
 
 
+@launchable
 @triton.jit(do_not_specialize=["M"])
-def _gated_gemm(
-    out,
-    x,
-    weight,
-    M,
+def _hopper_gated_gemm(
+    out: tl.tensor_descriptor,
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    M: int,
     N: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     NUM_SMS: tl.constexpr,
     PDL: tl.constexpr,
-):
+) -> None:
+    """TMA fills loads past an edge with zeros and drops such stores, so nothing is masked."""
     pdl_launch_dependents(PDL)
     N_BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     m_blocks = tl.cdiv(M, BLOCK_M)
@@ -75,22 +83,3 @@ def _gated_gemm(
         start_m, start_n = _tile_origin(stored_tile, m_blocks, N_BLOCKS)
         gate, up = tl.split(acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1))
         out.store([start_m, start_n], act_and_mul(gate, up, ACTIVATION).to(out.dtype))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", default="llama-3.1-8b,qwen3-0.6b,gemma-2-2b,phi-3.5-mini")
-    randn = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    for model in parser.parse_args().models.split(","):
-        N, K = SHAPES[model]["intermediate_size"], SHAPES[model]["hidden_size"]
-        weight = randn(2 * N, K) * K**-0.5
-        for M in (1088, 4000, 8192):
-            x, ours, theirs = randn(M, K), randn(M, N), randn(M, N)
-            fused = do_bench(partial(gated_linear, ours, x, weight, "silu"), rep=300)  # Until the power limit bites.
-            apart = do_bench(partial(cublas_linear, theirs, x, weight, None, "silu", False, 1.0), rep=300)
-            error = (ours - theirs).float().norm() / theirs.float().norm()
-            print(f"{model} {M}: {1e3 * fused:.0f} µs against cuBLAS's {1e3 * apart:.0f}; error {error:.1e}")
-
-
-if __name__ == "__main__":
-    main()
