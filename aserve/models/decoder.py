@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from aserve.attention.base import Batch
+from aserve.attention.base import AttentionLayer, Batch
 from aserve.checkpoint.loading import check_weights, load_weights
 from aserve.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from aserve.layers.norm import RMSNorm
@@ -44,11 +44,15 @@ class TransformerLayer(ABC):
 
     def forward_for_logits(self, indices: Tensor, hidden: Tensor, batch: Batch, *inputs: Tensor) -> Tensor:
         """For the last layer. Every token's KV is cached, but only the tokens at `indices` pass the MLP."""
-        hidden = self.attend(hidden, batch)
-        if len(indices):
-            kept = replace(batch, rows=batch.rows[indices])
-            hidden[indices] = self.feed_forward(hidden[indices], kept, *(own[indices] for own in inputs))
+        if not len(indices):  # A long prompt's early chunk, whose attention output nothing reads either.
+            return self.attend(hidden, replace(batch, attend=_skip_attention))
+        hidden, kept = self.attend(hidden, batch), replace(batch, rows=batch.rows[indices])
+        hidden[indices] = self.feed_forward(hidden[indices], kept, *(own[indices] for own in inputs))
         return hidden
+
+
+def _skip_attention(layer: AttentionLayer, queries: Tensor) -> Tensor:
+    return queries.new_zeros((*queries.shape[:2], layer.spec.v_head_dim))
 
 
 class DecoderLayer(TransformerLayer):

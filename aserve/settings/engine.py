@@ -96,7 +96,7 @@ class EngineSettings:
         minimum=1,
     )
     chunked_prefill_size: int | None = option(
-        "Most prompt tokens in one step; up to 8192 on a GPU (2048 beside decodes), 512 on the CPU. -1 never splits.",
+        "Most prompt tokens in one step; up to 8448 on a GPU (2048 beside decodes), 512 on the CPU. -1 never splits.",
         None,
         minimum=-1,
     )

@@ -44,6 +44,7 @@ _DTYPES = {
 }
 _LAUNCH_WORK = 400 << 30  # Tokens times a layer's bytes: what a GPU gets through while Python launches that layer.
 _MIN_GRAPH_TOKENS, _MAX_GRAPH_TOKENS = 2560, 8192
+_GPU_PROMPT_TOKENS = 64 * 132  # The tiles of GEMMs and of attention then make whole waves on an H100's 132 SMs.
 _MAX_STEP_TOKENS = 1 << 16  # Buffers grow with a step, and a longer one is no faster.
 _MAX_REQUESTS = 4096
 _STEP_SHARE = 1 / 4  # The KV pool gets the rest.
@@ -76,7 +77,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         raise StartError(f"--page-size must be a power of two, not {settings.page_size}.")
     if settings.chunked_prefill_size == 0:
         raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
-    budget = settings.chunked_prefill_size or (8192 if on_gpu else 512)
+    budget = settings.chunked_prefill_size or (_GPU_PROMPT_TOKENS if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
     if pooling and pooling.is_encoder:
         budget = encoder_step_tokens(settings, budget, context_length)
@@ -183,7 +184,8 @@ def _scale_defaults(plan: Plan, settings: EngineSettings, checkpoint: Checkpoint
         if not settings.max_running_requests:
             requests = max(requests // 2, _LEAST_REQUESTS)
         if not settings.chunked_prefill_size:
-            budget = max(budget // 2, _LEAST_PROMPT_TOKENS, plan.vision.bidirectional_tokens if plan.vision else 0)
+            half = 1 << ((budget // 2).bit_length() - 1)  # Rounded down to a power of two.
+            budget = max(half, _LEAST_PROMPT_TOKENS, plan.vision.bidirectional_tokens if plan.vision else 0)
         if (requests, budget) == sizes:
             break
         plan = plan.with_step_size(requests, budget)

@@ -52,14 +52,14 @@ def check(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "flags", "limits", "least_tokens"),
     [
-        (LLAMA, "--card-memory 80", (512, 8192), 450_000),
+        (LLAMA, "--card-memory 80", (512, 8448), 450_000),
         (LLAMA, "--card-memory 24GB", (128, 2048), 41_152),
         (LLAMA, "--card-memory 80 --gpu-memory-utilization 0.3", (256, 4096), 41_152),
         (LLAMA, "--card-memory 24 --max-num-seqs 300", (300, 2048), 30_000),
         (LLAMA, "--card-memory 24 --max-num-seqs 512 --chunked-prefill-size 8192", (512, 8192), 16_000),
-        (LLAMA, "--card-memory 24 --tp 2", (512, 8192), 150_000),
+        (LLAMA, "--card-memory 24 --tp 2", (512, 8448), 150_000),
         (GEMMA_9B, "--card-memory 24", (64, 1024), 8192),
-        (SHAPES["qwen3-0.6b"], "--card-memory 24", (512, 8192), 150_000),
+        (SHAPES["qwen3-0.6b"], "--card-memory 24", (512, 8448), 150_000),
     ],
 )
 def test_the_limits_that_no_flag_sets_scale_with_the_card(check, config, flags, limits, least_tokens):
