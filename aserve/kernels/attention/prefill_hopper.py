@@ -22,6 +22,7 @@ _BLOCK_N = {128: 128, 256: 64, 512: 32}  # By head_dim.
 # A wider accumulator would not fit in registers. So two programs split a head of 512, and both compute its QK product.
 _MAX_BLOCK_DV = 256
 _NUM_STAGES = 2
+_async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # Renamed after Triton 3.6.
 
 
 @dataclass(frozen=True)
@@ -242,7 +243,7 @@ def _fill(
     pointers = row_ptrs[:, None] + gl.arange(0, blocks.shape[2], gl.SliceLayout(0, layout))[None, :]
     stage = step % blocks.shape[0]
     mbarrier.wait(free.index(stage), (step // blocks.shape[0] & 1) ^ 1)
-    async_copy.async_copy_global_to_shared(blocks.index(stage), pointers, mask[:, None], cache_modifier=".cg")
+    _async_load(blocks.index(stage), pointers, mask[:, None], cache_modifier=".cg")
     async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
 
 
