@@ -186,7 +186,7 @@ def _hopper_prefill_attention(
             (_produce, (k_ring, v_ring, cache, num_blocks, PAGE_STRIDE, PAGE_SIZE)),
         ],
         [4, 4],
-        [224, 56],
+        [232, 40],
     )
 
 
@@ -297,6 +297,21 @@ def _softmax(
 
 
 @gluon.jit
+def _pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Two 16-bit weights to a word. Carried around a loop singly, each pair would be split and joined again."""
+    low, high = gl.split(weights.reshape(weights.shape[0], weights.shape[1] // 2, 2))
+    name: gl.constexpr = "bf16" if dtype == gl.bfloat16 else "f16"
+    return gl.inline_asm_elementwise("cvt.rn." + name + "x2.f32 $0, $2, $1;", "=r,r,r", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def _unpack(words: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+    p = gl.join(low, high).reshape(words.shape[0], 2 * words.shape[1]).to(dtype, bitcast=True)
+    return gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, k_width=2), assert_trivial=True)
+
+
+@gluon.jit
 def _attend_block(
     state: gl.tuple,
     step: gl.tensor,
@@ -306,12 +321,13 @@ def _attend_block(
 ) -> gl.tuple:
     """Scores this step's keys, and adds the values of the step before, whose weights `p` are in the state."""
     acc, p, m_i, l_i = state
-    q_smem, k_ring, v_ring, distance, scale = inputs
+    q, k_ring, v_ring, distance, scale = inputs
     keys = _acquire(k_ring, step)
     values = _acquire(v_ring, step - 1)
     qk_layout: gl.constexpr = m_i.type.layout.parent
+    p = _unpack(p, values.dtype, acc)
     qk = gl.zeros(p.shape, gl.float32, qk_layout)
-    qk = hopper.warpgroup_mma(q_smem, keys.permute((1, 0)), qk, use_acc=False, is_async=True)
+    qk = hopper.warpgroup_mma(q, keys.permute((1, 0)), qk, use_acc=False, is_async=True)
     acc = hopper.warpgroup_mma(p, values, acc, is_async=True)
     qk = hopper.warpgroup_mma_wait(1, deps=[qk])
     _release(k_ring, step)
@@ -321,7 +337,7 @@ def _attend_block(
     acc, p, weights, l_i = hopper.warpgroup_mma_wait(0, deps=[acc, p, weights, l_i])
     _release(v_ring, step - 1)
     acc *= gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return acc, gl.convert_layout(weights.to(p.dtype), p.type.layout), m_i, l_i
+    return acc, _pack(weights, p.dtype), m_i, l_i
 
 
 @gluon.jit
@@ -348,18 +364,20 @@ def _consume(
     q_ptrs = q_ptrs + offs_m % NUM_QUERIES_PER_KV * CONFIG.q_head_stride + offs_d
     q_smem.store(gl.load(q_ptrs, offs_m < q_len * NUM_QUERIES_PER_KV, 0.0))
     hopper.fence_async_shared()
+    # Where they fit, the queries stay in registers, so that each block reads only keys from shared memory.
+    q = q_smem.load(gl.DotOperandLayout(0, qk_layout, k_width=2)) if HEAD_DIM == 128 else q_smem
 
     q_pos = context_len + (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, qk_layout))) // NUM_QUERIES_PER_KV
     distance = q_pos - last_block * BLOCK_N
     m_i = gl.full([WARPGROUP_M], INITIAL_MAX, gl.float32, gl.SliceLayout(1, qk_layout))
     qk = gl.zeros([WARPGROUP_M, BLOCK_N], gl.float32, qk_layout)
-    qk = hopper.warpgroup_mma(q_smem, _acquire(k_ring, 0).permute((1, 0)), qk, use_acc=False)
+    qk = hopper.warpgroup_mma(q, _acquire(k_ring, 0).permute((1, 0)), qk, use_acc=False)
     _release(k_ring, 0)
     p, _, m_i, l_i = _softmax(qk, m_i, gl.zeros_like(m_i), distance, scale, CONFIG, True)
-    p = gl.convert_layout(p.to(q_smem.dtype), gl.DotOperandLayout(0, acc_layout, k_width=2))
+    p = _pack(p, q_smem.dtype)
     state = (gl.zeros([WARPGROUP_M, BLOCK_DV], gl.float32, acc_layout), p, m_i, l_i)
 
-    inputs = (q_smem, k_ring, v_ring, distance, scale)
+    inputs = (q, k_ring, v_ring, distance, scale)
     for step in range(1, unmasked_from):
         state = _attend_block(state, step, inputs, CONFIG, True)
     for step in range(unmasked_from, unmasked_to):
@@ -369,7 +387,7 @@ def _consume(
             state = _attend_block(state, step, inputs, CONFIG, True)
 
     acc, p, _, l_i = state
-    acc = hopper.warpgroup_mma(p, _acquire(v_ring, num_blocks - 1), acc)
+    acc = hopper.warpgroup_mma(_unpack(p, q_smem.dtype, acc), _acquire(v_ring, num_blocks - 1), acc)
     acc *= gl.convert_layout(1.0 / l_i, gl.SliceLayout(1, acc_layout))[:, None]
     out_smem = q_smem if BLOCK_DV == HEAD_DIM else q_smem.slice(0, BLOCK_DV, dim=1)
     out_smem.store(acc.to(q_smem.dtype))  # Through shared memory, so that each thread writes 16 bytes at once.
