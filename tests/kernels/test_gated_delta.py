@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from aserve.attention.selfcheck import TOLERANCE
+from aserve.kernels.gated_delta.mixer import gated_delta
 from aserve.kernels.gated_delta.selfcheck import gated_delta_error, step_error
 from aserve.kernels.gated_delta.state import GatedDeltaShape
 from aserve.kernels.recurrent.selfcheck import Entry
@@ -32,6 +34,23 @@ def test_step(name):
 def test_accepted_drafts_are_replayed(commits):
     entries = [Entry(start, size, is_chunk=False, lag=lag) for start, size, lag in [(40, 3, 2), (2, 2, 1), (9, 1, 0)]]
     assert step_error(SMALL._replace(max_drafts=2), pool(), torch.float32, entries, commits) < 1e-4
+
+
+@pytest.mark.parametrize(("fault", "is_refused"), [(0.0, False), (0.1, True)])
+def test_rounding_in_an_output_that_nearly_cancels_is_no_fault(monkeypatch, fault, is_refused):
+    """With one key head, as one of 16 ranks has, the made-up step's sixth token has a q·k close to zero."""
+
+    def like_bfloat16_kernels(*args, use_triton, **options):
+        out = gated_delta(*(one.float() if torch.is_tensor(one) else one for one in args), **options, use_triton=False)
+        if use_triton:
+            assert out[5].norm() < 0.05 * out[6].norm()
+            out += 0.005
+            out[5] += fault
+        return out
+
+    monkeypatch.setattr("aserve.kernels.gated_delta.selfcheck.gated_delta", like_bfloat16_kernels)
+    error = gated_delta_error(GatedDeltaShape(1, 2, 128, 128, 4, max_drafts=3), torch.empty(2, 4096), torch.bfloat16)
+    assert (error > TOLERANCE[torch.bfloat16]) == is_refused
 
 
 @pytest.mark.gpu

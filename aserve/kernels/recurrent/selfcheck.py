@@ -85,6 +85,10 @@ def mixer_error(
         states = own.cpu()[pages].flatten(2)[..., : shape.ring_start]
         return out[: len(by_token)].cpu().float(), states
 
-    pairs = zip(run(pool.device, use_triton=True), run(torch.device("cpu"), use_triton=False), strict=True)
-    errors = [((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max() for ours, theirs in pairs]
-    return torch.stack(errors).max().item()
+    out, states = run(pool.device, use_triton=True)
+    expected_out, expected_states = run(torch.device("cpu"), use_triton=False)
+    # A prompt's first output scales with one dot product, which may nearly cancel and leave only rounding error.
+    norms = expected_out.norm(dim=-1)
+    out_errors = (out - expected_out).norm(dim=-1) / norms.clamp(min=norms.mean() / 2)
+    state_errors = (states - expected_states).norm(dim=-1) / expected_states.norm(dim=-1)
+    return torch.maximum(out_errors.max(), state_errors.max()).item()
