@@ -80,7 +80,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
     budget = settings.chunked_prefill_size or (_GPU_PROMPT_TOKENS if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
     if pooling and pooling.is_encoder:
-        budget = encoder_step_tokens(settings, budget, context_length)
+        budget = encoder_step_tokens(settings, budget, context_length, _MAX_GRAPH_TOKENS)
     vision, vision_note = choose_vision(settings, checkpoint)
     budget = max(budget, _least_budget(settings, vision, context_length))
     tower_bytes = VisionTower(vision, torch.device("meta"), dtype).weights.nbytes if vision else 0

@@ -10,12 +10,16 @@ import pytest
 import torch
 
 from aserve.cli import main
-from aserve.engine.startup.card import find_device
+from aserve.engine.startup.card import Card, find_device
 from aserve.engine.startup.device import on_device
 from aserve.engine.startup.memory import GIB, free_bytes
+from aserve.engine.startup.resolve import resolve_plan
 from aserve.errors import StartError
+from aserve.models.registry import open_checkpoint
+from aserve.settings.engine import EngineSettings
 from bench.shapes import SHAPES
 from tests.harness import Harness, random_prompts
+from tests.pooling.models import save_embedder
 from tests.tiny import save_tiny_model
 
 LLAMA = SHAPES["llama-3.1-8b"]
@@ -151,3 +155,9 @@ def test_triton_is_told_to_fuse_unless_the_user_says_otherwise(monkeypatch, own,
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(synchronize=lambda: None))
     with on_device(torch.device("cuda", 0)):
         assert os.environ["TRITON_DEFAULT_FP_FUSION"] == expected
+
+
+def test_an_encoders_largest_default_step_fits_a_graph(tmp_path):
+    save_embedder(tmp_path, "bert")
+    plan = resolve_plan(EngineSettings(model=str(tmp_path)), open_checkpoint(str(tmp_path)), card=Card.of_size(80, 9.0))
+    assert plan.prefill_budget == plan.prefill_graph_size == 8192
