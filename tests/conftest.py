@@ -15,6 +15,29 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _interpreter_masks():
+    """Triton 3.9's interpreter holds some masks as integers, which its own loads and stores then refuse."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def as_bool(mask):
+        return interpreter.TensorHandle(mask.data.astype(bool), interpreter.tl.int1)
+
+    def masked_load(self, pointers, mask, *rest):
+        return load(self, pointers, as_bool(mask), *rest)
+
+    def masked_store(self, pointers, value, mask, *rest):
+        return store(self, pointers, value, as_bool(mask), *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "create_masked_load", masked_load)
+        patch.setattr(builder, "create_masked_store", masked_store)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _interpreter_loop_bounds():
     """Triton 3.6's interpreter calls int() on arrays of one element, which NumPy 2.4 no longer allows."""
     from triton.runtime import interpreter
