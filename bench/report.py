@@ -34,7 +34,7 @@ def table(results: Results) -> str:
                 ratio = speedup(row, peer)
                 cells[3:] = f"{_figure(peer)}, {peer['engine']}", f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
             for key in ("ttft_ms", "stall_ms"):
-                shown = headline(row)[1] == "tok/s"
+                shown = headline(row)[1] == "tok/s" and key in row
                 cells.append(f"{row[key]:,.0f}" + (f" ({peer[key]:,.0f})" if peer else "") if shown else "")
             lines.append(f"| {' | '.join([*cells, row.get('commit', '')])} |")
     return "\n".join(lines)
