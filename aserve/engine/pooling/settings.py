@@ -35,10 +35,10 @@ def check_pooling_settings(settings: EngineSettings, config: Any, pooling: Pooli
             raise StartError(f"{flag} is refused, because {cause}; drop it.")
 
 
-def encoder_step_tokens(settings: EngineSettings, budget: int, context_length: int, max_graph_tokens: int) -> int:
+def encoder_step_tokens(settings: EngineSettings, budget: int, context_length: int) -> int:
     """`budget` is what a decoder would get."""
     if settings.chunked_prefill_size is None:
-        return max(min(budget, max_graph_tokens), context_length, _LEAST_STEP_TOKENS)
+        return max(budget, context_length, _LEAST_STEP_TOKENS)
     if budget < context_length:
         raise StartError(
             f"An encoder takes a whole input in one step; raise --chunked-prefill-size to {context_length}, or lower "

@@ -77,10 +77,11 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         raise StartError(f"--page-size must be a power of two, not {settings.page_size}.")
     if settings.chunked_prefill_size == 0:
         raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
-    budget = settings.chunked_prefill_size or (_GPU_PROMPT_TOKENS if on_gpu else 512)
+    gpu_budget = _MAX_GRAPH_TOKENS if pooling else _GPU_PROMPT_TOKENS  # Pooling models are small, and need graphs.
+    budget = settings.chunked_prefill_size or (gpu_budget if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
     if pooling and pooling.is_encoder:
-        budget = encoder_step_tokens(settings, budget, context_length, _MAX_GRAPH_TOKENS)
+        budget = encoder_step_tokens(settings, budget, context_length)
     vision, vision_note = choose_vision(settings, checkpoint)
     budget = max(budget, _least_budget(settings, vision, context_length))
     tower_bytes = VisionTower(vision, torch.device("meta"), dtype).weights.nbytes if vision else 0

@@ -45,7 +45,7 @@ def mixer_error(
     out_features: int,
     make_weights: Callable[[Callable[..., Tensor]], list[Tensor]],
 ) -> float:
-    """The largest relative error of any token's output or any page of state.
+    """The largest relative error of any page of state or any token's output; a tiny output counts as half the mean.
 
     `pool` shows the pages' geometry, and `make_weights` gets a seeded `randn`.
     """

@@ -157,7 +157,8 @@ def test_triton_is_told_to_fuse_unless_the_user_says_otherwise(monkeypatch, own,
         assert os.environ["TRITON_DEFAULT_FP_FUSION"] == expected
 
 
-def test_an_encoders_largest_default_step_fits_a_graph(tmp_path):
-    save_embedder(tmp_path, "bert")
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_a_pooling_models_largest_default_step_fits_a_graph(tmp_path, family):
+    save_embedder(tmp_path, family)
     plan = resolve_plan(EngineSettings(model=str(tmp_path)), open_checkpoint(str(tmp_path)), card=Card.of_size(80, 9.0))
     assert plan.prefill_budget == plan.prefill_graph_size == 8192
