@@ -25,11 +25,11 @@ def _interpreter_masks():
     def as_bool(mask):
         return interpreter.TensorHandle(mask.data.astype(bool), interpreter.tl.int1)
 
-    def masked_load(self, pointers, mask, *rest):
-        return load(self, pointers, as_bool(mask), *rest)
+    def masked_load(self, pointers, mask, *args, **kwargs):
+        return load(self, pointers, as_bool(mask), *args, **kwargs)
 
-    def masked_store(self, pointers, value, mask, *rest):
-        return store(self, pointers, value, as_bool(mask), *rest)
+    def masked_store(self, pointers, value, mask, *args, **kwargs):
+        return store(self, pointers, value, as_bool(mask), *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(builder, "create_masked_load", masked_load)
