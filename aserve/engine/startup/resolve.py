@@ -77,7 +77,7 @@ def resolve_plan(settings: EngineSettings, checkpoint: Checkpoint, rank: int = 0
         raise StartError(f"--page-size must be a power of two, not {settings.page_size}.")
     if settings.chunked_prefill_size == 0:
         raise StartError("--chunked-prefill-size must be positive, or -1 to never split a prompt.")
-    gpu_budget = _MAX_GRAPH_TOKENS if pooling else _GPU_PROMPT_TOKENS  # Pooling models are small, and need graphs.
+    gpu_budget = _MAX_GRAPH_TOKENS if pooling else _GPU_PROMPT_TOKENS  # So that a full pooling step can be a graph.
     budget = settings.chunked_prefill_size or (gpu_budget if on_gpu else 512)
     budget = context_length if budget < 0 else min(budget, max(context_length, _MAX_STEP_TOKENS))
     if pooling and pooling.is_encoder:
