@@ -50,6 +50,9 @@ class StandIn:
         host = SimpleNamespace(tokens=tokens, logprobs=np.zeros(count), wait=self._wait)
         return InFlightStep(step, host, None)
 
+    def run_control(self, control):
+        return f"A stand-in cannot run {type(control.op).__name__}."
+
     def _wait(self):
         time.sleep(self.step_seconds)
         return self.step_seconds
