@@ -18,7 +18,7 @@ from aserve.kernels.launch import cdiv, chip, launchable, next_power_of_2, pdl_l
 
 WARPGROUP_M = gl.constexpr(64)  # The rows of one wgmma.
 BLOCK_M = gl.constexpr(128)
-_BLOCK_N = {128: 128, 256: 64, 512: 32}  # By head_dim.
+_BLOCK_N = {96: 128, 128: 128, 256: 64, 512: 32}  # By head_dim. A head of 96 is padded with zeros.
 # A wider accumulator would not fit in registers. So two programs split a head of 512, and both compute its QK product.
 _MAX_BLOCK_DV = 256
 _NUM_STAGES = 2
@@ -31,6 +31,7 @@ class _ConsumerConfig:
     q_head_stride: int
     out_token_stride: int
     num_queries_per_kv: int
+    head_dim: int
     window: int  # 0 for none, as with `softcap`.
     softcap: float
 
@@ -68,16 +69,18 @@ def hopper_prefill_attention(
     _, num_kv_heads, page_size, _ = keys.shape
     num_queries_per_kv, num_chunks = num_heads // num_kv_heads, len(chunk_bounds) - 1
     max_tiles = cdiv(num_tokens * num_queries_per_kv, BLOCK_M.value) + max_chunks - 1
-    block_dv = min(head_dim, _MAX_BLOCK_DV)
+    block_d = next_power_of_2(head_dim)
+    block_dv = min(block_d, _MAX_BLOCK_DV)
     config = _ConsumerConfig(
         q_token_stride=queries.stride(0),
         q_head_stride=queries.stride(1),
         out_token_stride=out.stride(0),
         num_queries_per_kv=num_queries_per_kv,
+        head_dim=head_dim,
         window=window or 0,
         softcap=softcap or 0.0,
     )
-    _hopper_prefill_attention[(max_tiles * num_kv_heads * head_dim // block_dv,)](
+    _hopper_prefill_attention[(max_tiles * num_kv_heads * block_d // block_dv,)](
         out=out,
         queries=queries,
         keys=keys,
@@ -93,10 +96,10 @@ def hopper_prefill_attention(
         HEAD_STRIDE=keys.stride(1),
         NUM_KV_HEADS=num_kv_heads,
         PAGE_SIZE=page_size,
-        HEAD_DIM=head_dim,
         NUM_CHUNKS=num_chunks,
         BLOCK_CHUNKS=next_power_of_2(num_chunks),
         BLOCK_N=_BLOCK_N[head_dim],
+        BLOCK_D=block_d,
         BLOCK_DV=block_dv,
         NUM_STAGES=_NUM_STAGES,
         num_warps=4,
@@ -122,19 +125,20 @@ def _hopper_prefill_attention(
     HEAD_STRIDE: gl.constexpr,
     NUM_KV_HEADS: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
-    HEAD_DIM: gl.constexpr,
     NUM_CHUNKS: gl.constexpr,
     BLOCK_CHUNKS: gl.constexpr,
     BLOCK_N: gl.constexpr,
+    BLOCK_D: gl.constexpr,
     BLOCK_DV: gl.constexpr,
     NUM_STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """One program computes BLOCK_DV output columns for BLOCK_M query rows of one chunk and one KV head."""
     NUM_QUERIES_PER_KV: gl.constexpr = CONFIG.num_queries_per_kv
+    HEAD_DIM: gl.constexpr = CONFIG.head_dim
     WINDOW: gl.constexpr = CONFIG.window
     pdl_launch_dependents(PDL)
-    DV_BLOCKS: gl.constexpr = HEAD_DIM // BLOCK_DV
+    DV_BLOCKS: gl.constexpr = BLOCK_D // BLOCK_DV
     first_dv = gl.program_id(0) % DV_BLOCKS * BLOCK_DV
     kv_head = gl.program_id(0) // DV_BLOCKS % NUM_KV_HEADS
     chunk = gl.arange(0, BLOCK_CHUNKS, gl.BlockedLayout([1], [32], [4], [0]))
@@ -169,8 +173,8 @@ def _hopper_prefill_attention(
 
     dtype: gl.constexpr = queries.dtype.element_ty
     shared: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    q_smem = gl.allocate_shared_memory(dtype, [2, WARPGROUP_M, HEAD_DIM], shared)
-    k_ring = _ring(gl.allocate_shared_memory(dtype, [NUM_STAGES, BLOCK_N, HEAD_DIM], shared))
+    q_smem = gl.allocate_shared_memory(dtype, [2, WARPGROUP_M, BLOCK_D], shared)
+    k_ring = _ring(gl.allocate_shared_memory(dtype, [NUM_STAGES, BLOCK_N, BLOCK_D], shared))
     v_ring = _ring(gl.allocate_shared_memory(dtype, [NUM_STAGES, BLOCK_N, BLOCK_DV], shared))
     pdl_wait(PDL)
 
@@ -183,7 +187,7 @@ def _hopper_prefill_attention(
         [
             (_consume, (q_smem.index(0), k_ring, v_ring, work, CONFIG, 0)),
             (_consume, (q_smem.index(1), k_ring, v_ring, work, CONFIG, 1)),
-            (_produce, (k_ring, v_ring, cache, num_blocks, PAGE_STRIDE, PAGE_SIZE)),
+            (_produce, (k_ring, v_ring, cache, num_blocks, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)),
         ],
         [4, 4],
         [232, 40],
@@ -193,6 +197,12 @@ def _hopper_prefill_attention(
 @gluon.jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
+
+
+@gluon.jit
+def _within_head(mask: gl.tensor, offs_d: gl.tensor, HEAD_DIM: gl.constexpr) -> gl.tensor:
+    """`mask` [rows, 1], less the columns among `offs_d` [1, columns] that only pad the head."""
+    return mask & (offs_d < HEAD_DIM) if offs_d.shape[1] > HEAD_DIM else mask
 
 
 @gluon.jit
@@ -240,10 +250,11 @@ def _fill(
     kv_pos = kv_pos.to(gl.uint32)  # Divides by shifting.
     page_ids = gl.load(pages + kv_pos // PAGE_SIZE, mask, 0)
     row_ptrs = base + page_ids.to(gl.int64) * PAGE_STRIDE + kv_pos % PAGE_SIZE * HEAD_DIM
-    pointers = row_ptrs[:, None] + gl.arange(0, blocks.shape[2], gl.SliceLayout(0, layout))[None, :]
+    offs_d = gl.arange(0, blocks.shape[2], gl.SliceLayout(0, layout))[None, :]
+    pointers = row_ptrs[:, None] + offs_d
     stage = step % blocks.shape[0]
     mbarrier.wait(free.index(stage), (step // blocks.shape[0] & 1) ^ 1)
-    _async_load(blocks.index(stage), pointers, mask[:, None], cache_modifier=".cg")
+    _async_load(blocks.index(stage), pointers, _within_head(mask[:, None], offs_d, HEAD_DIM), cache_modifier=".cg")
     async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
 
 
@@ -255,10 +266,10 @@ def _produce(
     num_blocks: gl.tensor,
     PAGE_STRIDE: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
 ) -> None:
     """Keys run one block ahead of values, as the consumers use them."""
     keys, values, span = cache
-    HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
     for step in range(num_blocks + 1):
         if step < num_blocks:
             _fill(k_ring, step, keys, span, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
@@ -352,20 +363,21 @@ def _consume(
     q_base, out_base, tile, q_len, context_len, scale, last_block, unmasked_from, unmasked_to, num_blocks = work
     NUM_QUERIES_PER_KV: gl.constexpr = CONFIG.num_queries_per_kv
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
-    HEAD_DIM: gl.constexpr = k_ring[0].shape[2]
+    HEAD_DIM: gl.constexpr = CONFIG.head_dim
+    BLOCK_D: gl.constexpr = k_ring[0].shape[2]
     BLOCK_DV: gl.constexpr = v_ring[0].shape[2]
     blocked: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     qk_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
     acc_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_DV, 16])
     first_row = tile * BLOCK_M + CONSUMER * WARPGROUP_M
     offs_m = (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, blocked)))[:, None]
-    offs_d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, blocked))[None, :]
+    offs_d = gl.arange(0, BLOCK_D, gl.SliceLayout(0, blocked))[None, :]
     q_ptrs = q_base + (offs_m // NUM_QUERIES_PER_KV).to(gl.int64) * CONFIG.q_token_stride
     q_ptrs = q_ptrs + offs_m % NUM_QUERIES_PER_KV * CONFIG.q_head_stride + offs_d
-    q_smem.store(gl.load(q_ptrs, offs_m < q_len * NUM_QUERIES_PER_KV, 0.0))
+    q_smem.store(gl.load(q_ptrs, _within_head(offs_m < q_len * NUM_QUERIES_PER_KV, offs_d, HEAD_DIM), 0.0))
     hopper.fence_async_shared()
     # Where they fit, the queries stay in registers, so that each block reads only keys from shared memory.
-    q = q_smem.load(gl.DotOperandLayout(0, qk_layout, k_width=2)) if HEAD_DIM == 128 else q_smem
+    q = q_smem.load(gl.DotOperandLayout(0, qk_layout, k_width=2)) if BLOCK_D == 128 else q_smem
 
     q_pos = context_len + (first_row + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, qk_layout))) // NUM_QUERIES_PER_KV
     distance = q_pos - last_block * BLOCK_N
@@ -389,9 +401,10 @@ def _consume(
     acc, p, _, l_i = state
     acc = hopper.warpgroup_mma(_unpack(p, q_smem.dtype, acc), _acquire(v_ring, num_blocks - 1), acc)
     acc *= gl.convert_layout(1.0 / l_i, gl.SliceLayout(1, acc_layout))[:, None]
-    out_smem = q_smem if BLOCK_DV == HEAD_DIM else q_smem.slice(0, BLOCK_DV, dim=1)
+    out_smem = q_smem if BLOCK_DV == BLOCK_D else q_smem.slice(0, BLOCK_DV, dim=1)
     out_smem.store(acc.to(q_smem.dtype))  # Through shared memory, so that each thread writes 16 bytes at once.
     out_ptrs = out_base + (offs_m // NUM_QUERIES_PER_KV).to(gl.int64) * CONFIG.out_token_stride
     out_ptrs += offs_m % NUM_QUERIES_PER_KV * HEAD_DIM
     offs_dv = gl.arange(0, BLOCK_DV, gl.SliceLayout(0, blocked))[None, :]
-    gl.store(out_ptrs + offs_dv, out_smem.load(blocked), offs_m < q_len * NUM_QUERIES_PER_KV)
+    mask = _within_head(offs_m < q_len * NUM_QUERIES_PER_KV, offs_dv, HEAD_DIM)
+    gl.store(out_ptrs + offs_dv, out_smem.load(blocked), mask)

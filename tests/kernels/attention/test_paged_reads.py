@@ -61,7 +61,7 @@ def check(dtype, start, count, window, gap=0, head_dim=HEAD_DIM):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [128, 256, 512])
+@pytest.mark.parametrize("head_dim", [96, 128, 256, 512])
 @pytest.mark.parametrize("window", [None, 7, 300])
 def test_the_heads_that_hopper_has_its_own_kernel_for(head_dim, window):
     for start, count in [(0, 2), (3, 20), (333, 2), (320, 75), (128, 128), (900, 700)]:
