@@ -104,6 +104,19 @@ def test_help_needs_neither_torch_nor_transformers():
     assert not packages & {"torch", "triton", "transformers"}
 
 
+def test_triton_is_hashed_ahead_where_there_is_a_driver():
+    script = """
+import ctypes
+from aserve.cli.head_start import hash_triton
+from aserve.settings import Settings
+ctypes.CDLL = lambda name: None
+hash_triton(Settings(model="any"))
+from triton.runtime.cache import triton_key
+print(triton_key.cache_info().currsize)
+"""
+    assert loaded_by("-c", script)[0].split() == ["1"]
+
+
 def test_the_command_reaches_a_tokenizer_without_the_compiler_and_leaves_transformers_whole():
     script = """
 import sys

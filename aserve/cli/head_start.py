@@ -11,8 +11,12 @@ from aserve.settings import Settings
 
 def wake_gpu(settings: Settings) -> None:
     """Does the slow first steps that need no GIL, in the background, while Python is busy importing."""
-    if settings.device.lower() in ("auto", "cuda") and not settings.node_rank:
+    if _may_use_gpu(settings):
         threading.Thread(target=_wake_first_gpu, name="aserve-wake-gpu", daemon=True).start()
+
+
+def _may_use_gpu(settings: Settings) -> bool:
+    return settings.device.lower() in ("auto", "cuda") and not settings.node_rank
 
 
 def _wake_first_gpu() -> None:
@@ -21,6 +25,14 @@ def _wake_first_gpu() -> None:
         driver = ctypes.CDLL("libcuda.so.1")  # Through torch, these calls would hold the GIL.
         if driver.cuInit(0) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
+def hash_triton(settings: Settings) -> None:
+    """Triton hashes its own library before the first launch, mostly without the GIL, so this can run beside imports."""
+    if _may_use_gpu(settings):
+        with contextlib.suppress(OSError):  # Without a driver there will be no launch.
+            ctypes.CDLL("libcuda.so.1")
+            import_module("triton.runtime.cache").triton_key()
 
 
 def import_transformers() -> None:

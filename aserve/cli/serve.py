@@ -13,7 +13,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from aserve.cli.head_start import import_transformers, wake_gpu
+from aserve.cli.head_start import hash_triton, import_transformers, wake_gpu
 from aserve.errors import AserveError, EngineError, StartError
 from aserve.process import tune_process
 from aserve.settings import Settings
@@ -89,7 +89,7 @@ async def _serve(settings: Settings) -> None:
 
     async def start() -> None:
         if not settings.node_rank:  # Other nodes only watch over their ranks' processes.
-            await asyncio.to_thread(import_transformers)
+            await asyncio.gather(asyncio.to_thread(import_transformers), asyncio.to_thread(hash_triton, settings))
         await service.start()
 
     service = FollowerNode(settings) if settings.node_rank else Service(settings)

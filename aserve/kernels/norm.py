@@ -43,7 +43,7 @@ def triton_rms_norm(
         HIDDEN_SIZE=hidden_size,
         BLOCK=block,
         ACCUMULATE=accumulate,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=min(max(block // 1024, 4), 16),
         **pdl_options(x.device),
     )
 

@@ -18,6 +18,8 @@ Tensors = Mapping[str, Tensor]
 KernelChecks = dict[str, Callable[[torch.dtype], float]]
 """By description, what compares a layer's kernels with plain torch at start. Each returns the relative error."""
 
+_STAGED_BYTES = 32 << 20
+
 
 class Source(NamedTuple):
     """A tensor that a checkpoint must hold."""
@@ -75,3 +77,14 @@ class Weights:
     def finalize(self) -> None:
         for finalizer in self.finalizers:
             finalizer()
+
+
+def copy_matrix(target: Tensor, stored: Tensor) -> None:
+    """Goes to a GPU through pinned pieces, which all cores fill. The driver would stage pageable memory on one core."""
+    if not (target.is_cuda and stored.is_cpu and target.numel()):
+        target.copy_(stored)
+        return
+    rows = max(_STAGED_BYTES // target[0].nbytes, 1)
+    for piece, values in zip(target.split(rows), stored.split(rows), strict=True):
+        staged = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=True)
+        piece.copy_(staged.copy_(values), non_blocking=True)

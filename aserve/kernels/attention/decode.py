@@ -67,14 +67,27 @@ def _tiling(shape: HeadShape, num_queries_per_kv: int, element_size: int, device
     if element_size > 2 or device.capability != 90:
         programs_per_sm = 3 if device.shared_bytes >= 160 << 10 else 2
         return Tiling(block_m, block_n, num_warps=4, num_stages=2, programs_per_sm=programs_per_sm)
-    if single_decode:  # Above 48 KiB of shared memory, Triton shrinks the L1 cache that the GEMVs around it depend on.
-        return Tiling(16, block_n, num_warps=4, num_stages=2, programs_per_sm=4 if token_bytes <= 512 else 2)
+    if single_decode:
+        return _single_decode_tiling(token_bytes, shape.latent)
+    if 512 < token_bytes <= 1024 and not shape.latent:
+        return Tiling(block_m, block_n, num_warps=4, num_stages=2, programs_per_sm=3)
     if token_bytes > 512:
         return Tiling(block_m, block_n, num_warps=4, num_stages=3, programs_per_sm=2)
     if num_queries_per_kv == 1:
         return Tiling(block_m, block_n, num_warps=4, num_stages=2, programs_per_sm=4)
     # 64 rows reach Hopper's wgmma instructions, and let many requests share one read of their common prefix.
     return Tiling(64, block_n, num_warps=4, num_stages=3, programs_per_sm=2)
+
+
+def _single_decode_tiling(token_bytes: int, latent: bool) -> Tiling:
+    """On Hopper. One request's splits are a block or two long, so wide heads gain more from fewer partial outputs than
+    from pipelining. Little shared memory also leaves more of the L1 cache to the GEMVs around this kernel.
+    """
+    if token_bytes <= 512:
+        return Tiling(16, 64, num_warps=4, num_stages=2, programs_per_sm=4)
+    if token_bytes <= 1024 and not latent:
+        return Tiling(16, 64, num_warps=4, num_stages=1, programs_per_sm=2)
+    return Tiling(16, 64 if token_bytes <= 2048 else 16, num_warps=8, num_stages=1, programs_per_sm=1)
 
 
 class DecodeAttention:

@@ -17,6 +17,7 @@ from aserve.kernels.launch import (
 from aserve.kernels.norm import reference_rms_norm
 
 _BLOCK_ELEMENTS = 2048
+_SINGLE_TOKEN_ELEMENTS = 512  # One token's time is all latency, so it is spread over more programs.
 
 
 def rope_and_cache(
@@ -138,7 +139,8 @@ def triton_rope_and_cache(
     _, _, num_kv_heads, page_size, _ = cache.shape
     half_rotary = cos_sin_cache.shape[1] // 2
     num_kv_heads = num_kv_heads if kv_parts else 0
-    block_h = max(_BLOCK_ELEMENTS // next_power_of_2(max(head_dim, 128)), 1)
+    block_elements = _SINGLE_TOKEN_ELEMENTS if num_tokens == 1 else _BLOCK_ELEMENTS
+    block_h = max(block_elements // next_power_of_2(max(head_dim, 128)), 1)
     _rope_and_cache[(num_tokens, cdiv(num_heads + 2 * num_kv_heads, block_h))](
         queries=queries,
         qkv=qkv,

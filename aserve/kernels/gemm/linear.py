@@ -171,16 +171,13 @@ def reduce_split_k(out: Tensor, partials: Tensor, bias: Tensor | None, accumulat
 def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | None:
     """Returns None where cuBLAS is faster."""
     device = chip(weight.device)
+    tiling: Tiling | None
     if M == 1:
-        block_n = 2 if gated else 4
-        if K >= 4096:
-            return Tiling(1, block_n, 2048, num_warps=8, num_stages=1 if gated or N >= 4096 else 2)
-        block_k = min(max(next_power_of_2(K), 8), 1024)
-        return Tiling(1, block_n, block_k, num_warps=4, num_stages=cdiv(K, block_k))
+        tiling = _gemv_tiling(len(weight), K)
+        return tiling._replace(block_n=tiling.block_n // 2) if gated else tiling
     max_m = 128 if device.capability == 90 else 64
     if max_m < M or weight.element_size() > 2:
         return None
-    tiling: Tiling | None
     if M <= 64:
         num_stages = 6 if device.shared_bytes >= 200 << 10 else 3
         unsplit = Tiling(32 if M <= 32 else 64, 64, 128, num_warps=4, num_stages=num_stages)
@@ -193,6 +190,16 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
     tiling = tiling or Tiling(128, 128, 64, num_warps=8, num_stages=6)
     # A gated output takes two weight rows, and the activation needs their whole sums.
     return tiling._replace(block_n=tiling.block_n // 2, split_k=1)
+
+
+def _gemv_tiling(num_rows: int, K: int) -> Tiling:
+    """Preloaded tiles hide a small layer's latency. They cost registers, which a large layer needs for more programs."""
+    if K >= 4096:
+        return Tiling(1, 4, 2048, num_warps=8, num_stages=2 if num_rows < 4096 < K else 1)
+    if K > 2048 and num_rows > 2048:  # Such a K is seldom a multiple of 1,024, and narrower tiles mask less.
+        return Tiling(1, 8, 512, num_warps=2, num_stages=3)
+    block_k = min(max(next_power_of_2(K), 8), 1024)
+    return Tiling(1, 4, block_k, num_warps=4, num_stages=cdiv(K, block_k) if num_rows <= 2048 else 1)
 
 
 def large_m_linear(

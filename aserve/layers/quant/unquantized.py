@@ -9,7 +9,7 @@ from aserve.kernels.gemm.linear import fused_linear
 from aserve.kernels.moe.experts import reference_fused_experts, triton_fused_experts
 from aserve.layers.parallel import Shard
 from aserve.layers.quant.base import Allocate, ExpertWeights, Fusion, Matrix, Routed, WeightFormat, expert_output
-from aserve.layers.weights import Source, Tensors
+from aserve.layers.weights import Source, Tensors, copy_matrix
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class FloatFormat(WeightFormat):
         return (weight,)
 
     def copy(self, matrix: Matrix, shard: Shard, stored: Sequence[Tensor]) -> None:
-        matrix[0].copy_(stored[0])
+        copy_matrix(matrix[0], stored[0])
 
     def dequantize(self, shard: Shard, stored: Sequence[Tensor]) -> Tensor:
         return stored[0]

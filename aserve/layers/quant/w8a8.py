@@ -14,7 +14,7 @@ from aserve.kernels.launch import cdiv
 from aserve.kernels.moe.w8a8_experts import reference_w8a8_experts, triton_w8a8_experts
 from aserve.layers.parallel import COLUMNS, ROWS, IndivisibleError, Shard
 from aserve.layers.quant.base import Allocate, ExpertWeights, Fusion, Matrix, Routed, WeightFormat, expert_output
-from aserve.layers.weights import Source, Tensors
+from aserve.layers.weights import Source, Tensors, copy_matrix
 
 _QUANTIZED_AT_ONCE = 1 << 25  # Elements; quantizing takes a few float32 copies of them.
 _EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -75,7 +75,7 @@ class W8A8Format(WeightFormat):
 
     def copy(self, matrix: Matrix, shard: Shard, stored: Sequence[Tensor]) -> None:
         codes, scales = matrix
-        codes.copy_(stored[0])
+        copy_matrix(codes, stored[0])
         scales.copy_(self._shard_scales(shard, stored, rows_per_scale=codes.shape[ROWS] // scales.shape[ROWS]))
 
     def dequantize(self, shard: Shard, stored: Sequence[Tensor]) -> Tensor:

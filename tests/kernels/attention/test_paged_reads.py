@@ -68,6 +68,14 @@ def test_the_heads_that_hopper_has_its_own_kernel_for(head_dim, window):
         check(torch.bfloat16, start, count, window, gap=80, head_dim=head_dim)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [128, 256, 512])
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_single_decode_over_few_and_many_blocks(head_dim, window):
+    for start in (0, 70, 20000):
+        check(torch.bfloat16, start, 1, window, head_dim=head_dim)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", [1, 7, 70, 300])
 @pytest.mark.parametrize(("start", "count"), [(3, 20), (333, 1), (333, 2), (320, 75)])

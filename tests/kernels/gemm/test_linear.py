@@ -48,6 +48,8 @@ def test_ragged_shapes(form, dtype, M):
         (4096, 1024, {"norm": True}),
         (3072, 1024, {"norm": True, "activation": "gelu_tanh"}),
         (1024, 3072, {"accumulate": True}),
+        (9216, 2304, {"norm": True, "activation": "gelu_tanh"}),
+        (2816, 2112, {"accumulate": True}),
         (73448, 2560, {"norm": True, "wide": True, "scale": 0.1}),
     ],
 )
