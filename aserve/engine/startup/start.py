@@ -59,8 +59,9 @@ def start_runner(
         with compiler_pool(device) as compilers:
             self_checks = prepare_self_checks(plan.attention, plan.limits, MAX_CHUNKS)
             free, held = _free_after_collecting(device, settings), _held_after_collecting(device)
+            loading_began = time.monotonic()
             model, draft, tower = _load_weights(settings, checkpoint, plan, check_cancelled)
-            loaded = time.monotonic()
+            loading = time.monotonic() - loading_began
             weights, buffers, peak, graph_bytes = max(_held_after_collecting(device) - held, plan.weight_bytes), 0, 0, 0
             _prove_attention(plan, self_checks, exchange)
             if isinstance(model, PoolingModel):
@@ -102,7 +103,7 @@ def start_runner(
         "pool of %(tokens)d tokens.",
         {**budget.describe(), "tokens": budget.capacity * plan.limits.page_size},
     )
-    logger.info("Loading took %.1f s and warming up %.1f s.", loaded - began, time.monotonic() - loaded)
+    logger.info("Loading took %.1f s and warming up %.1f s.", loading, time.monotonic() - began - loading)
     return runner, budget
 
 
