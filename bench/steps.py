@@ -47,7 +47,7 @@ class Stepper:
 
     def admit_all(self):
         for _ in range(_OUTPUT_TOKENS // 2):
-            if not self.scheduler.waiting:
+            if not self.scheduler.waiting and all(sequence.decoding for sequence in self.scheduler.running.values()):
                 return
             self.run(1)
         raise SystemExit("These requests do not all fit in the KV pool; ask for fewer or shorter ones.")

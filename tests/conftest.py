@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,7 +24,7 @@ def _interpreter_masks():
     load, store = builder.create_masked_load, builder.create_masked_store
 
     def as_bool(mask):
-        return interpreter.TensorHandle(mask.data.astype(bool), interpreter.tl.int1)
+        return interpreter.TensorHandle(np.asarray(mask.data, bool), interpreter.tl.int1)
 
     def masked_load(self, pointers, mask, *args, **kwargs):
         return load(self, pointers, as_bool(mask), *args, **kwargs)

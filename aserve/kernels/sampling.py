@@ -26,7 +26,8 @@ RECORD = 8
 _RECORD = tl.constexpr(RECORD)
 _POSITION = tl.constexpr(POSITION)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED_LOW, _SEED_HIGH = map(tl.constexpr, range(SETTINGS, RECORD))
-_BLOCK = 4096
+# Small blocks leave the filters less to read again. Top-k compares all pairs of blocks, which bounds their number.
+_MIN_BLOCK, _MAX_BLOCKS = 1024, 256
 
 
 def encode_settings(temperature: float, top_k: int, top_p: float, min_p: float, seed: int) -> NDArray[np.int32]:
@@ -79,15 +80,16 @@ def _reference_noise(seed_low: int, seed_high: int, position: int, size: int) ->
 
 def triton_sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records: Tensor) -> None:
     num_rows, vocab_size = logits.shape
-    num_blocks = cdiv(vocab_size, _BLOCK)
+    block = max(next_power_of_2(cdiv(vocab_size, _MAX_BLOCKS)), _MIN_BLOCK)
+    num_blocks = cdiv(vocab_size, block)
     block_stats = logits.new_empty((num_rows, 4, num_blocks))
     _sample_blocks[(num_blocks, num_rows)](
         block_stats=block_stats,
         logits=logits,
         records=records,
         VOCAB_SIZE=vocab_size,
-        BLOCK=_BLOCK,
-        num_warps=8,
+        BLOCK=block,
+        num_warps=min(block // 512, 8),
         **pdl_options(logits.device),
     )
     _sample_rows[(num_rows,)](
@@ -97,7 +99,7 @@ def triton_sample(results: Tensor, last_tokens: Tensor, logits: Tensor, records:
         logits=logits,
         records=records,
         VOCAB_SIZE=vocab_size,
-        BLOCK=_BLOCK,
+        BLOCK=block,
         PADDED_NUM_BLOCKS=next_power_of_2(num_blocks),
         num_warps=16,
         **pdl_options(logits.device),

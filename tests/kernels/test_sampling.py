@@ -35,7 +35,8 @@ def draw(sample, logits, settings, seeds, positions=7):
 
 
 @pytest.mark.parametrize(
-    ("vocab_size", "repeats"), [(100, 3), (9000, 1), pytest.param(151936, 8, marks=pytest.mark.gpu)]
+    ("vocab_size", "repeats"),
+    [(100, 3), (9000, 1), *(pytest.param(*case, marks=pytest.mark.gpu) for case in [(151936, 8), (262208, 1)])],
 )
 @pytest.mark.parametrize("form", ["peaked", "tied", "masked"])
 def test_kernel_draws_the_reference_tokens(vocab_size, repeats, form):

@@ -85,7 +85,9 @@ def _single_decode_tiling(token_bytes: int, latent: bool) -> Tiling:
     """
     if token_bytes <= 512:
         return Tiling(16, 64, num_warps=4, num_stages=2, programs_per_sm=4)
-    if token_bytes <= 1024 and not latent:
+    if token_bytes <= 1024 and latent:
+        return Tiling(16, 64, num_warps=8, num_stages=2, programs_per_sm=2)
+    if token_bytes <= 1024:
         return Tiling(16, 64, num_warps=4, num_stages=1, programs_per_sm=2)
     return Tiling(16, 64 if token_bytes <= 2048 else 16, num_warps=8, num_stages=1, programs_per_sm=1)
 
@@ -204,7 +206,7 @@ class DecodeAttention:
     def _merge(self, out: Tensor, sinks: Tensor | None) -> None:
         # The fewer the requests, the more partial outputs each of them has.
         if self._max_decodes <= 8:
-            block_partials, num_warps = 32, 4
+            block_partials, num_warps = 64 if self._max_decodes == 1 else 32, 4
         elif 4 * self._max_decodes <= self._num_splits:
             block_partials, num_warps = 8, 1
         else:

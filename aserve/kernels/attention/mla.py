@@ -190,6 +190,7 @@ def triton_expand_values(out: Tensor, attn_out: Tensor, w_uv: Tensor) -> None:
         V_HEAD_DIM=v_head_dim,
         BLOCK_N=_EXPAND_BLOCK_N,
         BLOCK_K=_block_k(kv_lora_rank, attn_out.element_size()),
+        num_warps=2,
         **pdl_options(out.device),
     )
 

@@ -193,9 +193,9 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
 
 
 def _gemv_tiling(num_rows: int, K: int) -> Tiling:
-    """Preloaded tiles hide a small layer's latency. They cost registers, which a large layer needs for more programs."""
+    """Preloaded tiles hide a small layer's latency. A large layer needs their registers for more programs."""
     if K >= 4096:
-        return Tiling(1, 4, 2048, num_warps=8, num_stages=2 if num_rows < 4096 < K else 1)
+        return Tiling(1, 4, 2048, num_warps=8, num_stages=2 if num_rows <= 4096 < K else 1)
     if K > 2048 and num_rows > 2048:  # Such a K is seldom a multiple of 1,024, and narrower tiles mask less.
         return Tiling(1, 8, 512, num_warps=2, num_stages=3)
     block_k = min(max(next_power_of_2(K), 8), 1024)

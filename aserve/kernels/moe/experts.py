@@ -35,7 +35,7 @@ from aserve.kernels.moe.reference import mix_experts
 
 # In this module's tilings, `block_n` counts weight rows: a gate row and its up row are two.
 GATE_UP_GEMV_TILING = Tiling(1, 2, 1024, num_warps=4)
-DOWN_GEMV_TILING = Tiling(1, 4, 512, num_warps=2)
+DOWN_GEMV_TILING = Tiling(1, 4, 2048, num_warps=8)
 
 
 @custom_op("out")
