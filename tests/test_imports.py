@@ -117,12 +117,13 @@ print(triton_key.cache_info().currsize)
     assert loaded_by("-c", script)[0].split() == ["1"]
 
 
-def test_the_command_reaches_a_tokenizer_without_the_compiler_and_leaves_transformers_whole():
+def test_the_command_reaches_a_config_and_a_tokenizer_without_the_compiler_and_leaves_transformers_whole():
     script = """
 import sys
 from aserve.cli.head_start import import_transformers
-import_transformers()
+import_transformers(trust_remote_code=False)
 import aserve.engine.thread, aserve.tokenization.loading
+from transformers import LlamaConfig
 print("torch._dynamo" in sys.modules)
 from transformers.generation import GenerationMixin
 print(hasattr(GenerationMixin, "generate"))

@@ -35,9 +35,11 @@ def hash_triton(settings: Settings) -> None:
             import_module("triton.runtime.cache").triton_key()
 
 
-def import_transformers() -> None:
+def import_transformers(trust_remote_code: bool) -> None:
     """Leaves out what some of its releases import for features that aserve never uses."""
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # With SciPy and pandas.
+    if not trust_remote_code:  # Llama's config would import it, and so torch._dynamo. Images are resized with Pillow.
+        sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
     # The module behind AutoTokenizer takes this class, and so torch._dynamo, only to give remote models a `generate`.
     lazy_names = vars(import_module("transformers.generation"))
     lazy_names["GenerationMixin"] = type("GenerationMixin", (), {})

@@ -89,7 +89,8 @@ async def _serve(settings: Settings) -> None:
 
     async def start() -> None:
         if not settings.node_rank:  # Other nodes only watch over their ranks' processes.
-            await asyncio.gather(asyncio.to_thread(import_transformers), asyncio.to_thread(hash_triton, settings))
+            importing = asyncio.to_thread(import_transformers, settings.trust_remote_code)
+            await asyncio.gather(importing, asyncio.to_thread(hash_triton, settings))
         await service.start()
 
     service = FollowerNode(settings) if settings.node_rank else Service(settings)
