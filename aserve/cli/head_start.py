@@ -37,6 +37,8 @@ def hash_triton(settings: Settings) -> None:
 
 def import_transformers(trust_remote_code: bool) -> None:
     """Leaves out what some of its releases import for features that aserve never uses."""
+    if "transformers" in sys.modules:  # It may have noted what is installed, and would then fail to import that.
+        return
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # With SciPy and pandas.
     if not trust_remote_code:  # Llama's config would import it, and so torch._dynamo. Images are resized with Pillow.
         sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
