@@ -70,15 +70,17 @@ def start_runner(
                 runner = SpeculativeModelRunner(plan, model, draft, exchange, tower)
             else:
                 runner = ModelRunner(plan, model, exchange, tower)
+            on_loaded()  # No collective has run since the weights began to load.
             if device.type == "cuda":
                 runner.allocate_cache(0)
-                if compilers.has_missed_cache:  # With a warm cache, asking ahead would only cost time.
-                    with compile_only():
-                        runner.request_kernels()
+            # With a warm cache, asking ahead would only cost time. It runs collectives, so all ranks ask or none.
+            if any(exchange(compilers.has_missed_cache)):
+                with compile_only():
+                    runner.request_kernels()
+            if device.type == "cuda":
                 _prove_kernels(model, plan)
         if tower:
             tower.warm_up()
-        on_loaded()  # No collective has run since the weights began to load.
         if device.type == "cuda":
             buffers = max(_held_after_collecting(device) - held - weights, 0)
             graph_bytes = runner.profile_graph_memory()

@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -112,6 +114,23 @@ def test_one_ranks_fallback_holds_for_all(monkeypatch, theirs, common):
     choice = agreement.common_backend(ours, None, None, lambda own: [own, [next(others), None, None]])
     assert choice.backend.name == common
     assert choice.note == "not flashinfer, because another rank cannot use it"
+
+
+@pytest.mark.parametrize("cold", [[], [0], [1], [0, 1]])
+def test_ranks_whose_kernel_caches_differ_ask_for_kernels_together(tiny, monkeypatch, cold):
+    """Asking runs a model's collectives, so a rank that asked alone would wait for ever."""
+    make_pool, asked = start.compiler_pool, []
+
+    @contextmanager
+    def compiler_pool(device):
+        with make_pool(device) as pool:
+            pool.has_missed_cache = (threading.current_thread().name != "aserve-engine") in cold
+            yield pool
+
+    monkeypatch.setattr(start, "compiler_pool", compiler_pool)
+    monkeypatch.setattr(start.ModelRunner, "request_kernels", lambda runner: asked.append(runner._plan.tp_group.rank))
+    with Cluster(tiny[0], 2, device="cpu"):
+        assert sorted(asked) == ([0, 1] if cold else [])
 
 
 def test_a_step_that_never_ends_on_a_follower(tiny, monkeypatch):
