@@ -37,10 +37,12 @@ def hash_triton(settings: Settings) -> None:
 
 def import_transformers(trust_remote_code: bool) -> None:
     """Leaves out what some of its releases import for features that aserve never uses."""
-    if "transformers" in sys.modules:  # It may have noted what is installed, and would then fail to import that.
+    # transformers caches which packages are installed, so hiding one after its import would break later imports.
+    if "transformers" in sys.modules:
         return
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # With SciPy and pandas.
-    if not trust_remote_code:  # Llama's config would import it, and so torch._dynamo. Images are resized with Pillow.
+    # LlamaConfig imports torchvision, and so torch._dynamo. aserve resizes with Pillow, but remote code may need it.
+    if not trust_remote_code:
         sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
     # The module behind AutoTokenizer takes this class, and so torch._dynamo, only to give remote models a `generate`.
     lazy_names = vars(import_module("transformers.generation"))

@@ -26,7 +26,7 @@ RECORD = 8
 _RECORD = tl.constexpr(RECORD)
 _POSITION = tl.constexpr(POSITION)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED_LOW, _SEED_HIGH = map(tl.constexpr, range(SETTINGS, RECORD))
-# Small blocks leave the filters less to read again. Top-k compares all pairs of blocks, which bounds their number.
+# Blocks of logits. Rejection sampling rereads less of small ones, but top-k compares all pairs of their maxima.
 _MIN_BLOCK, _MAX_BLOCKS = 1024, 256
 
 

@@ -80,7 +80,7 @@ class Weights:
 
 
 def copy_matrix(target: Tensor, stored: Tensor) -> None:
-    """Goes to a GPU through pinned pieces, which all cores fill. The driver would stage pageable memory on one core."""
+    """`target.copy_(stored)`, staged through pinned memory on all cores. The CUDA driver would stage on one core."""
     if not (target.is_cuda and stored.is_cpu and target.numel()):
         target.copy_(stored)
         return

@@ -73,7 +73,7 @@ def start_runner(
             on_loaded()  # No collective has run since the weights began to load.
             if device.type == "cuda":
                 runner.allocate_cache(0)
-            # With a warm cache, asking ahead would only cost time. It runs collectives, so all ranks ask or none.
+            # `request_kernels` pays only if Triton's cache is cold. It runs collectives, so all ranks call it or none.
             if any(exchange(compilers.has_missed_cache)):
                 with compile_only():
                     runner.request_kernels()

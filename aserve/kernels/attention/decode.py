@@ -80,8 +80,8 @@ def _tiling(shape: HeadShape, num_queries_per_kv: int, element_size: int, device
 
 
 def _single_decode_tiling(token_bytes: int, latent: bool) -> Tiling:
-    """On Hopper. One request's splits are a block or two long, so wide heads gain more from fewer partial outputs than
-    from pipelining. Little shared memory also leaves more of the L1 cache to the GEMVs around this kernel.
+    """For batch size 1 on Hopper, where a split is only a tile or two of keys. Wide heads take large tiles, so that
+    fewer partial outputs are merged. Narrow ones keep shared memory small, which leaves L1 to the GEMVs around them.
     """
     if token_bytes <= 512:
         return Tiling(16, 64, num_warps=4, num_stages=2, programs_per_sm=4)

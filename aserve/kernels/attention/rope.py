@@ -139,7 +139,7 @@ def triton_rope_and_cache(
     _, _, num_kv_heads, page_size, _ = cache.shape
     half_rotary = cos_sin_cache.shape[1] // 2
     num_kv_heads = num_kv_heads if kv_parts else 0
-    # Only prompts have `mrope_offsets`, and no start warms up a prompt of one token.
+    # M-RoPE prefills keep one kernel variant: warm-up has no prefill of one token, so it would compile under traffic.
     block_elements = _SINGLE_TOKEN_ELEMENTS if num_tokens == 1 and mrope_offsets is None else _BLOCK_ELEMENTS
     block_h = max(block_elements // next_power_of_2(max(head_dim, 128)), 1)
     _rope_and_cache[(num_tokens, cdiv(num_heads + 2 * num_kv_heads, block_h))](

@@ -193,7 +193,7 @@ def _tiling(M: int, N: int, K: int, gated: bool, weight: Tensor) -> Tiling | Non
 
 
 def _gemv_tiling(num_rows: int, K: int) -> Tiling:
-    """Preloaded tiles hide a small layer's latency. A large layer needs their registers for more programs."""
+    """For a weight [num_rows, K]. Tiles loaded before `pdl_wait` hide a small one's latency, but lower occupancy."""
     if K >= 4096:
         return Tiling(1, 4, 2048, num_warps=8, num_stages=2 if num_rows <= 4096 < K else 1)
     if K > 2048 and num_rows > 2048:  # Such a K is seldom a multiple of 1,024, and narrower tiles mask less.

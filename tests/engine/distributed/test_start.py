@@ -124,7 +124,8 @@ def test_ranks_whose_kernel_caches_differ_ask_for_kernels_together(tiny, monkeyp
     @contextmanager
     def compiler_pool(device):
         with make_pool(device) as pool:
-            pool.has_missed_cache = (threading.current_thread().name != "aserve-engine") in cold
+            rank = 0 if threading.current_thread().name == "aserve-engine" else 1
+            pool.has_missed_cache = rank in cold
             yield pool
 
     monkeypatch.setattr(start, "compiler_pool", compiler_pool)
