@@ -35,7 +35,7 @@ def table(results: Results) -> str:
                 cells[3:] = f"{_figure(peer)}, {peer['engine']}", f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
             for key in ("ttft_ms", "stall_ms"):
                 shown = headline(row)[1] == "tok/s" and key in row
-                cells.append(f"{row[key]:,.0f}" + (f" ({peer[key]:,.0f})" if peer else "") if shown else "")
+                cells.append(_latency(row[key], peer[key] if peer else None) if shown else "")
             lines.append(f"| {' | '.join([*cells, row.get('commit', '')])} |")
     return "\n".join(lines)
 
@@ -77,6 +77,12 @@ def _text(x: int, y: int, text: str, size: int = 12) -> str:
 def _figure(row: Row) -> str:
     value = headline(row)[0]
     return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") + "*" * ("doubtful" in row)
+
+
+def _latency(ms: float, peer_ms: float | None) -> str:
+    if peer_ms is None:
+        return f"{ms:,.0f}"
+    return (f"**{ms:,.0f}**" if round(ms) > round(peer_ms) else f"{ms:,.0f}") + f" ({peer_ms:,.0f})"
 
 
 def _hardware(results: Results) -> str:
