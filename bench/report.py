@@ -28,14 +28,15 @@ def table(results: Results) -> str:
         for workload in (*STANDARD, *EXTRA, "start", "cold-start"):
             if not (row := results.get((model, workload))):
                 continue
-            peer = next(iter(peer_rows(model, workload)), None)
+            peers = peer_rows(model, workload)
             cells = [model, f"{workload}, {headline(row)[1]}", _figure(row), "", ""]
-            if peer:
+            if peers:
+                peer = peers[0]
                 ratio = speedup(row, peer)
                 cells[3:] = f"{_figure(peer)}, {peer['engine']}", f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
             for key in ("ttft_ms", "stall_ms"):
                 shown = headline(row)[1] == "tok/s" and key in row
-                cells.append(_latency(row[key], peer[key] if peer else None) if shown else "")
+                cells.append(_latency(row[key], [peer[key] for peer in peers]) if shown else "")
             lines.append(f"| {' | '.join([*cells, row.get('commit', '')])} |")
     return "\n".join(lines)
 
@@ -79,10 +80,11 @@ def _figure(row: Row) -> str:
     return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") + "*" * ("doubtful" in row)
 
 
-def _latency(ms: float, peer_ms: float | None) -> str:
-    if peer_ms is None:
+def _latency(ms: float, peers_ms: list[float]) -> str:
+    if not peers_ms:
         return f"{ms:,.0f}"
-    return (f"**{ms:,.0f}**" if round(ms) > round(peer_ms) else f"{ms:,.0f}") + f" ({peer_ms:,.0f})"
+    lowest = round(min(peers_ms))
+    return (f"**{ms:,.0f}**" if round(ms) > lowest else f"{ms:,.0f}") + f" ({lowest:,})"
 
 
 def _hardware(results: Results) -> str:
