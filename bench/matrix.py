@@ -28,8 +28,8 @@ from aserve.engine.startup.resolve import resolve_plan
 from aserve.messages import LogprobParams
 from aserve.models.registry import open_checkpoint
 from tests.harness import Harness, Reply, random_prompts
-from tests.models.shapes import TRUE_SHAPES
-from tests.tiny import DEVICE, oracle_logprobs, save_tiny_model
+from tests.models.shapes import TRUE_SHAPES, save_true_shape
+from tests.tiny import DEVICE, oracle_logprobs
 
 BACKENDS = ("triton", "flashinfer", "torch")
 SETTINGS = {"dtype": "bfloat16", "max_running_requests": 8, "max_total_tokens": 2048, "chunked_prefill_size": 96}
@@ -135,7 +135,7 @@ def missing_libraries(folder: Path, column: Column) -> set[Library]:
 
 def save(folder: Path, family: str, tiny: bool) -> None:
     if not folder.exists():
-        save_tiny_model(folder, family, **({} if tiny else TRUE_SHAPES[family]))
+        save_true_shape(folder, family, tiny)
 
 
 def work(folder: Path, family: str, tiny: bool, columns: list[Column], results: Connection) -> None:

@@ -19,8 +19,8 @@ from aserve.settings.engine import EngineSettings
 from tests.harness import Harness, random_prompts
 from tests.kernels.checks import assert_close
 from tests.kernels.steps import make_step
-from tests.models.shapes import TRUE_SHAPES
-from tests.tiny import oracle_logprobs, save_tiny_model
+from tests.models.shapes import save_true_shape
+from tests.tiny import oracle_logprobs
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def libraries():
 def models(tmp_path_factory):
     shapes = {"llama": {}, "deepseek_v2": {"first_k_dense_replace": 2}}  # No routing, which rounding can flip.
     folders = {family: tmp_path_factory.mktemp(family) for family in shapes}
-    return {f: (folders[f], save_tiny_model(folders[f], f, **TRUE_SHAPES[f] | shapes[f])) for f in shapes}
+    return {f: (folders[f], save_true_shape(folders[f], f, **shapes[f])) for f in shapes}
 
 
 def skip_unless_fa3_is_built():

@@ -8,8 +8,7 @@ from aserve.engine.startup import start
 from tests.engine.speculation.pairs import assert_same
 from tests.harness import Harness, random_prompts
 from tests.models.quantized import LAYOUTS, quantize_checkpoint, save_wide_model
-from tests.models.shapes import TRUE_SHAPES
-from tests.tiny import save_tiny_model
+from tests.models.shapes import save_true_shape
 
 PADDING = 0  # The token that padding rows hold.
 
@@ -69,7 +68,7 @@ def test_nan_beside_flashinfer(tmp_path, loaded, family, dense):
     """A request whose logits overflowed leaves NaN in the pages that it frees."""
     if obstacle := missing_package() or missing_tool():
         pytest.skip(obstacle)
-    never_draw_padding(save_tiny_model(tmp_path, family, **TRUE_SHAPES[family], **dense), tmp_path)
+    never_draw_padding(save_true_shape(tmp_path, family, **dense), tmp_path)
     with Harness(tmp_path, dtype="bfloat16", attention_backend="flashinfer", chunked_prefill_size=50) as engine:
         assert engine.info.plan["attention"][0]["fallback"] is None
         check_nan_changes_nothing(engine, *loaded)

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.kernels.offline import compiled_kernels
-from tests.models.shapes import TRUE_SHAPES
-from tests.tiny import save_tiny_model
+from tests.models.shapes import save_true_shape
 
 EXPECTED = {
     "_decode_split_kv",
@@ -42,7 +41,7 @@ EXPECTED = {
 def test_kernels_compile(tmp_path, capability):
     folders = [tmp_path / family for family in ("qwen3", "gemma2", "deepseek_v2")]
     for folder in folders:
-        save_tiny_model(folder, folder.name, **TRUE_SHAPES[folder.name])
+        save_true_shape(folder, folder.name)
     compiled = compiled_kernels(capability, *folders)
     assert compiled >= EXPECTED
     for name in ("_hopper_prefill_attention", "_hopper_gated_gemm"):

@@ -1,9 +1,9 @@
 """Published models' heads and routing, at reduced depth, hidden size, vocabulary and expert count.
 
-`save_tiny_model(folder, family, **TRUE_SHAPES[family])` builds one. Windows stay short, so that they bite.
+Windows stay short, so that they bite.
 """
 
-from tests.tiny import longrope
+from tests.tiny import longrope, save_tiny_model
 
 
 def _shape(heads, kv_heads, **more):
@@ -48,6 +48,17 @@ TRUE_SHAPES = {
         num_experts_per_tok=8,
         n_group=8,
         topk_group=4,
+        moe_intermediate_size=128,
+    ),
+    "kimi_k2": _shape(  # Kimi K2 and K2.5, which route without groups.
+        64,
+        64,
+        **_DEEPSEEK,
+        q_lora_rank=384,
+        n_routed_experts=24,
+        num_experts_per_tok=8,
+        n_group=1,
+        topk_group=1,
         moe_intermediate_size=128,
     ),
     "qwen3_moe": _shape(  # Qwen3-30B-A3B
@@ -135,3 +146,9 @@ TRUE_SHAPES = {
     "ministral3": _shape(32, 8, head_dim=128),  # Ministral-3-8B
     "smollm3": _shape(8, 2, hidden_size=1024),  # SmolLM3-3B, with half of its heads.
 }
+
+
+def save_true_shape(folder, family, tiny=False, **overrides):
+    """With `tiny`, the heads are small enough for a CPU."""
+    model_type = "deepseek_v3" if family == "kimi_k2" else family  # transformers knows Kimi K2 only by that name.
+    return save_tiny_model(folder, model_type, **({} if tiny else TRUE_SHAPES[family]) | overrides)

@@ -20,7 +20,7 @@ from tests.engine.distributed.cluster import Cluster
 from tests.engine.speculation.pairs import accepted, make_pair
 from tests.harness import Harness, assert_matches_oracle, random_prompts
 from tests.models.checks import assert_serves, edit_config
-from tests.models.shapes import TRUE_SHAPES
+from tests.models.shapes import TRUE_SHAPES, save_true_shape
 from tests.tiny import DEVICE, FAMILIES, GEMMA4_EDGE, longrope, save_tiny_model
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
@@ -188,9 +188,9 @@ def test_deepseek_v2_normalises_weights_when_its_config_says_so(tmp_path):
     assert_serves(tmp_path, model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *TRUE_SHAPES}))
 def test_true_head_shapes(tmp_path, family):
-    assert_serves(tmp_path, save_tiny_model(tmp_path, family, **TRUE_SHAPES[family]), max_total_tokens=256)
+    assert_serves(tmp_path, save_true_shape(tmp_path, family), max_total_tokens=256)
 
 
 @pytest.mark.parametrize(("context_length", "kind"), [(32, "short"), (33, "long")])
