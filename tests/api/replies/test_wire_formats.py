@@ -213,6 +213,23 @@ def test_a_prompt_may_open_or_close_the_thinking():
     assert read(unseparated, harmony.write("a", "b")) == ("", "<think>a</think>b", [])
 
 
+@pytest.mark.parametrize("prompt", ["", "<|channel>thought\n<channel|>"], ids=["thinking", "not thinking"])
+def test_gemmas_thinking_blocks_are_reasoning_wherever_they_come(prompt):
+    family, spec = FAMILIES["gemma4"], spec_of("gemma4", prompt)
+    empty, block, call = family.thought % "", family.thought % "Hm.", family.write_calls([CLOCK])
+    assert {"<|channel>", "<channel|>"} <= spec.kept_tokens
+    assert read(spec, f"{empty}Yes.") == ("", "Yes.", [])
+    assert read(spec, f"{empty}\n{block}\nYes.") == ("Hm.", "Yes.", [])
+    assert read(spec, f"Yes. {block}No.") == read(spec, f"Yes.{block} No.") == ("Hm.", "Yes. No.", [])
+    assert read(spec, f"{call}{block}{call}") == ("Hm.", "", [CLOCK, CLOCK])
+    assert read(spec, f"Yes.<|channel>thought\nHm.{call}") == ("Hm.", "Yes.", [CLOCK])
+    assert read(spec, f"<|tool_call>{block}") == ("Hm.", "<|tool_call>", [])
+    unseparated = family.format.for_request(prompt, separate_reasoning=False)
+    assert read(unseparated, f" {block}Yes. {block}No.") == ("", f" {block}Yes. {block}No.", [])
+    answer = json.dumps({"text": block})
+    assert read(spec_of("gemma4", prompt, GrammarSpec("json_object")), answer) == ("", answer, [])
+
+
 def test_a_strict_schema_that_a_format_cannot_spell_is_refused():
     tool = Tool("f", {"properties": {"a": {}}, "minProperties": 1}, strict=True)
     with pytest.raises(RequestError, match="strict tool 'f'"):

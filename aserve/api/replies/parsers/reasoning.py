@@ -14,6 +14,7 @@ class ReasoningFormat:
     start: str
     end: str
     is_always_open: bool = False  # The model starts inside the block even where its template does not open it.
+    may_recur: bool = False  # The model may open a block anywhere in its reply, even with thinking turned off.
 
     # Only harmony has these, since it puts each part of a reply in a message with a header.
     after_end: str = ""  # What begins the next message.
@@ -63,7 +64,7 @@ REASONING_FORMATS = {
     "kimi_k2": THINK,
     "minimax": THINK,
     "minimax-m2": THINK,
-    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>", may_recur=True),
     "gpt-oss": HARMONY_CHANNELS,
     "openai_gptoss": HARMONY_CHANNELS,
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),

@@ -33,7 +33,7 @@ class ReplySpec:
     make_parser: Callable[[], ReplyParser]
     """Makes the parser of one sample."""
     reasoning_format: ReasoningFormat | None
-    """None if this reply cannot have a thinking block."""
+    """None if the prompt has closed the thinking block, or the model has none."""
     starts_thinking: bool
 
 
@@ -104,15 +104,19 @@ class ReplyFormat:
             call_format = HARMONY if is_harmony else PLAIN_JSON
         thinking = self.reasoning_format.thinking(prompt, continued) if self.reasoning_format else "none"
         markers = self.reasoning_format if thinking != "none" else None
+        parsed_markers = markers
+        if self.reasoning_format and self.reasoning_format.may_recur:
+            # In an answer that a grammar binds, a marker can only be the answer's own text.
+            parsed_markers = (markers and replace(markers, may_recur=False)) if grammar else self.reasoning_format
 
         try:
             grammar = _reply_grammar(grammar, call_format, tool_options, markers, thinking)
         except RecursionError:
             raise RequestError("The parameters of a tool are nested too deeply.") from None
-        kept = {*(call_format.tokens if call_format else ()), *(markers.tokens if markers else ())}
+        kept = {*(call_format.tokens if call_format else ()), *(parsed_markers.tokens if parsed_markers else ())}
         parser = partial(
             HarmonyParser if is_harmony else ReplyParser,
-            reasoning_format=self.reasoning_format if is_harmony else markers,
+            reasoning_format=self.reasoning_format if is_harmony else parsed_markers,
             thinking=thinking,
             separate_reasoning=separate_reasoning and self.reasoning_parser is not None,
             tool_format=call_format,

@@ -13,7 +13,8 @@ from aserve.api.replies.parsers.writer import PieceWriter
 class ReplyParser:
     """A call begins once its name and the start of its arguments are seen. Anything less is content.
 
-    Whitespace next to a thinking block or a call is dropped. All other text comes back unchanged.
+    Whitespace is dropped next to a call, and next to a thinking block that comes before any content. All other text
+    comes back unchanged.
     """
 
     def __init__(
@@ -55,28 +56,41 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         cursor, writer, call_format = self._cursor, self._writer, self._tool_format
-        if self._reasoning_format:
-            yield from self._thinking_block(self._reasoning_format)
+        if markers := self._reasoning_format:
+            yield from self._first_thinking_block(markers)
         if call_format and call_format.may_open_bare:
             yield from self._calls(cursor, writer)
         triggers = call_format.triggers if call_format else ()
+        if markers and markers.may_recur:
+            triggers = (*triggers, markers.start)
         while trigger := (yield from cursor.until(triggers, writer.content)):
+            if markers and trigger == markers.start:
+                yield from self._thinking_block(markers, trigger)
+                continue
             start = cursor.position = cursor.position - len(trigger)
             if not (yield from self._calls(cursor, writer)):
                 self._skip_rejected(cursor, trigger, triggers)
                 writer.content(cursor.text[start : cursor.position])
         writer.release_space()
 
-    def _thinking_block(self, markers: ReasoningFormat) -> Reading[None]:
-        cursor, writer = self._cursor, self._writer
+    def _first_thinking_block(self, markers: ReasoningFormat) -> Reading[None]:
+        cursor = self._cursor
         yield from cursor.skip()
-        if not (yield from cursor.accept(markers.start)) and self._thinking != "open":
-            cursor.position = 0
-            return
-        if self._separate_reasoning:
-            yield from cursor.skip()
+        if (yield from cursor.accept(markers.start)) or self._thinking == "open":
+            yield from self._thinking_block(markers, cursor.text[: cursor.position])
         else:
             cursor.position = 0
+
+    def _thinking_block(self, markers: ReasoningFormat, opening: str) -> Reading[None]:
+        """Read the rest of a block, whose `opening` text has been consumed."""
+        cursor, writer = self._cursor, self._writer
+        if not self._separate_reasoning:
+            writer.content(opening)
+        else:
+            if writer.has_content:
+                writer.release_space()
+            writer.drop_space()
+            yield from cursor.skip()
         sink = writer.reasoning if self._separate_reasoning else writer.content
         call_format = self._tool_format
         triggers = [trigger for trigger in call_format.triggers if trigger in call_format.tokens] if call_format else []
@@ -87,11 +101,12 @@ class ReplyParser:
             calls_start = len(held) if end or cursor.is_cut else (yield from self._start_of_last_calls(held, triggers))
             sink(held[:calls_start])
             yield from self._calls(Cursor(held[calls_start:], ended=True), writer)
-        if self._separate_reasoning:
-            writer.drop_space()
-            yield from cursor.skip()
-        else:
+        if not self._separate_reasoning:
             writer.content(marker)
+            return
+        writer.drop_space()
+        if not writer.has_content:
+            yield from cursor.skip()
 
     def _start_of_last_calls(self, text: str, triggers: list[str]) -> Reading[int]:
         """Where the calls begin with which a model has ended its reply, though it never closed its thinking block."""

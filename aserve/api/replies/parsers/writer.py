@@ -8,6 +8,7 @@ from aserve.api.replies.parsers.pieces import Content, Piece, Reasoning, ToolCal
 class PieceWriter:
     def __init__(self, parallel: bool) -> None:
         self.calls = 0
+        self.has_content = False
         self._parallel = parallel
         self._drops_call = False  # Parallel calls are off, and the call being read is not the first.
         self._pieces: list[Piece] = []
@@ -21,6 +22,7 @@ class PieceWriter:
         self._add_text(Reasoning, text)
 
     def content(self, text: str) -> None:
+        self.has_content = self.has_content or bool(text.strip())
         self._add_text(Content, text)
 
     def drop_space(self) -> None:
