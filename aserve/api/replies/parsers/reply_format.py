@@ -122,6 +122,7 @@ class ReplyFormat:
             tool_format=call_format,
             tools=tools,
             parallel=tool_options.parallel,
+            continues_content=bool(continued) and thinking == "none",
         )
         return ReplySpec(
             grammar, frozenset(HARMONY.tokens if is_harmony else kept), parser, markers, thinking == "open"

@@ -25,6 +25,7 @@ class ReplyParser:
         tool_format: ToolFormat | None,
         tools: Mapping[str, Tool],
         parallel: bool,
+        continues_content: bool,
     ) -> None:
         self._reasoning_format = reasoning_format
         self._thinking = thinking
@@ -32,7 +33,7 @@ class ReplyParser:
         self._tool_format = tool_format
         self._tools = tools
         self._cursor = Cursor()
-        self._writer = PieceWriter(parallel)
+        self._writer = PieceWriter(parallel, has_content=continues_content)
         self._gave_up_at = 0  # Where the text last proved not to be a call.
         self._reading = self._reply()
 
@@ -56,16 +57,19 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         cursor, writer, call_format = self._cursor, self._writer, self._tool_format
-        if markers := self._reasoning_format:
+        markers = self._reasoning_format
+        if markers and self._thinking != "none":
             yield from self._first_thinking_block(markers)
         if call_format and call_format.may_open_bare:
             yield from self._calls(cursor, writer)
         triggers = call_format.triggers if call_format else ()
         if markers and markers.may_recur:
-            triggers = (*triggers, markers.start)
+            triggers = (*triggers, markers.start, *markers.tokens)
         while trigger := (yield from cursor.until(triggers, writer.content)):
             if markers and trigger == markers.start:
                 yield from self._thinking_block(markers, trigger)
+                continue
+            if markers and trigger in markers.tokens:  # A special token that opens or closes nothing is no text.
                 continue
             start = cursor.position = cursor.position - len(trigger)
             if not (yield from self._calls(cursor, writer)):

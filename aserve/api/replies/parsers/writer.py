@@ -6,9 +6,9 @@ from aserve.api.replies.parsers.pieces import Content, Piece, Reasoning, ToolCal
 
 
 class PieceWriter:
-    def __init__(self, parallel: bool) -> None:
+    def __init__(self, parallel: bool, has_content: bool = False) -> None:
         self.calls = 0
-        self.has_content = False
+        self.has_content = has_content
         self._parallel = parallel
         self._drops_call = False  # Parallel calls are off, and the call being read is not the first.
         self._pieces: list[Piece] = []
