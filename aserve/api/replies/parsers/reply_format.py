@@ -105,9 +105,10 @@ class ReplyFormat:
         thinking = self.reasoning_format.thinking(prompt, continued) if self.reasoning_format else "none"
         markers = self.reasoning_format if thinking != "none" else None
         parsed_markers = markers
-        if self.reasoning_format and self.reasoning_format.may_recur:
-            # In an answer that a grammar binds, a marker can only be the answer's own text.
-            parsed_markers = (markers and replace(markers, may_recur=False)) if grammar else self.reasoning_format
+        if markers and grammar:  # Inside structured output, a reasoning marker is data, such as part of a JSON string.
+            parsed_markers = replace(markers, may_recur=False)
+        elif not grammar and self.reasoning_format and self.reasoning_format.may_recur:
+            parsed_markers = self.reasoning_format  # Parsed even where the prompt has turned thinking off.
 
         try:
             grammar = _reply_grammar(grammar, call_format, tool_options, markers, thinking)

@@ -1,4 +1,4 @@
-"""The parser of one reply: a thinking block first, then content with tool calls in it."""
+"""Splits the streamed text of one reply into reasoning, content and tool calls."""
 
 from collections.abc import Mapping, Sequence
 
@@ -69,7 +69,7 @@ class ReplyParser:
             if markers and trigger == markers.start:
                 yield from self._thinking_block(markers, trigger)
                 continue
-            if markers and trigger in markers.tokens:  # A special token that opens or closes nothing is no text.
+            if markers and trigger in markers.tokens:  # A stray reasoning marker is dropped from the content.
                 continue
             start = cursor.position = cursor.position - len(trigger)
             if not (yield from self._calls(cursor, writer)):
